@@ -1,0 +1,87 @@
+"""Turns IR text into machine code and loads it. The only module that imports llvmlite."""
+
+import ctypes
+import itertools
+import os
+import threading
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as binding
+
+VERSION: tuple[int, ...] = binding.llvm_version_info
+
+_lock = threading.RLock()
+_library_numbers = itertools.count()
+
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit LLVM in the middle of another thread's call.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def host() -> tuple[str, str, frozenset[str], frozenset[str]]:
+    """This machine's triple and CPU name, the features it has, and those it lacks."""
+    with _lock:
+        features = binding.get_host_cpu_features()
+        present = frozenset(name for name, on in features.items() if on)
+        absent = frozenset(features) - present
+        return binding.get_process_triple(), binding.get_host_cpu_name(), present, absent
+
+
+@cache
+def _machine(triple: str, cpu: str, features: str, abi: str, relocation: str) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding.Target.from_triple(triple).create_target_machine(
+        cpu, features, opt=2, reloc=relocation, codemodel="small", abiname=abi
+    )
+
+
+def _optimised(text: str, machine: Any) -> Any:
+    module = binding.parse_assembly(text)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
+    module.verify()  # LLVM aborts the process on bad IR
+    # Kernels are vectorised and unrolled by hand, so the cheapest pipeline is enough.
+    tuning = binding.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+    tuning.loop_interleaving = False
+    with binding.create_pass_builder(machine, tuning) as passes:
+        passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def object_code(text: str, machine: tuple[str, str, str, str, str]) -> bytes:
+    with _lock, _optimised(text, _machine(*machine)) as module:
+        return bytes(_machine(*machine).emit_object(module))
+
+
+def assembly(text: str, machine: tuple[str, str, str, str, str]) -> str:
+    with _lock, _optimised(text, _machine(*machine)) as module:
+        return str(_machine(*machine).emit_assembly(module))
+
+
+@cache
+def _engine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    engine = binding.create_lljit_compiler(use_jit_link=os.name != "nt")
+    # Workers may still be inside generated code when the interpreter tears modules down.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    return engine
+
+
+class Library:
+    """Object code linked into this process, for as long as this object lives."""
+
+    def __init__(self, code: bytes, entry: str, imports: Mapping[str, int]) -> None:
+        builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        with _lock:
+            name = f"library{next(_library_numbers)}"
+            self._tracker = builder.export_symbol(entry).link(_engine(), name)
+        self.address: int = self._tracker[entry]
