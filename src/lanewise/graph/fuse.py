@@ -1,0 +1,237 @@
+"""Moves elementwise steps into their neighbours, so that their tensors never reach memory."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from lanewise.graph.compute import fill
+from lanewise.graph.dims import Size, hint, same
+from lanewise.graph.operands import (
+    Expression,
+    Operand,
+    Term,
+    ordered,
+    rebuild,
+    substitute,
+    viewed,
+)
+from lanewise.graph.plan import Step
+from lanewise.graph.tensor import COUNTER, Buffer, Tensor, merge_axes
+
+_MOST_PARTS = 48  # of one fused expression: beyond this, registers and compile time run out
+
+
+def _dense_order(view: Tensor) -> list[int] | None:
+    """The axes that have a stride, outermost first, if they cover the buffer exactly."""
+    order = [axis for axis in view.memory_order if not same(view.strides[axis], 0)]
+    covered: Size = 1
+    for axis in reversed(order):
+        if not same(view.strides[axis], covered):
+            return None
+        covered = covered * view.shape[axis]
+    return order if same(covered, view.buffer.size) and same(view.offset, 0) else None
+
+
+def _covers(view: Tensor) -> bool:
+    """Whether the view holds each element of its buffer once."""
+    return same(view.size, view.buffer.size) and _dense_order(view) is not None
+
+
+def reindex(tensor: Tensor, old: Tensor, new: Tensor) -> Tensor | None:
+    """Given `tensor` indexed like `old`, the same indexed like `new`, if strides can say it.
+
+    `old` and `new` are views of one buffer, and `old` covers it.
+    """
+    in_memory_order = merge_axes([tensor.permute(old.memory_order)])[0]
+    if in_memory_order.rank == 1:
+        step = in_memory_order.strides[0]
+        return tensor.restride(new.shape, [s * step for s in new.strides], new.offset * step)
+    if old.key == new.key:
+        return tensor
+    order = _dense_order(new)
+    reshaped = order and in_memory_order.try_reshape([new.shape[axis] for axis in order])
+    if not order or not reshaped:
+        return None
+    strides = dict(zip(order, reshaped.strides, strict=True))
+    return tensor.restride(new.shape, [strides.get(axis, 0) for axis in range(new.rank)])
+
+
+def _reindexed(operand: Operand, old: Tensor, new: Tensor, skip: bool = False) -> Operand | None:
+    """`reindex` for a whole operand. With `skip`, its views of `old`'s buffer become `new`."""
+    moved = {
+        id(t): new if skip and t.buffer is old.buffer else reindex(t, old, new)
+        for t in operand.tensors
+    }
+    if None in moved.values():
+        return None
+    return operand.viewed(lambda tensor: moved[id(tensor)] or tensor)
+
+
+def _with_operands(step: Step, changed: dict[int, Operand]) -> Step:
+    arguments, keywords = rebuild((step.arguments, step.keywords), lambda a: changed.get(id(a), a))
+    return replace(step, arguments=arguments, keywords=keywords)
+
+
+class _Fusion:
+    def __init__(self, steps: Sequence[Step], outputs: Collection[Buffer]) -> None:
+        self.steps = dict(enumerate(steps))
+        self.outputs = outputs
+        self.readers: dict[Buffer, set[int]] = defaultdict(set)
+        self.writers: dict[Buffer, set[int]] = defaultdict(set)
+        self.first_mutation: dict[Buffer, int] = {}
+        for position, step in enumerate(steps):
+            self._put(position, step)
+            for tensor in step.mutates:
+                self.first_mutation.setdefault(tensor.buffer, position)
+
+    def _put(self, position: int, step: Step) -> None:
+        self.steps[position] = step
+        for tensor in step.reads:
+            self.readers[tensor.buffer].add(position)
+        for tensor in step.writes:
+            self.writers[tensor.buffer].add(position)
+
+    def _take(self, position: int) -> Step:
+        step = self.steps.pop(position)
+        for tensor in (*step.reads, *step.writes):
+            self.readers[tensor.buffer].discard(position)
+            self.writers[tensor.buffer].discard(position)
+        return step
+
+    def fills(self) -> list[int]:
+        return sorted(position for position, step in self.steps.items() if step.function is fill)
+
+    def _is_temporary(self, buffer: Buffer) -> bool:
+        return buffer.address is None and bool(self.writers[buffer]) and buffer not in self.outputs
+
+    def _ready_at(self, tensors: Sequence[Tensor], position: int) -> bool:
+        """Whether these tensors are never written from `position` on."""
+        return all(max(self.writers[t.buffer], default=-1) < position for t in tensors)
+
+    def _mutated_before(self, buffer: Buffer, position: int) -> bool:
+        return self.first_mutation.get(buffer, position) < position
+
+    def inline(self, position: int, *, into_fills: bool) -> None:
+        """Compute an elementwise step's values where its readers want them."""
+        producer: Operand = self.steps[position].arguments[0]
+        written = producer.target
+        assert written is not None
+        buffer, readers = written.buffer, self.readers[written.buffer]
+        # These cost no more to compute than to load, so they are worth repeating.
+        free = (
+            all(t.buffer is COUNTER for t in producer.leaves)
+            and len(ordered(producer.expression)) < 4
+        )
+        if not (
+            self._is_temporary(buffer)
+            and len(self.writers[buffer]) == 1
+            and (len(readers) == 1 or free)
+            and all((self.steps[reader].function is fill) >= into_fills for reader in readers)
+            and self._ready_at(producer.leaves, position)
+            and _covers(written)
+        ):
+            return
+        changed = {r: self._inlined(self.steps[r], producer, written, free) for r in readers}
+        if all(changed.values()):
+            self._take(position)
+            for reader, step in changed.items():
+                old = self._take(reader)
+                self._put(reader, step or old)
+
+    def _inlined(self, reader: Step, producer: Operand, written: Tensor, free: bool) -> Step | None:
+        buffer = written.buffer
+        operands = [item for item in reader.items if isinstance(item, Operand)]
+        uses = [leaf for operand in operands for leaf in operand.leaves if leaf.buffer is buffer]
+        views = {view.key: view for view in uses}
+        repeats = sum(hint(view.size) for view in views.values()) > hint(buffer.size)
+        if len(uses) < sum(t.buffer is buffer for t in reader.reads) or (repeats and not free):
+            return None
+        computed: dict[object, Expression] = {}
+        for key, view in views.items():
+            moved = _reindexed(replace(producer, target=None), written, view)
+            if moved is None or view.dtype is not written.dtype:
+                return None
+            computed[key] = moved.expression
+        changed = {
+            id(o): replace(o, expression=substitute(o.expression, lambda t: computed.get(t.key, t)))
+            for o in operands
+        }
+        if any(len(ordered(o.expression)) > _MOST_PARTS for o in changed.values()):
+            return None
+        return _with_operands(reader, changed)
+
+    def append(self, position: int) -> None:
+        """Make an elementwise step the epilogue of the kernel that last wrote an input of it."""
+        consumer: Operand = self.steps[position].arguments[0]
+        assert consumer.target is not None
+        read = max(consumer.leaves, key=lambda t: max(self.writers[t.buffer], default=-1))
+        buffer = read.buffer
+        if not (
+            self._is_temporary(buffer)
+            and len(self.writers[buffer]) == len(self.readers[buffer]) == 1
+            and all(t.key == read.key for t in consumer.leaves if t.buffer is buffer)
+            and not self._mutated_before(consumer.target.buffer, position)
+            and _covers(read)
+        ):
+            return
+        (earlier,) = self.writers[buffer]
+        host = self.steps[earlier]
+        results = [o for o in host.items if isinstance(o, Operand) and o.target in host.writes]
+        results = [o for o in results if o.tensors[0].buffer is buffer]
+        if len(results) != 1 or earlier > position:
+            return
+        written = results[0].tensors[0]
+        moved = _reindexed(consumer, read, written, skip=True)
+        if moved is None or written.dtype is not read.dtype or not _covers(written):
+            return
+        inner = results[0].expression
+        expression = substitute(moved.expression, lambda t: inner if t.buffer is buffer else t)
+        if len(ordered(expression)) <= _MOST_PARTS:
+            fused = Operand(results[0].dtype, expression, moved.target)
+            self._take(position)
+            self._put(earlier, _with_operands(self._take(earlier), {id(results[0]): fused}))
+
+    def elide(self, position: int) -> None:
+        """Drop a plain copy by having its source live where it would be copied to."""
+        copying: Operand = self.steps[position].arguments[0]
+        read, written = copying.expression, copying.target
+        if isinstance(read, Term) or read is None or written is None:
+            return
+        buffer, home = read.buffer, written.buffer
+        users = self.readers[buffer] | self.writers[buffer]
+        if not (
+            self._is_temporary(buffer)
+            and home.address is None
+            and _covers(read)
+            and all(map(same, read.strides, written.strides))
+            and not self._mutated_before(home, position)
+            and self._ready_at([read], position)
+            and (home not in self.first_mutation or max(users) == position)
+        ):
+            return
+
+        def rehome(tensor: Tensor) -> Tensor:
+            if tensor.buffer is not buffer:
+                return tensor
+            return replace(tensor, buffer=home, offset=tensor.offset + written.offset)
+
+        self._take(position)
+        for user in users - {position}:
+            step = self._take(user)
+            arguments, keywords = viewed((step.arguments, step.keywords), rehome)
+            self._put(user, replace(step, arguments=arguments, keywords=keywords))
+        if buffer in self.first_mutation:
+            self.first_mutation[home] = self.first_mutation[buffer]
+
+
+def fuse(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
+    fusion = _Fusion(steps, outputs)
+    for position in reversed(fusion.fills()):
+        fusion.inline(position, into_fills=True)
+    for position in fusion.fills():
+        fusion.append(position)
+    for position in reversed(fusion.fills()):
+        fusion.inline(position, into_fills=False)
+    for position in fusion.fills():
+        fusion.elide(position)
+    return [step for _, step in sorted(fusion.steps.items())]

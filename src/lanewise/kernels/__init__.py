@@ -1,0 +1,1 @@
+"""Loops over vectors. They know nothing of graphs or files."""

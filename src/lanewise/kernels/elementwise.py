@@ -1,0 +1,88 @@
+"""The kernel behind every elementwise operator and every copy."""
+
+from collections.abc import Sequence
+
+from lanewise.jit import (
+    Int,
+    Span,
+    Value,
+    as_value,
+    ceil_div,
+    is_static,
+    loop,
+    minimum,
+    parallel,
+    scratch,
+    spans,
+    target,
+    transpose,
+)
+from lanewise.kernels.views import Fused, View
+
+_CHUNK = 4096  # elements of a long row that one task takes
+
+
+def _lanes(out: Fused) -> int:
+    dtypes = [view.dtype for view in out.views] + [dtype for _, _, dtype in out.instructions]
+    return min(target().lanes(dtype) for dtype in dtypes)
+
+
+def _cost(out: Fused) -> int:
+    return len(out.leaves) + len(out.instructions)
+
+
+def elementwise(out: Fused) -> None:
+    """Fill `out`'s target from its leaves."""
+    assert out.target is not None
+    *outer, length = out.shape
+    short = isinstance(length, int) and length <= _CHUNK
+    chunks = 1 if short else ceil_div(length, _CHUNK)
+    for *row, chunk in parallel([*outer, chunks], minimum(length, _CHUNK) * _cost(out)):
+        start = chunk * _CHUNK
+        stop = length if short else minimum(start + _CHUNK, length)
+        for span in spans(start, stop, _lanes(out), unroll=2 if _cost(out) <= 4 else 1):
+            out.target[*row, span] = out[*row, span]
+
+
+def transposing(out: Fused) -> None:
+    """The same, where some leaves are contiguous along the last axis but one.
+
+    Those are read in squares, which are turned in registers.
+    """
+    assert out.target is not None
+    *outer, height, width = out.shape
+    side = min(_lanes(out), target().registers // 2)
+    band = 4 * side  # rows that are done together, so that their cache lines are used whole
+    bands = [ceil_div(height, band), ceil_div(width, band)]
+    for *index, down, across in parallel([*outer, *bands], band * band * _cost(out)):
+        for rows in spans(down * band, minimum(down * band + band, height), side):
+            for columns in spans(across * band, minimum(across * band + band, width), side):
+                _square(out, out.target, index, rows, columns)
+
+
+def _square(out: Fused, into: View, index: Sequence[Int], rows: Span, columns: Span) -> None:
+    def nth(span: Span, number: int) -> Int:
+        return span.start + (number if span.count is None else minimum(number, span.count - 1))
+
+    turned: dict[int, list[Value]] = {
+        position: transpose([leaf[*index, rows, nth(columns, i)] for i in range(columns.width)])
+        for position, leaf in enumerate(out.leaves)
+        if isinstance(leaf, View) and is_static(leaf.strides[-2], 1)
+        if not is_static(leaf.strides[-1], 0)
+    }
+    staged = {position: scratch(v[0].dtype, rows.width**2) for position, v in turned.items()}
+    for position, vectors in turned.items():
+        for number, vector in enumerate(vectors):
+            staged[position][Span(number * columns.width, columns.width)] = vector
+    for row in loop(rows.width if rows.count is None else rows.count):
+        here = (*index, rows.start + row, columns)
+        line = Span(row * columns.width, columns.width)
+        values = [
+            staged[p][line] if p in staged else leaf[here] for p, leaf in enumerate(out.leaves)
+        ]
+        into[here] = out.compute(values, columns)
+
+
+def write_scalars(out: Fused, values: Sequence[Int]) -> None:
+    for position, value in enumerate(values):
+        out[position] = as_value(value, out.dtype).astype(out.dtype)

@@ -1,0 +1,80 @@
+"""The table of operators.
+
+An operator is a function: its inputs are positional (None if left out), its attributes are
+keywords, and it returns a tensor or a tuple of them. If it has a keyword `outputs`, that receives
+how many outputs the node has.
+"""
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, TypeVar
+
+from lanewise import ops
+from lanewise.errors import InvalidModelError, UnsupportedError, printable
+from lanewise.graph.model import Graph, Node
+
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Operator:
+    lower: Callable[..., Any]
+    pure: bool  # constant inputs give constant outputs, without running anything on the host
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.lower)
+
+    @property
+    def counts_outputs(self) -> bool:
+        return "outputs" in self.signature.parameters
+
+
+_operators: dict[str, Operator] = {}
+
+
+def operator(*names: str, pure: bool = True) -> Callable[[Lowering], Lowering]:
+    def register(lower: Lowering) -> Lowering:
+        for name in names:
+            assert name not in _operators, name
+            _operators[name] = Operator(lower, pure)
+        return lower
+
+    return register
+
+
+@cache
+def operators() -> dict[str, Operator]:
+    for module in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
+        importlib.import_module(module.name)
+    return _operators
+
+
+def find(name: str) -> Operator:
+    return operators()[name]
+
+
+def check(graph: Graph) -> None:
+    """Refuse a graph with unknown operators, all listed, or with nodes that fit no operator."""
+    nodes = [node for node in graph.all_nodes() if node.operator != "If"]
+    if unknown := sorted({node.operator for node in nodes} - operators().keys()):
+        raise UnsupportedError(f"unsupported operators: {printable(', '.join(unknown))}")
+    for node in nodes:
+        _check_node(node, find(node.operator))
+
+
+def _check_node(node: Node, found: Operator) -> None:
+    extra = {"outputs": len(node.outputs)} if found.counts_outputs else {}
+    try:
+        bound = found.signature.bind(*node.inputs, **node.attributes, **extra)
+    except TypeError as error:
+        raise InvalidModelError(f"{node.label}: {printable(str(error))}") from None
+    for name, parameter in list(found.signature.parameters.items())[: len(node.inputs)]:
+        given = bound.arguments.get(name)
+        left_out = given == "" or (isinstance(given, tuple) and "" in given)
+        if left_out and "None" not in str(parameter.annotation):
+            raise InvalidModelError(f"{node.label}: its input {name} is missing")

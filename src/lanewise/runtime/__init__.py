@@ -1,0 +1,1 @@
+"""From a plan to a program, and from a program to answers."""

@@ -1,0 +1,88 @@
+"""A callable that runs the program which fits its arguments, and plans one if none does."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from lanewise.dtypes import Array, from_numpy
+from lanewise.errors import InvalidInputError, LimitError
+from lanewise.runtime import native
+from lanewise.runtime.program import Program
+from lanewise.runtime.settings import Settings
+
+MOST_PROGRAMS = 64
+
+# Planning is Python, so more threads would gain nothing, and equal plans are made only once.
+_planning = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_planning.acquire,
+        after_in_parent=_planning.release,
+        after_in_child=_planning.release,
+    )
+
+
+def as_native(value: Any) -> Array:
+    """An array that native code accepts: the same memory, unless it is unaligned or swapped."""
+    array = np.asarray(value)
+    dtype = from_numpy(array.dtype).numpy
+    if not (array.dtype.isnative and array.flags.aligned):
+        array = array.astype(dtype)
+    return array.view(dtype)
+
+
+def _keep_numbers(arguments: Sequence[Any]) -> Sequence[Any]:
+    return [a if type(a) in (int, float) else as_native(a) for a in arguments]
+
+
+def _over_limit(needed: int, settings: Settings) -> LimitError:
+    limit = settings.memory_limit
+    return LimitError(f"this needs {needed:,} bytes of memory, but the limit is {limit:,}")
+
+
+class Function:
+    """`call(*arguments)` gives the list of outputs, and after them the program's tag if it has one.
+
+    `plan(*arguments)` makes a program and its tag. `prepare` checks and converts arguments; it
+    only sees calls that no program takes as they are.
+    """
+
+    def __init__(
+        self,
+        plan: Callable[..., tuple[Program, object]],
+        settings: Settings,
+        prepare: Callable[[Sequence[Any]], Sequence[Any]] = _keep_numbers,
+        arenas: list[Array] | None = None,
+    ) -> None:
+        self.programs: list[tuple[Array, object, Program]] = []
+
+        def on_failure(linked: Any, step: int, status: int, *details: int) -> NoReturn:
+            if step == native.OVER_MEMORY_LIMIT:
+                raise _over_limit(details[0], settings)
+            program: Program = linked[2]
+            launch = program.steps[step]
+            message = program.kernels[launch.kernel].messages[status - 1].format(*details)
+            raise InvalidInputError(f"{launch.label}: {message}")
+
+        programs = self.programs
+        shared = (settings.words, programs, [] if arenas is None else arenas)
+        attempt = native.builtin((*shared, None, on_failure))
+
+        def on_miss(*given: Any) -> Any:
+            arguments = prepare(given)
+            for _ in range(MOST_PROGRAMS):  # other threads may add programs in between
+                newest = programs[:1]
+                if (outputs := attempt(*arguments)) is not None:
+                    return outputs
+                with _planning:
+                    if not programs or (newest and programs[0] is newest[0]):
+                        program, tag = plan(*arguments)
+                        if program.slots[program.total_bytes] > settings.memory_limit:
+                            raise _over_limit(program.slots[program.total_bytes], settings)
+                        programs[:] = [native.link(program, tag), *programs[: MOST_PROGRAMS - 1]]
+            raise InvalidInputError("the inputs keep changing while they are being read")
+
+        self.call: Callable[..., list[Any]] = native.builtin((*shared, on_miss, on_failure))

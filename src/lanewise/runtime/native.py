@@ -1,0 +1,381 @@
+"""The native loop that runs programs, generated as a CPython builtin.
+
+One call matches the arguments against a list of programs, allocates the outputs of the first
+whose guards hold, and launches its steps without the GIL.
+"""
+
+import ctypes
+from collections.abc import Callable
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from lanewise.dtypes import ADDRESS, BOOL, BY_NAME, INT32, INT64, UINT8, Array, integer
+from lanewise.graph.constants import ALIGNMENT
+from lanewise.jit import (
+    Int,
+    Pointer,
+    Value,
+    Variable,
+    as_value,
+    compiler,
+    constant,
+    copy_elements,
+    either,
+    leave,
+    loop,
+    maximum,
+    repeat,
+    scratch,
+    when,
+    where,
+)
+from lanewise.jit.foreign import evaluate, invoke, parameter
+from lanewise.jit.kernel import Context
+from lanewise.jit.module import Source, tracing
+from lanewise.jit.targets import host
+from lanewise.jit.values import emit
+from lanewise.runtime.program import Needs, Operation, Program, Slot
+
+MOST_RANK = 64  # NumPy's own limit
+OVER_MEMORY_LIMIT = -1  # in place of a step's number
+_STACK_SLOTS = 1024
+_BRIEF_BYTES = 1 << 14  # a run this small is over sooner than the GIL could change hands
+
+
+class State(IntEnum):
+    """The tuple that the builtin is bound to."""
+
+    SETTINGS = 0  # an int64 array, see `Setting`
+    PROGRAMS = 1  # a list of `link`ed programs
+    ARENAS = 2  # a list of the arenas that no call is using
+    ON_MISS = 3  # takes over a call that no program matches; if None, that call returns None
+    ON_FAILURE = 4  # given (linked program, step, status, *details); raises
+
+
+class Setting(IntEnum):
+    THREADS = 0
+    MEMORY_LIMIT = 1
+    FORK = 2
+    OBSERVER = 3  # 0, or `void (object linked, int64 step, int64 *slots)`: before steps, and after
+    ARRAY_TYPE = 4
+    INT_TYPE = 5
+    FLOAT_TYPE = 6
+    BYTE_DTYPE = 7
+    NONE = 8
+
+
+class _Table(IntEnum):
+    """The head of a linked program's words. A section is a count and the position of its items."""
+
+    SLOTS = 0
+    INPUTS = 2
+    CODE = 4
+    OUTPUTS = 6
+    STEPS = 8
+    ARENA_BYTES = 10
+    TOTAL_BYTES = 11
+    MOST_ARGUMENTS = 12
+    BRIEF = 13
+    SIZE = 14
+
+
+# Words after an object's header: fields of an array, and the value of a float.
+_HEAD = object.__basicsize__ // 8
+_TYPE = _HEAD - 1
+_DATA, _RANK, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS = range(_HEAD, _HEAD + 7)
+
+
+def link(program: Program, tag: object = None) -> tuple[Array, object, Program]:
+    """Compile and load a program. A tag other than None is appended to each call's outputs."""
+    slots = list(program.slots)
+    for slot, value in program.constants:
+        slots[slot] = value.array.ctypes.data
+    addresses = [compiler.load(kernel) for kernel in program.kernels]
+    sections: list[list[Any]] = [
+        [[slot] for slot in slots],
+        [[id(BY_NAME[i.dtype].numpy), i.rank, i.needs, i.slot] for i in program.inputs],
+        list(program.code),
+        [[id(BY_NAME[o.dtype].numpy), o.slot, len(o.shape), *o.shape] for o in program.outputs],
+        [[addresses[s.kernel], len(s.arguments), *sum(s.arguments, ())] for s in program.steps],
+    ]
+    head: list[int] = []
+    words: list[int] = []
+    for items in sections:
+        head += [len(items), _Table.SIZE + len(words)]
+        words += [word for item in items for word in item]
+    most_arguments = max((len(step.arguments) for step in program.steps), default=0)
+    # With one step, its bytes moved tell whether the whole run is brief.
+    brief = program.steps[0].bytes_moved if len(program.steps) == 1 else -1
+    head += [program.arena_bytes, program.total_bytes, most_arguments, brief]
+    return np.array(head + words, np.int64), tag, program
+
+
+def _python(name: str, *arguments: Int | Pointer) -> Pointer:
+    return Pointer(evaluate(ADDRESS, name, *arguments), INT64)
+
+
+def _is_null(pointer: Pointer) -> Value:
+    return pointer.address == 0
+
+
+def _word(pointer: Pointer) -> Value:
+    return pointer.address.converted("ptrtoint", INT64)
+
+
+def _checked(operation: str, a: Value, b: Value) -> tuple[Value, Value]:
+    """A sum or product, and whether it overflowed."""
+    pair = emit(INT64, 1, f"call {{i64, i1}} @llvm.{operation}.with.overflow({a.typed}, {b.typed})")
+    parts = (f"extractvalue {{i64, i1}} {pair.name}, {n}" for n in range(2))
+    return emit(INT64, 1, next(parts)), emit(BOOL, 1, next(parts))
+
+
+class _Call:
+    """Traces one attempt to run one program."""
+
+    def __init__(self, state: Pointer, settings: Pointer, linked: Pointer) -> None:
+        self.state, self.settings, self.linked = state, settings, linked
+        self.table = _python("PyTuple_GetItem", linked, 0).follow(_DATA, INT64)
+        invoke("Py_IncRef", linked)  # another thread may drop it from the list meanwhile
+        words = self.table[_Table.SLOTS] + self.table[_Table.MOST_ARGUMENTS]
+        memory, self.on_heap = Variable(scratch(INT64, _STACK_SLOTS).address), words > _STACK_SLOTS
+        with when(self.on_heap):
+            memory.set(_python("PyMem_Malloc", words * 8).address)
+            with when(memory == 0):
+                invoke("Py_DecRef", linked)
+                leave(_python("PyErr_NoMemory").address)
+        self.slots = Pointer(memory.get(), INT64)
+        copy_elements(self.slots, self.section(_Table.SLOTS), self.table[_Table.SLOTS])
+        self.slots[Slot.THREADS] = settings[Setting.THREADS]
+
+    def section(self, field: _Table) -> Pointer:
+        return self.table + self.table[field + 1]
+
+    def release(self) -> None:
+        with when(self.on_heap):
+            invoke("PyMem_Free", self.slots)
+        invoke("Py_DecRef", self.linked)
+
+    def finish(self, result: Pointer | None, *dropped: Pointer) -> None:
+        for reference in dropped:
+            invoke("Py_DecRef", reference)
+        self.release()
+        leave(constant(0, ADDRESS) if result is None else result.address)
+
+    def read_input(self, given: Pointer, wanted: Pointer, reject: Callable[[], None]) -> None:
+        dtype, rank, needs, slot = (wanted[field] for field in range(4))
+        into, kind = self.slots + slot, given[_TYPE]
+        for is_array in either(kind == self.settings[Setting.ARRAY_TYPE]):
+            if is_array:
+                flags = (given + _FLAGS).view(INT32)[0].astype(INT64)
+                same_rank = (given + _RANK).view(INT32)[0].astype(INT64) == rank
+                with when(~((given[_DTYPE] == dtype) & same_rank & ((flags & needs) == needs))):
+                    reject()
+                into[0] = given[_DATA]
+                for axis in loop(rank):
+                    into[1 + axis] = given.follow(_SHAPE, INT64)[axis]
+                    into[1 + rank + axis] = given.follow(_STRIDES, INT64)[axis]
+                continue
+            is_int = (kind == self.settings[Setting.INT_TYPE]) & (needs == Needs.PYTHON_INT)
+            is_float = (kind == self.settings[Setting.FLOAT_TYPE]) & (needs == Needs.PYTHON_FLOAT)
+            overflow = scratch(INT32, 1)
+            overflow[0] = 0
+            with when(is_int):
+                into[1] = evaluate(INT64, "PyLong_AsLongLongAndOverflow", given, overflow)
+            with when(~(is_int | is_float) | (overflow[0] != 0)):
+                reject()
+            into.view(ADDRESS)[0] = where(is_int, (into + 1).address, (given + _HEAD).address)
+
+    def run_code(self, reject: Callable[[], None]) -> None:
+        slots, code = self.slots, self.section(_Table.CODE)
+        for at in loop(0, self.table[_Table.CODE] * 4, 4):
+            operation, into = code[at], code[at + 1]
+            a, b = slots[code[at + 2]], slots[code[at + 3]]
+            for is_guard in either(operation >= Operation.REQUIRE_EQUAL):
+                if is_guard:
+                    holds = where(operation == Operation.REQUIRE_UNEQUAL, a != b, a >= b)
+                    with when(~where(operation == Operation.REQUIRE_EQUAL, a == b, holds)):
+                        reject()
+                    continue
+                (total, too_large), (product, too_wide) = (
+                    _checked("sadd", a, b),
+                    _checked("smul", a, b),
+                )
+                is_sum, is_product = operation == Operation.ADD, operation == Operation.MULTIPLY
+                with when((is_sum & too_large) | (is_product & too_wide)):
+                    reject()
+                slots[into] = where(is_sum, total, where(is_product, product, maximum(a, b)))
+                with when(operation == Operation.FLOOR_DIVIDE):
+                    with when(b <= 0):
+                        reject()
+                    slots[into] = a // b - (a % b < 0).astype(INT64)
+                with when(operation == Operation.LOAD):
+                    for width in (1, 2, 4, 8):
+                        with when(b == width):
+                            slots[into] = slots.follow(code[at + 2], integer(8 * width))[0]
+
+    def new_array(self, dtype: Pointer, rank: Int, shape: Pointer) -> Pointer:
+        invoke("Py_IncRef", dtype)
+        kind, rank = self.settings[Setting.ARRAY_TYPE], as_value(rank).astype(INT32)
+        return _python("new_array", kind, dtype, rank, shape, 0, 0, constant(0, INT32), 0)
+
+    def allocate_outputs(self) -> Pointer:
+        count = self.table[_Table.OUTPUTS]
+        results, shape = _python("PyList_New", count), scratch(INT64, MOST_RANK)
+        with when(_is_null(results)):
+            self.finish(None)
+        cursor = Variable(self.section(_Table.OUTPUTS).address)
+        for number in loop(count):
+            output = Pointer(cursor.get(), INT64)
+            for axis in loop(output[2]):
+                shape[axis] = self.slots[output[3 + axis]]
+            array = self.new_array(output.follow(0, INT64), output[2], shape)
+            with when(_is_null(array)):
+                self.finish(None, results)
+            self.slots[output[1]] = array[_DATA]
+            invoke("PyList_SetItem", results, number, array)
+            cursor.set((output + (3 + output[2])).address)
+        return results
+
+    def take_arena(self, results: Pointer) -> Pointer:
+        """A byte array that is large enough, or null if the program needs none."""
+        held, size = Variable(constant(0, ADDRESS)), scratch(INT64, 1)
+        size[0] = self.slots[self.table[_Table.ARENA_BYTES]] + ALIGNMENT
+        arena = Pointer(held, INT64)
+        with when(size[0] > ALIGNMENT):
+            idle = _python("PyTuple_GetItem", self.state, State.ARENAS)
+            count = evaluate(INT64, "PyList_Size", idle)
+            with when(count > 0):
+                held.set(_python("PyList_GetItem", idle, count - 1).address)
+                invoke("Py_IncRef", arena)
+                invoke("PyList_SetSlice", idle, count - 1, count, 0)
+                with when(arena.follow(_SHAPE, INT64)[0] < size[0]):
+                    invoke("Py_DecRef", arena)
+                    held.set(0)
+                    size[0] += size[0] >> 2  # sizes that grew once tend to grow again
+            with when(held == 0):
+                held.set(
+                    self.new_array(self.settings.follow(Setting.BYTE_DTYPE, INT64), 1, size).address
+                )
+                with when(held == 0):
+                    self.finish(None, results)
+            self.slots[Slot.ARENA] = (arena[_DATA] + (ALIGNMENT - 1)) & -ALIGNMENT
+        return Pointer(held.get(), INT64)
+
+    def run_steps(self, context: Pointer) -> Value:
+        """Launch the steps until one fails, and tell how many were launched."""
+        slots, count = self.slots, self.table[_Table.STEPS]
+        arguments, observer = (
+            slots + self.table[_Table.SLOTS],
+            self.settings.follow(Setting.OBSERVER, UINT8),
+        )
+        cursor, done = Variable(self.section(_Table.STEPS).address), Variable(0)
+        with repeat() as stop:
+            with when(~_is_null(observer)):
+                invoke(observer.address, self.linked, done, slots)
+            with when((done == count) | (context[Context.STATUS] != 0)):
+                stop()
+            step = Pointer(cursor.get(), INT64)
+            for number in loop(step[1]):
+                arguments[number] = slots[step[2 + 2 * number]] + slots[step[3 + 2 * number]]
+            invoke(step.follow(0, UINT8).address, arguments, context)
+            cursor.set((step + (2 + 2 * step[1])).address)
+            done += 1
+        return done.get()
+
+    def fail(self, step: Int, context: Pointer, *dropped: Pointer) -> None:
+        words = [context[word] for word in range(Context.STATUS, Context.SIZE)]
+        handler = _python("PyTuple_GetItem", self.state, State.ON_FAILURE)
+        items = [self.linked, *(_python("PyLong_FromLongLong", word) for word in (step, *words))]
+        vector = scratch(ADDRESS, len(items))
+        for position, item in enumerate(items):
+            vector[position] = item.address
+        self.finish(
+            _python("PyObject_Vectorcall", handler, vector, len(items), 0), *items[1:], *dropped
+        )
+
+    def run(self) -> None:
+        settings, context = self.settings, scratch(INT64, Context.SIZE)
+        context[Context.FORK], context[Context.THREADS] = (
+            settings[Setting.FORK],
+            self.slots[Slot.THREADS],
+        )
+        context[Context.STATUS], total = 0, self.slots[self.table[_Table.TOTAL_BYTES]]
+        with when(total > settings[Setting.MEMORY_LIMIT]):
+            context[Context.DETAILS] = total
+            self.fail(OVER_MEMORY_LIMIT, context)
+        results = self.allocate_outputs()
+        arena = self.take_arena(results)
+        brief, thread = self.table[_Table.BRIEF], Variable(constant(0, ADDRESS))
+        with when((brief < 0) | (self.slots[maximum(brief, 0)] > _BRIEF_BYTES)):
+            thread.set(_python("PyEval_SaveThread").address)
+        launched = self.run_steps(context)
+        with when(thread != 0):
+            invoke("PyEval_RestoreThread", thread)
+        with when(~_is_null(arena)):
+            idle = _python("PyTuple_GetItem", self.state, State.ARENAS)
+            with when(evaluate(INT32, "PyList_Append", idle, arena) < 0):
+                self.finish(None, results, arena)
+            invoke("Py_DecRef", arena)
+        with when(context[Context.STATUS] != 0):
+            self.fail(launched - 1, context, results)
+        tag = _python("PyTuple_GetItem", self.linked, 1)
+        with when(_word(tag) != settings[Setting.NONE]):
+            with when(evaluate(INT32, "PyList_Append", results, tag) < 0):
+                self.finish(None, results)
+        self.finish(results)
+
+
+def _trace() -> Source:
+    header = "ptr @lanewise_run(ptr %state, ptr %arguments, i64 %count)"
+    with tracing(host(), "lanewise_run") as module, module.define(header, "unreachable"):
+        state, arguments = (Pointer(parameter(n, ADDRESS), INT64) for n in ("state", "arguments"))
+        count = parameter("count", INT64)
+        settings = _python("PyTuple_GetItem", state, State.SETTINGS).follow(_DATA, INT64)
+        programs = _python("PyTuple_GetItem", state, State.PROGRAMS)
+        for number in loop(evaluate(INT64, "PyList_Size", programs)):
+            call = _Call(state, settings, _python("PyList_GetItem", programs, number))
+            with repeat() as reject:  # never repeats: `run` returns
+                with when(call.table[_Table.INPUTS] != count):
+                    reject()
+                for position in loop(count):
+                    wanted = call.section(_Table.INPUTS) + 4 * position
+                    call.read_input(arguments.follow(position, INT64), wanted, reject)
+                call.run_code(reject)
+                call.run()
+            call.release()
+        handler = _python("PyTuple_GetItem", state, State.ON_MISS)
+        with when(_word(handler) == settings[Setting.NONE]):
+            invoke("Py_IncRef", handler)
+            leave(handler.address)
+        leave(_python("PyObject_Vectorcall", handler, arguments, count, 0).address)
+    return module.source()
+
+
+def _api(name: str, returns: Any, *takes: Any) -> Any:
+    return ctypes.PYFUNCTYPE(returns, *takes)((name, ctypes.pythonapi))
+
+
+@cache
+def _method() -> int:
+    """The address of the builtin's `PyMethodDef`, which is never freed."""
+    pointer, fast_call, new_from_descr = ctypes.c_void_p, 0x80, 94
+    capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
+    numpy_api = _api("PyCapsule_GetPointer", ctypes.POINTER(pointer), ctypes.py_object, pointer)
+    symbols = {"new_array": numpy_api(capsule, None)[new_from_descr]}
+    name = ctypes.create_string_buffer(b"run")
+    definition = (pointer * 4)(
+        ctypes.addressof(name), compiler.load(_trace(), symbols), fast_call, None
+    )
+    _api("Py_IncRef", None, ctypes.py_object)((name, definition))
+    return ctypes.addressof(definition)
+
+
+def builtin(state: tuple[Any, ...]) -> Callable[..., Any]:
+    """The native loop, bound to a `State`."""
+    new = _api(
+        "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    )
+    return new(_method(), state, None)  # type: ignore[no-any-return]

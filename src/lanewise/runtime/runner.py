@@ -1,0 +1,126 @@
+"""Runs a graph: one native call, or one for each of its stages."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from lanewise.dtypes import Array
+from lanewise.errors import LanewiseError
+from lanewise.graph.constants import Constant
+from lanewise.graph.model import Graph
+from lanewise.graph.operands import flatten
+from lanewise.runtime.function import Function, as_native
+from lanewise.runtime.planner import Planner
+from lanewise.runtime.program import Program
+from lanewise.runtime.settings import Settings
+from lanewise.runtime.stages import (
+    Continuation,
+    Layout,
+    Pattern,
+    Stage,
+    StagePlanner,
+    layout_of,
+    unflatten,
+)
+
+_MOST_STAGES = 1024
+
+
+@dataclass(eq=False)
+class Resources:
+    """What all the runners of one model share."""
+
+    constants: Mapping[str, Constant]
+    settings: Settings
+    # Packed and folded weights, for as long as some program uses them.
+    derived: weakref.WeakValueDictionary[str, Constant] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+    arenas: list[Array] = field(default_factory=list)
+
+
+def _all_native(arguments: Sequence[Any]) -> Sequence[Any]:
+    return [as_native(argument) for argument in arguments]
+
+
+def _plan(
+    graph: Graph, resources: Resources, stage: Stage, *arguments: Any
+) -> tuple[Program, object]:
+    planner = Planner(resources.settings, resources.derived)
+    planner.plan.subprogram = lambda body: Runner(body, resources).run_items
+    with planner.plan.active():
+        return StagePlanner(planner, graph, resources.constants, stage).plan(arguments)
+
+
+class Runner:
+    """`prepare` checks and converts a call's tensors; see `Function`."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        resources: Resources,
+        prepare: Callable[[Sequence[Any]], Sequence[Any]] = _all_native,
+    ) -> None:
+        self.graph, self.resources = graph, resources
+        self.functions: dict[Stage, Function] = {}
+        first = Stage(tuple((port.name, Pattern(port.shape)) for port in graph.inputs))
+        self._prepare = prepare
+        self._start = self._function(first, prepare).call
+
+    def _function(
+        self, stage: Stage, prepare: Callable[[Sequence[Any]], Sequence[Any]] = _all_native
+    ) -> Function:
+        function = self.functions.get(stage)
+        if function is None:
+            if len(self.functions) >= _MOST_STAGES:
+                self.functions.clear()
+            plan = functools.partial(_plan, self.graph, self.resources, stage)
+            function = Function(plan, self.resources.settings, prepare, self.resources.arenas)
+            function = self.functions.setdefault(stage, function)
+        return function
+
+    def run(self, *arguments: Any) -> list[Any]:
+        """The graph's outputs, for one array for each of its inputs."""
+        outputs = self._start(*arguments)
+        if outputs and type(outputs[-1]) is Continuation:
+            return self._go_on(self._prepare(arguments), outputs)
+        return outputs
+
+    def run_items(self, *items: Any) -> list[Any]:
+        """The same, where inputs may also be lists (sequences) and None (absent optionals)."""
+        names = (port.name for port in self.graph.inputs)
+        arguments = [array for array in flatten(items) if array is not None]
+        stage = Stage(tuple(zip(names, map(layout_of, items), strict=True)))
+        return self._go_on(arguments, self._function(stage).call(*arguments))
+
+    def _go_on(self, arguments: Sequence[Any], outputs: list[Any]) -> list[Any]:
+        while outputs and type(then := outputs[-1]) is Continuation:
+            pool = [*arguments, *outputs]
+            arguments = [pool[pick] for pick in then.picks]
+            if then.stage is None:
+                return list(_filled(then.question, iter(arguments)))
+            answer: Layout = then.question
+            if then.host is not None:
+                rest = iter(arguments)
+                try:
+                    results = then.host(*_filled(then.question, rest))
+                except LanewiseError as error:
+                    raise type(error)(f"{then.label}: {error}") from None
+                answer = layout_of(results)
+                arguments = [*(array for array in flatten(results) if array is not None), *rest]
+            call = then.calls.get(answer if then.host else None)
+            if call is None:
+                stage = replace(then.stage, values=((then.ordinal, answer), *then.stage.values))
+                call = self._function(stage).call
+                then.calls.clear()
+                then.calls[answer if then.host else None] = call
+            outputs = call(*arguments)
+        return outputs
+
+
+def _filled(layout: Layout, arrays: Any) -> Any:
+    return unflatten(layout, lambda _: next(arrays))
