@@ -1,0 +1,190 @@
+"""Times contestants against each other, and writes the results down.
+
+Each contestant has a process of its own, and they take turns: peers' thread pools spin after a
+call, and a machine's speed drifts. Only times from one race are ever divided by each other.
+"""
+
+import contextlib
+import importlib.metadata
+import json
+import multiprocessing
+import platform
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+OURS = "lanewise"
+Call = Callable[[], object]
+# Given the number of threads, makes the call to time. It is pickled, so it must be a module's
+# function, or a `functools.partial` of one. It imports its own runtime, and no other.
+Setup = Callable[[int], Call]
+
+_BATCH_SECONDS = 2e-4  # far above the cost of reading the clock
+_calls: list[Call] = []  # in a contestant's process: the call being timed
+
+
+@dataclass
+class Result:
+    """One case: each contestant's median seconds per call, or why it has none."""
+
+    case: str
+    threads: int
+    seconds: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def speedup(self) -> float | None:
+        """Lanewise's speed over that of the fastest peer."""
+        peers = [seconds for name, seconds in self.seconds.items() if name != OURS]
+        return min(peers) / self.seconds[OURS] if peers and OURS in self.seconds else None
+
+
+def _settle() -> None:
+    """Wait until this process's threads have stopped spinning."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return
+
+
+def _set_up(setup: Setup, threads: int) -> None:
+    _calls.clear()
+    _calls.append(setup(threads))
+    _calls[0]()
+    _settle()
+
+
+def _take_turn(seconds: float) -> list[float]:
+    call, count, samples = _calls[0], 1, []
+    end = time.perf_counter() + seconds
+    while not samples or time.perf_counter() < end:
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        if (elapsed := time.perf_counter() - start) < _BATCH_SECONDS:
+            count *= 2
+        else:
+            samples.append(elapsed / count)
+    _settle()
+    return samples
+
+
+def new_process() -> ProcessPoolExecutor:
+    """A process that has inherited no thread pool and no memory."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+class Race:
+    """Keeps each contestant's process from case to case. `seconds` is for each of them."""
+
+    def __init__(self, seconds: float = 0.3, turns: int = 3) -> None:
+        self.seconds, self.turns = seconds, turns
+        self.results: list[Result] = []
+        self._processes: dict[str, ProcessPoolExecutor] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes.values():
+            process.shutdown()
+
+    def _ask(self, result: Result, name: str, *task: Any) -> Any:
+        if name in result.failures:
+            return None
+        if name not in self._processes:
+            self._processes[name] = new_process()
+        try:
+            return self._processes[name].submit(*task).result()
+        except BrokenProcessPool:
+            del self._processes[name]
+            result.failures[name] = "crashed"
+        except Exception as error:  # a peer's refusal is a result too
+            result.failures[name] = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        return None
+
+    def run(self, case: str, threads: int, contestants: Mapping[str, Setup]) -> Result:
+        """Time one case, print it, and add it to `results`."""
+        result = Result(case, threads)
+        samples: dict[str, list[float]] = {name: [] for name in contestants}
+        for name, setup in contestants.items():
+            self._ask(result, name, _set_up, setup, threads)
+        for _ in range(self.turns):
+            for name, taken in samples.items():
+                taken += self._ask(result, name, _take_turn, self.seconds / self.turns) or []
+        for name in (name for name in contestants if name not in result.failures):
+            result.seconds[name] = statistics.median(samples[name])
+        self.results.append(result)
+        times = "  ".join(f"{name} {duration(t)}" for name, t in result.seconds.items())
+        print(f"{case:<36} {threads}t {_ratio(result):>7}  {times}", flush=True)
+        for name, reason in result.failures.items():
+            print(f"    {name}: {reason}", file=sys.stderr)
+        return result
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{seconds * scale:.{3 if seconds * scale < 999 else 4}g} {unit}"
+
+
+def _ratio(result: Result) -> str:
+    return "" if result.speedup is None else f"{result.speedup:.2f}x"
+
+
+def markdown(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def table(results: Sequence[Result]) -> str:
+    """Every case, won or lost."""
+    names = list(dict.fromkeys(name for r in results for name in (*r.seconds, *r.failures)))
+
+    def cell(result: Result, name: str) -> str:
+        if name in result.seconds:
+            return duration(result.seconds[name])
+        return "fails" if name in result.failures else ""
+
+    rows = [[r.case, r.threads, *(cell(r, name) for name in names), _ratio(r)] for r in results]
+    return markdown(["Case", "Threads", *names, "Over the fastest peer"], rows)
+
+
+def summary(results: Sequence[Result]) -> str:
+    """The geometric mean, and the losses."""
+    ratios = [result.speedup for result in results if result.speedup is not None]
+    failed = sum(OURS in result.failures for result in results)
+    failures = f" Lanewise failed on {failed}." if failed else ""
+    if not ratios:
+        return f"No case has a time for both Lanewise and a peer.{failures}"
+    return (
+        f"Geometric mean over the fastest peer: {statistics.geometric_mean(ratios):.2f}x in "
+        f"{len(ratios)} cases, from {min(ratios):.2f}x to {max(ratios):.2f}x. "
+        f"Lanewise is slower in {sum(ratio < 1 for ratio in ratios)}.{failures}"
+    )
+
+
+def machine() -> str:
+    """The processor, and the versions of the contestants that are installed."""
+    processor, versions = platform.processor(), [f"Python {platform.python_version()}"]
+    with contextlib.suppress(OSError, IndexError):
+        processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    for package in ("numpy", "onnxruntime", "openvino", "ai-edge-litert", "tflite-micro", "torch"):
+        with contextlib.suppress(ImportError):
+            versions.append(f"{package} {importlib.metadata.version(package)}")
+    return f"{processor}, {platform.system()}; {', '.join(versions)}."
+
+
+def save(results: Sequence[Result], path: Path) -> None:
+    """Write `path` as Markdown, and the same figures beside it as JSON."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"{machine()}\n\n{summary(results)}\n\n{table(results)}\n", "utf-8")
+    figures = {"machine": machine(), "results": [asdict(result) for result in results]}
+    path.with_suffix(".json").write_text(json.dumps(figures, indent=1) + "\n", "utf-8")

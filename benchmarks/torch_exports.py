@@ -1,0 +1,95 @@
+"""Exports the zoo's PyTorch models with today's exporter: recent opsets, and external data."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch.export import Dim
+
+
+class _Function(torch.nn.Module):
+    """`function(model, *tensors)` as a module, so that inputs and outputs are plain tensors."""
+
+    def __init__(self, model: torch.nn.Module, function: Any) -> None:
+        super().__init__()
+        self.model, self.function = model, function
+
+    def forward(self, tensors: list[torch.Tensor]) -> Any:
+        return self.function(self.model, *tensors)
+
+
+def _export(
+    module: _Function,
+    inputs: dict[str, tuple[torch.Tensor, dict[int, Any]]],
+    outputs: list[str],
+    path: Path,
+) -> None:
+    """Each input is an example, and its dynamic axes."""
+    examples, axes = map(list, zip(*inputs.values(), strict=True))
+    torch.onnx.export(
+        module.eval(),
+        (examples,),
+        path,
+        input_names=list(inputs),
+        output_names=outputs,
+        dynamic_shapes=(axes,),
+        external_data=True,
+        verbose=False,
+    )
+
+
+def _classifier(repository: str, path: Path) -> None:
+    model = transformers.AutoModelForImageClassification.from_pretrained(repository)
+    inputs = {"pixel_values": (torch.zeros(2, 3, 224, 224), {0: Dim("batch")})}
+    _export(_Function(model, lambda m, pixels: m(pixels).logits), inputs, ["logits"], path)
+
+
+def resnet50(path: Path) -> None:
+    _classifier("microsoft/resnet-50", path)
+
+
+def vit(path: Path) -> None:
+    _classifier("google/vit-base-patch16-224", path)
+
+
+def _whisper() -> Any:
+    return transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+
+
+def whisper_encoder(path: Path) -> None:
+    module = _Function(_whisper().model.encoder, lambda m, mel: m(mel).last_hidden_state)
+    inputs = {"input_features": (torch.zeros(2, 80, 3000), {0: Dim("batch")})}
+    _export(module, inputs, ["last_hidden_state"], path)
+
+
+def whisper_decoder(path: Path) -> None:
+    def decode(model: Any, ids: torch.Tensor, audio: torch.Tensor) -> Any:
+        hidden = model.model.decoder(ids, encoder_hidden_states=audio, use_cache=False)
+        return model.proj_out(hidden.last_hidden_state)
+
+    batch = Dim("batch")
+    inputs = {
+        "input_ids": (torch.ones(2, 5, dtype=torch.int64), {0: batch, 1: Dim("length", max=448)}),
+        "encoder_hidden_states": (torch.zeros(2, 1500, 384), {0: batch}),
+    }
+    _export(_Function(_whisper(), decode), inputs, ["logits"], path)
+
+
+def distilgpt2(path: Path) -> None:
+    """Gives the next token's logits. The cache, empty at first, is fed back at each step."""
+
+    def decode(model: Any, ids: torch.Tensor, *past: torch.Tensor) -> Any:
+        cache = transformers.DynamicCache(list(zip(past[::2], past[1::2], strict=True)))
+        mask = torch.ones(ids.shape[0], past[0].shape[2] + ids.shape[1], dtype=torch.int64)
+        output = model(ids, past_key_values=cache, attention_mask=mask, logits_to_keep=1)
+        present = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+        return output.logits[:, -1], *present
+
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    names = [f"{layer}.{part}" for layer in range(6) for part in ("key", "value")]
+    batch, past = Dim("batch"), Dim("past", max=512)
+    ids = torch.ones(2, 3, dtype=torch.int64), {0: batch, 1: Dim("length", max=512)}
+    cache = {f"past.{name}": (torch.zeros(2, 12, 5, 64), {0: batch, 2: past}) for name in names}
+    outputs = ["logits", *(f"present.{name}" for name in names)]
+    _export(_Function(model, decode), {"input_ids": ids, **cache}, outputs, path)
