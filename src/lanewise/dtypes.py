@@ -22,7 +22,7 @@ class DType:
     """An element type. Types under 8 bits take one byte each, as in NumPy."""
 
     name: str
-    kind: Literal["bool", "int", "uint", "float", "address"]
+    kind: Literal["bool", "int", "uint", "float", "address", "string"]
     bits: int
     mantissa_bits: int = 0
     # Which codes are not numbers: as in IEEE 754, all ones only, negative zero only, or none.
@@ -102,6 +102,26 @@ FLOAT6_E2M3 = DType("float6_e2m3fn", "float", 6, 3, "none")
 FLOAT6_E3M2 = DType("float6_e3m2fn", "float", 6, 2, "none")
 FLOAT4_E2M1 = DType("float4_e2m1fn", "float", 4, 1, "none")
 ADDRESS = DType("address", "address", 64)
+
+# A string is held as a 64-bit code; see `graph.strings`.
+STRING = DType("string", "string", 64)
+
+# fmt: off
+_ONNX_CODES = (
+    None, FLOAT32, UINT8, INT8, UINT16, INT16, INT32, INT64, STRING, BOOL, FLOAT16, FLOAT64, UINT32,
+    UINT64, None, None, BFLOAT16, FLOAT8_E4M3FN, FLOAT8_E4M3FNUZ, FLOAT8_E5M2, FLOAT8_E5M2FNUZ,
+    UINT4, INT4, FLOAT4_E2M1, FLOAT8_E8M0, UINT2, INT2, FLOAT6_E2M3, FLOAT6_E3M2,
+)
+# fmt: on
+BY_ONNX_CODE = {code: dtype for code, dtype in enumerate(_ONNX_CODES) if dtype}
+
+
+def from_onnx(code: int) -> DType:
+    """The dtype that an attribute such as `to` names by its number in `TensorProto.DataType`."""
+    if code not in BY_ONNX_CODE:
+        name = {14: "complex64", 15: "complex128"}.get(code, code)
+        raise UnsupportedError(f"the element type {name} is not supported")
+    return BY_ONNX_CODE[code]
 
 
 def integer(bits: int, *, signed: bool = True) -> DType:

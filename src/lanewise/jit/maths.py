@@ -7,9 +7,9 @@ Each error bound is in units in the last place (ULP), holds with and without FMA
 import math
 from collections.abc import Sequence
 
-from lanewise.dtypes import FLOAT32, INT32, UINT16, integer
-from lanewise.jit.control import loop
-from lanewise.jit.lanes import clamp, fma, maximum, minimum, per_register
+from lanewise.dtypes import FLOAT32, FLOAT64, INT32, UINT16, integer
+from lanewise.jit.control import loop, repeat
+from lanewise.jit.lanes import any_lane, clamp, fma, maximum, minimum, per_register
 from lanewise.jit.memory import Variable
 from lanewise.jit.module import target
 from lanewise.jit.values import Value, call, constant, intrinsic, where
@@ -118,23 +118,31 @@ def expm1(x: Value) -> Value:
     return where(abs(x) < math.log(2), fma(x * x, polynomial(x, series), x), exp(x) - 1)
 
 
-def log(x: Value) -> Value:
-    """The natural logarithm, within 2 ULP."""
+def _exponent_and_fraction(x: Value) -> tuple[Value, Value]:
+    """n and f with x = 2^n (1 + f), and 1 + f between sqrt(1/2) and sqrt(2)."""
     dtype, mantissa = x.dtype, x.dtype.mantissa_bits
     whole = integer(dtype.bits)
     subnormal = x < 2.0 ** (1 - dtype.exponent_bias)
     bits = where(subnormal, x * 2.0**mantissa, x).view(whole)
-    # x = 2^n (1 + f), with 1 + f between sqrt(1/2) and sqrt(2)
     exponent = (bits - constant(math.sqrt(0.5), dtype).view(whole)) >> mantissa
     f = (bits - (exponent << mantissa)).view(dtype) - 1
     n = exponent.astype(INT32).astype(dtype)
-    n = where(subnormal, n - mantissa, n)
+    return where(subnormal, n - mantissa, n), f
+
+
+def _atanh_rest(s: Value) -> Value:
+    """2 atanh(s) / s - 2, for |s| < 0.172."""
+    terms = [2 / (2 * k + 3) for k in range(4 if s.dtype is FLOAT32 else 11)]
+    return s * s * polynomial(s * s, terms)
+
+
+def log(x: Value) -> Value:
+    """The natural logarithm, within 2 ULP."""
+    n, f = _exponent_and_fraction(x)
     # log(1 + f) = 2 atanh(s) = f - s (f - rest)
     s = f / (f + 2)
-    terms = [2 / (2 * k + 3) for k in range(4 if dtype is FLOAT32 else 10)]
-    rest = s * s * polynomial(s * s, terms)
-    high, low = _LN2[dtype.bits]
-    result = fma(n, high, fma(n, low, s * (rest - f)) + f)
+    high, low = _LN2[x.dtype.bits]
+    result = fma(n, high, fma(n, low, s * (_atanh_rest(s) - f)) + f)
     special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), result, special)
 
@@ -178,3 +186,81 @@ def sigmoid(x: Value) -> Value:
     """1 / (1 + e^-x), within 5 ULP. Results below the normal range may be 0."""
     small = exp_nonpositive(-abs(x))
     return where(x < 0, small, 1) / (small + 1)
+
+
+def softplus(x: Value) -> Value:
+    """log(1 + e^x), within 6 ULP. Results below the normal range may be 0."""
+    return maximum(x, 0) + log1p(exp_nonpositive(-abs(x)))
+
+
+def halves(x: Value) -> tuple[Value, Value]:
+    """A float64 as a sum of two with half its bits each, whose products are exact."""
+    high = (x.view(integer(64)) & -(1 << 27)).view(FLOAT64)
+    return high, x - high
+
+
+def exact_sum(a: Value, b: Value) -> tuple[Value, Value]:
+    """a + b as it is rounded, and what the rounding lost."""
+    total = a + b
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+def _exact_product(a: Value, b: Value) -> tuple[Value, Value]:
+    (a_high, a_low), (b_high, b_low), product = halves(a), halves(b), a * b
+    return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+
+
+def _positive_power(x: Value, y: Value) -> Value:
+    """x^y for a positive, finite x. The logarithm carries more bits than the result."""
+    wide, y = x.astype(FLOAT64), clamp(y.astype(FLOAT64), -1e30, 1e30)
+    n, f = _exponent_and_fraction(wide)
+    s = f / (f + 2)
+    if x.dtype is FLOAT32:
+        series = polynomial(s * s, [2 / (2 * k + 1) for k in range(7)])
+        n, r = _reduce(clamp(y * fma(n, math.log(2), s * series), -105, 105))
+        return _scale(_exp_reduced(r.astype(FLOAT32)), n.astype(FLOAT32))
+    product, lost = _exact_product(s, f)
+    s_low = (f - 2 * s - product - lost) / (f + 2)
+    high, low = exact_sum(n * _LN2[64][0], 2 * s)
+    high, low = exact_sum(high, low + n * _LN2[64][1] + 2 * s_low + s * _atanh_rest(s))
+    product, lost = _exact_product(y, high)
+    n, r = _reduce(clamp(product, -746, 746))
+    return _scale(_exp_reduced(r + where(abs(product) < 746, lost + y * low, 0)), n)
+
+
+def whole_power(x: Value, exponent: Value) -> Value:
+    """x to a non-negative integer, by repeated squaring."""
+    result, square, rest = Variable(1, x.dtype, x.lanes), Variable(x), Variable(exponent)
+    with repeat(lambda: any_lane(rest > 0)):
+        result.set(where((rest > 0) & (rest & 1 != 0), result * square, result))
+        square.set(square * square)
+        rest.set(rest >> 1)
+    return result.get()
+
+
+def power(x: Value, y: Value) -> Value:
+    """x^y with C's special cases, within 4 ULP in float32 and 64 in float64."""
+    size, is_whole = abs(x), floor(y) == y
+    result = _positive_power(size, y)
+    if x.dtype is FLOAT64:  # so that a power which the type can hold is exact
+        small = is_whole & (y >= 0) & (y <= 32)
+        result = where(small, whole_power(size, where(small, y, 0).astype(INT32)), result)
+    extreme = where((size == 0) == (y < 0), math.inf, constant(0, x.dtype))
+    result = where((size == 0) | (size == math.inf), extreme, result)
+    result = where(is_whole & (floor(y / 2) != y / 2), copysign(result, x), result)
+    undefined = (x != x) | (y != y) | ((x < 0) & (x > -math.inf) & ~is_whole)
+    return where((y == 0) | (x == 1), 1, where(undefined, math.nan, result))
+
+
+def fmod(x: Value, y: Value) -> Value:
+    """The exact remainder with the sign of x, by long division."""
+    defined = (abs(x) < math.inf) & (abs(y) > 0)
+    divisor = where(defined, abs(y), 1)
+    rest, step = Variable(where(defined, abs(x), 0)), Variable(divisor)
+    with repeat(lambda: any_lane(step * 2 <= rest)):
+        step.set(where(step * 2 <= rest, step * 2, step))
+    with repeat(lambda: any_lane(rest >= divisor)):
+        rest.set(where((rest >= step) & (rest >= divisor), rest - step, rest))
+        step.set(step / 2)
+    return where(defined, copysign(rest.get(), x), math.nan)

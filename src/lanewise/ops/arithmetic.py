@@ -1,15 +1,34 @@
 """Elementwise arithmetic with broadcasting. On shape tensors it is done while planning."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 
-from lanewise.graph.compute import elementwise
-from lanewise.graph.dims import Size
+from lanewise.dtypes import FLOAT64, INT64
+from lanewise.graph import known
+from lanewise.graph.compute import cast, elementwise
+from lanewise.graph.dims import Size, larger, product, smaller
 from lanewise.graph.known import with_sizes
-from lanewise.graph.tensor import Tensor
-from lanewise.jit import Span, Value, any_lane, maths, require, where
+from lanewise.graph.tensor import Tensor, broadcast_shapes
+from lanewise.jit import (
+    Span,
+    Value,
+    any_lane,
+    constant,
+    maths,
+    maximum,
+    minimum,
+    nan_maximum,
+    nan_minimum,
+    require,
+    where,
+)
 from lanewise.kernels.views import SpanAware
-from lanewise.ops.checks import expect, floating, numeric
+from lanewise.ops.checks import expect, floating, numeric, same_dtype
 from lanewise.ops.registry import operator
+
+_LARGEST_UNROLLED_POWER = 8
 
 
 @operator("Add")
@@ -48,11 +67,130 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
     return with_sizes(elementwise(_divide_integers, a, b), np.frompyfunc(_divide_sizes, 2, 1), a, b)
 
 
-@operator("Sqrt")
-def sqrt(x: Tensor) -> Tensor:
-    return elementwise(maths.sqrt, x, dtype=floating(x))
+@operator("Mod")
+def remainder(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    """With the sign of `b`, or with `fmod` that of `a`."""
+    expect(fmod in (0, 1), f"fmod must be 0 or 1, but it is {fmod}")
+
+    def of_values(x: Value, y: Value, span: Span) -> Value:
+        is_float = x.dtype.is_float
+        rest = maths.fmod(x, y) if is_float else x - _divide_integers(x, y, span=span) * y
+        if fmod:
+            return rest
+        rest = where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+        return maths.copysign(rest, y) if is_float else rest
+
+    def of_sizes(x: Size, y: Size) -> Size:
+        expect(y != 0, "an integer is divided by zero")
+        return x - _divide_sizes(x, y) * y if fmod else x % y
+
+    out = elementwise(SpanAware(of_values), a, b, dtype=numeric(a, b))
+    return with_sizes(out, np.frompyfunc(of_sizes, 2, 1), a, b)
 
 
-@operator("Erf")
-def erf(x: Tensor) -> Tensor:
-    return elementwise(maths.erf, x, dtype=floating(x))
+def _products(x: Value, count: int) -> Value:
+    if count < 2:
+        return x if count else constant(1, x.dtype)
+    half = _products(x, count // 2)
+    return half * half * x if count % 2 else half * half
+
+
+def _fixed_power(x: Value, exponent: float) -> Value:
+    if exponent % 1:  # as C's pow, which gives no negative zero, and infinity for its negative
+        root = where(x == -np.inf, np.inf, abs(maths.sqrt(x)))
+        return root if exponent > 0 else 1 / root
+    return _products(x if exponent >= 0 else 1 / x, int(abs(exponent)))
+
+
+def _power(x: Value, y: Value) -> Value:
+    if x.dtype.is_float:
+        common = x.dtype if y.dtype is x.dtype else FLOAT64
+        return maths.power(x.astype(common), y.astype(common))
+    whole = y.astype(INT64, saturate=True) if y.dtype.is_float else y
+    exact = maths.whole_power(x, whole)
+    inverse = where(abs(x) == 1, where(whole & 1 == 0, 1, x), 0)
+    exact = where(whole < 0, inverse, exact)
+    if not y.dtype.is_float:
+        return exact
+    # The nudge keeps a whole result, such as 9^0.5, from being truncated to the one below.
+    real = maths.power(x.astype(FLOAT64), y.astype(FLOAT64)) * (1 + 2.0**-49)
+    return where(maths.floor(y) == y, exact, real.astype(x.dtype, saturate=True))
+
+
+@operator("Pow")
+def power(x: Tensor, y: Tensor) -> Tensor:
+    dtype, _ = numeric(x), numeric(y)
+    if known.is_constant(y) and y.size == 1:
+        exponent = float(known.array(y).flat[0])
+        lowest = -_LARGEST_UNROLLED_POWER if dtype.is_float else 0
+        is_root = dtype.is_float and abs(exponent) == 0.5
+        if is_root or (exponent.is_integer() and lowest <= exponent <= _LARGEST_UNROLLED_POWER):
+            x = x.broadcast_to(broadcast_shapes(x.shape, y.shape))
+            out = elementwise(lambda value: _fixed_power(value, exponent), x)
+            return with_sizes(out, np.frompyfunc(lambda n: product([n] * int(exponent)), 1, 1), x)
+    return elementwise(_power, x, y)
+
+
+def _combine(
+    of_values: Callable[[Value, Value], Value],
+    of_sizes: Callable[[Size, Size], Size],
+    inputs: tuple[Tensor, ...],
+) -> Tensor:
+    expect(inputs, "it needs at least one input")
+    numeric(*inputs)
+
+    def pair(a: Tensor, b: Tensor) -> Tensor:
+        return with_sizes(elementwise(of_values, a, b), np.frompyfunc(of_sizes, 2, 1), a, b)
+
+    return functools.reduce(pair, inputs)
+
+
+@operator("Max")
+def largest(*inputs: Tensor) -> Tensor:
+    return _combine(nan_maximum, larger, inputs)
+
+
+@operator("Min")
+def smallest(*inputs: Tensor) -> Tensor:
+    return _combine(nan_minimum, smaller, inputs)
+
+
+@operator("Sum")
+def total(*inputs: Tensor) -> Tensor:
+    return _combine(lambda x, y: x + y, lambda x, y: x + y, inputs)
+
+
+@operator("Mean")
+def mean(*inputs: Tensor) -> Tensor:
+    expect(inputs, "it needs at least one input")
+    count, dtype = len(inputs), floating(*inputs)
+    wide = total(*(cast(x, dtype.compute) for x in inputs))
+    return elementwise(lambda x: x / count, wide, dtype=dtype)
+
+
+@operator("Clip")
+def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    """Bounds that cross give `max`. Before opset 11 they were attributes."""
+    dtype = numeric(x)
+    for bound, of_values, of_sizes in ((min, maximum, larger), (max, minimum, smaller)):
+        if bound is not None:
+            limit = bound if isinstance(bound, Tensor) else known.constant(bound, dtype)
+            expect(limit.size == 1, f"a bound must have one element, but it is {limit}")
+            same_dtype(x, limit)
+            x = _combine(of_values, of_sizes, (x, limit.permute([])))
+    return x
+
+
+@operator("Neg")
+def negative(x: Tensor) -> Tensor:
+    return with_sizes(elementwise(lambda value: -value, x, dtype=numeric(x)), np.negative, x)
+
+
+@operator("Abs")
+def absolute(x: Tensor) -> Tensor:
+    return with_sizes(elementwise(abs, x, dtype=numeric(x)), np.absolute, x)
+
+
+@operator("Sign")
+def sign(x: Tensor) -> Tensor:
+    return elementwise(lambda v: where(v > 0, 1, where(v < 0, -1, v)), x, dtype=numeric(x))

@@ -1,0 +1,115 @@
+"""Operators that add or remove a border."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lanewise.errors import quote
+from lanewise.graph import compute, known
+from lanewise.graph.dims import Size
+from lanewise.graph.tensor import Tensor
+from lanewise.jit import Value, minimum
+from lanewise.ops.checks import expect, same_dtype
+from lanewise.ops.gathers import gather
+from lanewise.ops.registry import operator
+from lanewise.ops.shapes import Ints
+
+_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+
+
+def _extended(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
+    """One axis continued with its own elements."""
+    length = x.shape[axis]
+    expect(length > 0, f"axis {axis} of {x} is empty, so it cannot be padded in mode {mode}")
+    skip = int(mode == "reflect")  # the mirror stands on the edge, and does not repeat it
+    if mode == "edge" or length == 1:
+        borders = x.slice(axis, 0, before, 0), x.slice(axis, length - 1, after, 0)
+    elif before + skip > length or after + skip > length:
+
+        def folded(position: Value, length: Value) -> Value:
+            period = length if mode == "wrap" else 2 * (length - skip)
+            position = (position % period + period) % period
+            return position if mode == "wrap" else minimum(position, period - position + (skip - 1))
+
+        positions = compute.iota(before + length + after, -before)
+        return gather(x, compute.elementwise(folded, positions, length), axis=axis)
+    elif mode == "wrap":
+        borders = x.slice(axis, length - before, before), x.slice(axis, 0, after)
+    else:
+        borders = (
+            x.slice(axis, before - 1 + skip, before, -1),
+            x.slice(axis, length - 1 - skip, after, -1),
+        )
+    return compute.concatenate([borders[0], x, borders[1]], axis)
+
+
+def pad_axes(
+    x: Tensor,
+    pads: Sequence[tuple[Size, Size]],
+    mode: str = "constant",
+    value: Tensor | None = None,
+) -> Tensor:
+    """(before, after) for each axis; a negative amount crops. The default value is zero."""
+    expect(mode in _MODES, f"mode cannot be {quote(mode)}")
+    added: list[tuple[Size, Size]] = []
+    for axis, (before, after) in enumerate(pads):
+        length = x.shape[axis]
+        expect(
+            before + length + after >= 0,
+            f"pads {before} and {after} remove more than axis {axis} of {x}",
+        )
+        start, stop = min(max(-before, 0), length), max(length + min(after, 0), 0)
+        kept, total = max(stop - start, 0), before + length + after
+        x, before = x.slice(axis, start, kept), min(max(before, 0), total)
+        added.append((before, total - before - kept))
+    grown = [axis for axis, amounts in enumerate(added) if amounts != (0, 0)]
+    if mode != "constant":
+        for axis in grown:
+            x = _extended(x, axis, *added[axis], mode)
+        return x
+    value = value or known.constant(np.zeros((), x.dtype.numpy))
+    return compute.pad(x, added, value) if grown else x
+
+
+@operator("Pad")
+def pad(
+    x: Tensor,
+    pads: Ints,
+    constant_value: Tensor | None = None,
+    axes: Ints | None = None,
+    *,
+    mode: str = "constant",
+    value: float | None = None,
+) -> Tensor:
+    """Before opset 11, `pads` and `value` were attributes. The mode "symmetric" is TFLite's."""
+    amounts = known.sizes(pads, "pads")
+    listed = range(x.rank) if axes is None else x.axes(known.sizes(axes, "axes"))
+    expect(
+        len(amounts) == 2 * len(listed), f"pads {amounts} must have two for each padded axis of {x}"
+    )
+    pairs = {axis: (amounts[n], amounts[n + len(listed)]) for n, axis in enumerate(listed)}
+    fill = None if value is None else known.constant(value, x.dtype)
+    if constant_value is not None and not constant_value.is_empty:
+        same_dtype(x, constant_value)
+        expect(
+            constant_value.size == 1, f"constant_value must be a scalar, but it is {constant_value}"
+        )
+        fill = constant_value.permute([])
+    return pad_axes(x, [pairs.get(axis, (0, 0)) for axis in range(x.rank)], mode, fill)
+
+
+@operator("CenterCropPad")
+def center_crop_pad(x: Tensor, shape: Ints, *, axes: Sequence[int] | None = None) -> Tensor:
+    wanted, listed = (
+        known.sizes(shape, "the shape"),
+        range(x.rank) if axes is None else x.axes(axes),
+    )
+    expect(
+        len(wanted) == len(listed), f"the shape {wanted} does not fit axes {list(listed)} of {x}"
+    )
+    pads: list[tuple[Size, Size]] = [(0, 0)] * x.rank
+    for axis, length in zip(listed, wanted, strict=True):
+        change = length - x.shape[axis]
+        before = change // 2 if change >= 0 else -(-change // 2)
+        pads[axis] = before, change - before
+    return pad_axes(x, pads)
