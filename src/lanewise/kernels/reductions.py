@@ -1,0 +1,71 @@
+"""Reductions and normalisations, for one row."""
+
+from collections.abc import Callable
+
+from lanewise.dtypes import FLOAT64, DType
+from lanewise.jit import Value, as_value, fma, maths
+from lanewise.kernels.folds import PRODUCT, SUM, Fold, best_position
+from lanewise.kernels.rows import Row
+
+
+def reduce(
+    x: Row,
+    out: Row,
+    *,
+    fold: Fold,
+    dtype: DType,
+    before: Callable[[Value], Value] | None = None,
+    after: Callable[[Value], Value] | None = None,
+    averages: bool = False,
+) -> None:
+    values = x.astype(dtype)
+    total = (values.map(before) if before else values).fold(fold)
+    if averages:
+        count = as_value(x.length).astype(dtype)
+        total = total / count if dtype.is_float else total // count
+    out.put(after(total) if after else total)
+
+
+def exact_product(x: Row, out: Row) -> None:
+    """The product of integers, with an estimate beside it that tells whether it wrapped."""
+    wrapped, estimate = x.fold_with(PRODUCT, x.astype(FLOAT64))
+    # Infinity times a zero factor gives NaN, which passes: that product is 0.
+    is_off = abs(estimate - wrapped.astype(FLOAT64)) > abs(wrapped.astype(FLOAT64)) * 0.25
+    x.require(~is_off, f"the product does not fit in {x.dtype}")
+    out.put(wrapped)
+
+
+def arg_best(x: Row, out: Row, *, largest: bool, last: bool, counter: DType) -> None:
+    _, position = x.fold_with(best_position(largest=largest, last=last), x.positions(counter))
+    out.put(position)
+
+
+def normalise(
+    x: Row,
+    scale: Row | None,
+    bias: Row | None,
+    out: Row,
+    mean_out: Row | None,
+    inverse_deviation_out: Row | None,
+    *,
+    epsilon: float,
+    centre: bool,
+) -> None:
+    """(x - mean) / deviation * scale + bias. Without `centre`, the mean is taken to be 0."""
+    x, count = x.kept(), as_value(x.length).astype(x.dtype)
+    if centre:
+        mean = x.fold(SUM) / count
+        x = x.map(lambda v: v - mean)
+        if mean_out:
+            mean_out.put(mean)
+    inverse_deviation = 1 / maths.sqrt(x.map(lambda v: v * v).fold(SUM) / count + epsilon)
+    if inverse_deviation_out:
+        inverse_deviation_out.put(inverse_deviation)
+    y = x.map(lambda v: v * inverse_deviation)
+    if scale and bias:
+        y = y.map(fma, scale.astype(y.dtype), bias.astype(y.dtype))
+    elif scale:
+        y = y.map(Value.__mul__, scale.astype(y.dtype))
+    elif bias:
+        y = y.map(Value.__add__, bias.astype(y.dtype))
+    out.store(y)

@@ -1,0 +1,168 @@
+"""Every Reduce operator, ArgMax and ArgMin."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from lanewise.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, DType, integer
+from lanewise.graph import known
+from lanewise.graph.compute import cast, copy
+from lanewise.graph.operands import result, source
+from lanewise.graph.plan import current
+from lanewise.graph.tensor import Tensor
+from lanewise.jit import maths
+from lanewise.kernels import folds, softmax
+from lanewise.kernels import reductions as kernels
+from lanewise.ops.checks import expect, numeric
+from lanewise.ops.registry import operator
+from lanewise.ops.rows import over_rows, per_row, without
+
+Axes = Tensor | Sequence[int] | None
+_Rule = Callable[[Tensor, list[int]], Tensor]
+
+
+class Reduction(Protocol):
+    def __call__(
+        self, x: Tensor, axes: Axes = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Tensor: ...
+
+
+def _reduction(name: str) -> Callable[[_Rule], Reduction]:
+    """Make an operator of a rule that is given checked axes, and keeps them with length 1."""
+
+    def register(rule: _Rule) -> Reduction:
+        @operator(name)
+        def lower(
+            x: Tensor,
+            axes: Tensor | Sequence[int] | None = None,
+            *,
+            keepdims: int = 1,
+            noop_with_empty_axes: int = 0,
+        ) -> Tensor:
+            listed = [] if axes is None else x.axes(known.sizes(axes, "axes"))
+            if not listed and not noop_with_empty_axes:
+                listed = list(range(x.rank))
+            out = rule(x, listed)
+            return out if keepdims else without(out, listed)
+
+        return lower
+
+    return register
+
+
+def _fold(x: Tensor, axes: list[int], fold: folds.Fold, dtype: DType, **steps: Any) -> Tensor:
+    """Fold in `dtype`. See the kernel for the `steps` around that."""
+    out, dtype = per_row(x, axes), dtype.compute
+    operands = source(x), result(out)
+    over_rows(kernels.reduce, axes, *operands, works_in=dtype, fold=fold, dtype=dtype, **steps)
+    return out
+
+
+def _real(x: Tensor) -> DType:
+    return x.dtype if numeric(x).is_float else FLOAT64
+
+
+def _of_sizes(out: Tensor, x: Tensor, axes: list[int], function: np.ufunc) -> Tensor:
+    if x.is_empty:
+        return out
+    return known.with_sizes(out, lambda sizes: function.reduce(sizes, (*axes,), keepdims=True), x)
+
+
+def _extreme(x: Tensor, axes: list[int], fold: folds.Fold) -> Tensor:
+    if x.is_empty:
+        identity = known.constant(fold.identity(x.dtype)[0], x.dtype)
+        return copy(identity, per_row(x, axes))
+    return _fold(x, axes, fold, UINT8 if x.dtype is BOOL else x.dtype)
+
+
+@_reduction("ReduceMax")
+def reduce_max(x: Tensor, axes: list[int]) -> Tensor:
+    return _extreme(x, axes, folds.LARGEST)
+
+
+@_reduction("ReduceMin")
+def reduce_min(x: Tensor, axes: list[int]) -> Tensor:
+    return _extreme(x, axes, folds.SMALLEST)
+
+
+@_reduction("ReduceSum")
+def reduce_sum(x: Tensor, axes: list[int]) -> Tensor:
+    return _of_sizes(_fold(x, axes, folds.SUM, numeric(x)), x, axes, np.add)
+
+
+@_reduction("ReduceMean")
+def reduce_mean(x: Tensor, axes: list[int]) -> Tensor:
+    if numeric(x).is_float:
+        return _fold(x, axes, folds.SUM, x.dtype, averages=True)
+    wide = integer(64, signed=x.dtype.kind == "int")
+    return _fold(x, axes, folds.SUM, wide, averages=not x.is_empty)
+
+
+@_reduction("ReduceProd")
+def reduce_prod(x: Tensor, axes: list[int]) -> Tensor:
+    if x.dtype is BOOL:
+        return _extreme(x, axes, folds.SMALLEST)
+    if x.dtype.is_float:
+        # In float64, the order of the factors seldom decides whether a partial product overflows.
+        return _fold(x, axes, folds.PRODUCT, FLOAT64 if current().target.vector_bytes else x.dtype)
+    out = per_row(x, axes)
+    over_rows(kernels.exact_product, axes, source(x), result(out), works_in=FLOAT64, cost=3)
+
+    def exact(sizes: Any) -> Any:
+        products = np.multiply.reduce(sizes, (*axes,), keepdims=True)
+        for size in np.ravel(products):
+            fits = int(x.dtype.lowest) <= size <= int(x.dtype.largest)
+            expect(fits, f"the product does not fit in {x.dtype}")
+        return products
+
+    is_shape = known.sizes_at_hand(x) is not None
+    return known.with_sizes(out, exact, x) if is_shape else out
+
+
+@_reduction("ReduceL1")
+def reduce_l1(x: Tensor, axes: list[int]) -> Tensor:
+    return _fold(x, axes, folds.SUM, numeric(x), before=abs)
+
+
+@_reduction("ReduceSumSquare")
+def reduce_sum_square(x: Tensor, axes: list[int]) -> Tensor:
+    return _fold(x, axes, folds.SUM, numeric(x), before=lambda v: v * v)
+
+
+@_reduction("ReduceL2")
+def reduce_l2(x: Tensor, axes: list[int]) -> Tensor:
+    return _fold(x, axes, folds.SUM, _real(x), before=lambda v: v * v, after=maths.sqrt)
+
+
+@_reduction("ReduceLogSum")
+def reduce_log_sum(x: Tensor, axes: list[int]) -> Tensor:
+    return _fold(x, axes, folds.SUM, _real(x), after=maths.log)
+
+
+@_reduction("ReduceLogSumExp")
+def reduce_log_sum_exp(x: Tensor, axes: list[int]) -> Tensor:
+    out = per_row(x, axes)
+    over_rows(softmax.log_sum_exp, axes, source(cast(x, _real(x))), result(out), cost=8)
+    return out
+
+
+def _arg_best(x: Tensor, axis: int, keepdims: int, last: int, *, largest: bool) -> Tensor:
+    axis = x.axis(axis)
+    expect(x.shape[axis] != 0, f"axis {axis} of {x} is empty, so it has no extreme")
+    out = per_row(x, [axis], INT64)
+    counter = INT32 if x.shape[axis] < 1 << 31 and x.dtype.bits < 64 else INT64
+    operands = source(cast(x, UINT8) if x.dtype is BOOL else x), result(out)
+    settings: dict[str, Any] = {"largest": largest, "last": bool(last), "counter": counter}
+    over_rows(kernels.arg_best, [axis], *operands, works_in=counter, cost=2, **settings)
+    return out if keepdims else without(out, [axis])
+
+
+@operator("ArgMax")
+def arg_max(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    return _arg_best(x, axis, keepdims, select_last_index, largest=True)
+
+
+@operator("ArgMin")
+def arg_min(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    return _arg_best(x, axis, keepdims, select_last_index, largest=False)

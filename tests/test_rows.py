@@ -1,0 +1,61 @@
+"""Reductions, the softmax family and normalisations, in every way that rows are walked."""
+
+import numpy as np
+import pytest
+from helpers import function, session
+
+from lanewise.ops import reductions, softmax
+from lanewise.ops.layer_normalization import normalise
+
+# Along rows, turned, across rows, shared by threads, and with several axes.
+LAYOUTS = [
+    ((3, 203), (1,)),
+    ((37, 11), (1,)),
+    ((37, 50), (1,)),
+    ((2, 19, 71), (1,)),
+    ((300, 5), (0,)),
+    ((70001,), (0,)),
+    ((3001, 21), (0,)),
+    ((5, 7, 70), (0, 2)),
+    ((9, 4, 3), (0, 2)),
+    ((6, 1), (1,)),
+]
+
+
+def log_softmax64(x, axes):
+    shifted = x.astype(np.float64) - x.max(axes, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axes, keepdims=True))
+
+
+@pytest.mark.parametrize(("shape", "axes"), LAYOUTS)
+def test_each_walk_agrees_with_float64(shape, axes, rng):
+    def body(x, scale):
+        results = [reductions.reduce_sum(x, axes), reductions.reduce_max(x, axes)]
+        results += normalise(x, axes, scale, epsilon=1e-5)
+        if len(axes) == 1:
+            results += [softmax.softmax(x, axis=axes[0]), reductions.arg_min(x, axis=axes[0])]
+        return results
+
+    x, scale = rng.normal(1, 2, shape).astype(np.float32), rng.random(shape[-1], np.float32)
+    wide, keep = x.astype(np.float64), {"axis": axes, "keepdims": True}
+    expected = [
+        wide.sum(**keep),
+        wide.max(**keep),
+        (wide - wide.mean(**keep)) / np.sqrt(wide.var(**keep) + 1e-5) * scale,
+        np.exp(log_softmax64(x, axes)),
+        x.argmin(axes[0], keepdims=True),
+    ]
+    for got, wanted in zip(function(body).call(x, scale), expected, strict=False):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=3e-6)
+
+
+@pytest.mark.parametrize("shape", [(40, 10), (5, 384), (3, 24, 100), (1, 20000)])
+def test_fixed_shapes_with_fused_neighbours(shape, rng):
+    dims = ",".join(map(str, shape))
+    model = session(f"""g (float[{dims}] x) => (float[{dims}] y) {{
+        twice = Add(x, x)
+        logs = LogSoftmax<axis=1>(twice)
+        y = Mul(logs, x)
+    }}""")
+    x = rng.normal(size=shape).astype(np.float32)
+    np.testing.assert_allclose(model.run(None, {"x": x})[0], log_softmax64(2 * x, 1) * x, 1e-5)
