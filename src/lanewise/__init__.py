@@ -7,14 +7,32 @@ from lanewise.errors import (
     LimitError,
     UnsupportedError,
 )
-from lanewise.session import InferenceSession, SessionOptions
+from lanewise.session.inference import InferenceSession
+from lanewise.session.options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+)
+from lanewise.session.values import IOBinding, ModelMetadata, NodeArg, OrtValue
+
+__version__ = "0.1.0"
 
 __all__ = [
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InvalidInputError",
     "InvalidModelError",
     "LanewiseError",
     "LimitError",
+    "ModelMetadata",
+    "NodeArg",
+    "OrtValue",
+    "RunOptions",
     "SessionOptions",
     "UnsupportedError",
 ]

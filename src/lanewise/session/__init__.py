@@ -1,0 +1,1 @@
+"""Whole models, through onnxruntime's interface."""

@@ -1,0 +1,64 @@
+"""Checks what a caller feeds against what the model declares."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lanewise.dtypes import Array, DType
+from lanewise.errors import InvalidInputError, printable, quote
+from lanewise.graph.model import Port
+from lanewise.runtime.function import as_native
+
+
+def shape_text(shape: Sequence[int | str | None]) -> str:
+    return printable(f"[{', '.join('?' if size is None else str(size) for size in shape)}]")
+
+
+def _from_python(value: Any, dtype: DType, name: str) -> Array:
+    """Numbers and nested lists take the model's dtype. Only floats may be rounded on the way."""
+    try:
+        given = np.asarray(value)
+        array = np.asarray(value, dtype.numpy) if given.dtype.kind in "biuf" else given
+    except (ValueError, OverflowError) as error:
+        raise InvalidInputError(f"{name} is not an array of {dtype}: {error}") from None
+    return array if dtype.is_float or np.array_equal(array, given) else given
+
+
+def _tensor(port: Port, value: Any, name: str) -> Array:
+    if port.dtype is not None and type(value) in (list, tuple, int, float, bool):
+        array = _from_python(value, port.dtype, name)
+    else:
+        array = np.asarray(value)
+    if port.dtype is not None and array.dtype.name != port.dtype.name:
+        given = array.dtype.name if array.dtype != object or array.ndim else type(value).__name__
+        raise InvalidInputError(f"{name} must be {port.dtype}, but it is {given}")
+    if port.shape is not None:
+        shapes = f"its shape is {shape_text(array.shape)}, the model's {shape_text(port.shape)}"
+        if len(port.shape) != array.ndim:
+            raise InvalidInputError(
+                f"{name} must have rank {len(port.shape)}, but it has rank {array.ndim}: {shapes}"
+            )
+        for axis, (wanted, size) in enumerate(zip(port.shape, array.shape, strict=True)):
+            if isinstance(wanted, int) and wanted != size:
+                raise InvalidInputError(
+                    f"axis {axis} of {name} must have length {wanted}, but it has {size}: {shapes}"
+                )
+    # A copy costs less than planning the model again for each new pattern of strides.
+    return np.require(as_native(array), requirements="C")
+
+
+def _item(port: Port, containers: Sequence[str], value: Any, name: str) -> Any:
+    if not containers:
+        return _tensor(port, value, name)
+    if containers[0] == "optional":
+        return None if value is None else _item(port, containers[1:], value, name)
+    if not isinstance(value, list | tuple):
+        raise InvalidInputError(f"{name} must be a list, but it is {type(value).__name__}")
+    return [_item(port, containers[1:], v, f"item {n} of {name}") for n, v in enumerate(value)]
+
+
+def checked(ports: Sequence[Port], values: Sequence[Any]) -> list[Any]:
+    """Arrays that native code accepts, with lists for sequences and None for absent optionals."""
+    pairs = zip(ports, values, strict=True)
+    return [_item(p, p.containers, value, f"input {quote(p.name)}") for p, value in pairs]

@@ -1,0 +1,116 @@
+"""A model that is ready to run, for any choice of inputs and outputs by name."""
+
+import difflib
+import functools
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lanewise.dtypes import Array
+from lanewise.errors import InvalidInputError, quote
+from lanewise.graph.model import Graph, Model, Port
+from lanewise.ops import registry
+from lanewise.runtime.runner import Resources, Runner
+from lanewise.runtime.settings import Settings
+from lanewise.session import feeds
+
+MOST_SIGNATURES = 32
+Call = Callable[..., list[Any]]
+
+
+def _listed(names: Collection[object], most: int = 8) -> str:
+    shown = ", ".join(map(quote, list(names)[:most])) or "none"
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def with_dimensions(model: Model, sizes: Mapping[str, int]) -> Model:
+    """The model with these symbolic dimensions of its inputs fixed."""
+
+    def fixed(port: Port) -> Port:
+        shape = port.shape and tuple(sizes.get(str(size), size) for size in port.shape)
+        return replace(port, shape=shape)
+
+    return replace(model, graph=replace(model.graph, inputs=tuple(map(fixed, model.graph.inputs))))
+
+
+class LoadedModel:
+    """`calls` maps a signature, `(*output names, None, *input names)`, to a function of inputs."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        registry.check(model.graph)
+        self.model, self.settings = model, settings
+        self.calls: dict[tuple[str | None, ...], Call] = {}
+        self.state: dict[str, Array] = {}  # a TFLite model's variables, once they have changed
+        self._resources = Resources(model.constants, settings)
+        self._lock = threading.Lock()
+
+    def run(self, output_names: Sequence[str] | None, inputs: Mapping[str, Any]) -> list[Any]:
+        if isinstance(output_names, str) or not isinstance(inputs, Mapping):
+            given = f"{type(output_names).__name__} and {type(inputs).__name__}"
+            raise InvalidInputError(
+                f"run takes a list of output names (or None) and a dict of inputs, not {given}"
+            )
+        wanted = () if output_names is None else tuple(output_names)
+        signature = (*wanted, None, *inputs)
+        call = self.calls.get(signature)
+        if call is None:
+            call = self._new_call(self._outputs(wanted), self._inputs(list(inputs)))
+            with self._lock:
+                if len(self.calls) >= MOST_SIGNATURES:
+                    del self.calls[next(iter(self.calls))]
+                call = self.calls.setdefault(signature, call)
+        return call(*inputs.values())
+
+    def tensor_names(self) -> list[str]:
+        """The tensors that nodes compute, in order."""
+        return [name for node in self.model.graph.nodes for name in node.outputs if name]
+
+    def _inputs(self, fed: Sequence[str]) -> tuple[Port, ...]:
+        declared = self.model.graph.inputs
+        ports = {port.name: port for port in (*declared, *self.model.overridable)}
+        if unknown := [name for name in fed if name not in ports]:
+            known = _listed([port.name for port in declared])
+            raise InvalidInputError(f"the model has no input {_listed(unknown)}; it has {known}")
+        needed = (port.name for port in declared if port.containers[:1] != ("optional",))
+        if missing := [name for name in needed if name not in fed]:
+            subject = f"input {_listed(missing)} is" if len(missing) == 1 else ""
+            raise InvalidInputError(f"{subject or f'inputs {_listed(missing)} are'} missing")
+        return tuple(ports[name] for name in fed)
+
+    def _outputs(self, wanted: Sequence[str]) -> tuple[Port, ...]:
+        graph = self.model.graph
+        declared = {port.name: port for port in graph.outputs}
+        known = {*self.tensor_names(), *self.model.constants, *(p.name for p in graph.inputs)}
+        for name in (name for name in wanted if name not in known):
+            close = difflib.get_close_matches(str(name), known, 1, 0.8)
+            hint = f"try {quote(close[0])}" if close else f"its outputs are {_listed(declared)}"
+            raise InvalidInputError(f"the model has no tensor {quote(name)}; {hint}")
+        return tuple(declared.get(name) or Port(name) for name in wanted) or graph.outputs
+
+    def _new_call(self, outputs: tuple[Port, ...], inputs: tuple[Port, ...]) -> Call:
+        variables: dict[str, str] = dict(self.model.metadata.get("state", ()))
+        if not variables:
+            return self._stateless(outputs, inputs)
+        fed = {port.name for port in inputs}
+        carried = [p for p in self.model.overridable if p.name in variables.keys() - fed]
+        call = self._stateless((*outputs, *map(Port, variables.values())), (*inputs, *carried))
+        state, constants, lock = self.state, self.model.constants, threading.Lock()
+
+        def step(*values: Any) -> list[Any]:
+            with lock:
+                before = (state.get(port.name, constants[port.name].array) for port in carried)
+                results = call(*values, *before)
+                state.update(zip(variables, results[len(outputs) :], strict=True))
+            return results[: len(outputs)]
+
+        return step
+
+    def _stateless(self, outputs: tuple[Port, ...], inputs: tuple[Port, ...]) -> Call:
+        absent = tuple(port for port in self.model.graph.inputs if port not in inputs)
+        graph = Graph((*inputs, *absent), outputs, self.model.graph.nodes)
+        prepare = functools.partial(feeds.checked, inputs)
+        if not any(port.containers for port in graph.inputs):
+            return Runner(graph, self._resources, prepare).run
+        run_items, nothing = Runner(graph, self._resources).run_items, [None] * len(absent)
+        return lambda *values: run_items(*prepare(values), *nothing)

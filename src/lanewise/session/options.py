@@ -1,0 +1,108 @@
+"""onnxruntime's options. Those that only tune it are accepted, and have no effect here."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NoReturn
+
+from lanewise.errors import InvalidInputError, UnsupportedError, quote
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+def _refuse(what: str) -> NoReturn:
+    raise UnsupportedError(f"{what} would change the results, and Lanewise cannot honour it")
+
+
+@dataclass(slots=True, kw_only=True)
+class _Options:
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def _entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise InvalidInputError(f"there is no configuration entry {quote(key)}")
+        return self._entries[key]
+
+
+@dataclass(slots=True, kw_only=True)
+class SessionOptions(_Options):
+    """How a session runs. For the threads and the limit, 0 means all that is available."""
+
+    intra_op_num_threads: int = 0
+    memory_limit: int = 0  # bytes, for one run's intermediate tensors and outputs
+    enable_profiling: bool = False
+    profile_file_prefix: str = "lanewise_profile_"
+
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    inter_op_num_threads: int = 0
+    optimized_model_filepath: str = ""
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    _dimensions: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        if key == "session.model_external_initializers_file_folder_path":
+            _refuse(f"the configuration entry {quote(key)}")
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        return self._entry(key)
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """Fix a symbolic dimension of the inputs, so that kernels are compiled for that size."""
+        self._dimensions[name] = int(size)
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        """Has no effect: such a dimension stays symbolic."""
+
+    def register_custom_ops_library(self, path: str) -> NoReturn:
+        _refuse(f"the library of custom operators {quote(path)}")
+
+    def add_initializer(self, name: str, value: object) -> NoReturn:
+        _refuse(f"replacing the initializer {quote(name)}")
+
+    def add_external_initializers(self, *_: object) -> NoReturn:
+        _refuse("replacing external initializers")
+
+    add_external_initializers_from_files_in_memory = add_external_initializers
+
+
+@dataclass(slots=True, kw_only=True)
+class RunOptions(_Options):
+    """`terminate` stops runs from starting. One that has started goes on to its end."""
+
+    terminate: bool = False
+    only_execute_path_to_fetches: bool = False
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        return self._entry(key)
+
+    def add_active_adapter(self, adapter: object) -> NoReturn:
+        _refuse("a LoRA adapter")
