@@ -79,6 +79,8 @@ class DType:
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
+        if self is STRING:
+            return np.dtype([("string", np.int64)])
         if self.compute is not self and self is not FLOAT16:
             importlib.import_module("ml_dtypes")  # registers the names with NumPy
         return np.dtype(self.name)
@@ -130,5 +132,7 @@ def integer(bits: int, *, signed: bool = True) -> DType:
 
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     if dtype.name not in BY_NAME:
+        if dtype == STRING.numpy:
+            return STRING
         raise UnsupportedError(f"arrays of dtype {dtype.name} are not supported")
     return BY_NAME[dtype.name]

@@ -29,7 +29,8 @@ class Node:
     """One operator. An input or output that is left out has the empty name.
 
     An attribute is a number, a string, a tuple of those, a `Constant` or a `Graph`. What a
-    subgraph uses from around it is also listed at the end of its node's inputs.
+    subgraph uses from around it is also listed at the end of its node's inputs and, except for
+    the branches of an If, at the end of its own.
     """
 
     operator: str
@@ -46,6 +47,7 @@ class Graph:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     nodes: tuple[Node, ...]
+    captures: int = 0  # how many of the last inputs are values from around a subgraph
 
     def all_nodes(self) -> Iterator[Node]:
         for node in self.nodes:
@@ -61,3 +63,5 @@ class Model:
     constants: Mapping[str, Constant]  # of subgraphs too
     overridable: tuple[Port, ...] = ()  # constants that a caller may feed instead
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    # The text behind its string constants (see `strings`), or None if it has no use for strings.
+    strings: dict[int, str] | None = None
