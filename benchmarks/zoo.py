@@ -25,7 +25,7 @@ Feeds = dict[str, Array]
 TEXT = (
     "The harbour was quiet that morning, and the boats lay still on the grey water. A woman in a "
     "yellow coat walked along the pier, counting the crates that had arrived during the night. "
-    "There were forty of them, two fewer than the papers promised, so she went to find the captain. "
+    "There were forty of them, two fewer than the papers promised, so she went to see the captain. "
 )
 
 

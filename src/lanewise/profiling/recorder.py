@@ -53,7 +53,7 @@ class Recorder:
         self._settings = settings
         self._starts: dict[int, float] = {}
         self._callback = _Observer(self._observe)
-        settings.words[Setting.OBSERVER] = ctypes.cast(self._callback, ctypes.c_void_p).value
+        settings.words[Setting.OBSERVER] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
 
     @property
     def stopped(self) -> bool:

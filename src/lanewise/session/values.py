@@ -130,7 +130,7 @@ def _at_address(element_type: Any, shape: Sequence[int], address: int) -> Array:
     size = math.prod(shape) * dtype.itemsize
     if size and not address:
         raise InvalidInputError(f"a buffer of {size} bytes cannot be at address 0")
-    return np.frombuffer((ctypes.c_byte * size).from_address(address), dtype).reshape(shape)
+    return np.asarray((ctypes.c_byte * size).from_address(address)).view(dtype).reshape(shape)
 
 
 class IOBinding:
