@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.dtypes import Array, DType
+from lanewise.dtypes import STRING, Array, DType
 from lanewise.errors import InvalidInputError, printable, quote
+from lanewise.graph import strings
 from lanewise.graph.model import Port
 from lanewise.runtime.function import as_native
 
@@ -26,11 +27,16 @@ def _from_python(value: Any, dtype: DType, name: str) -> Array:
 
 
 def _tensor(port: Port, value: Any, name: str) -> Array:
-    if port.dtype is not None and type(value) in (list, tuple, int, float, bool):
+    if port.dtype is STRING:
+        try:
+            array = strings.encode(value)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{name}: {error}") from None
+    elif port.dtype is not None and type(value) in (list, tuple, int, float, bool):
         array = _from_python(value, port.dtype, name)
     else:
         array = np.asarray(value)
-    if port.dtype is not None and array.dtype.name != port.dtype.name:
+    if port.dtype is not None and array.dtype.name != port.dtype.numpy.name:
         given = array.dtype.name if array.dtype != object or array.ndim else type(value).__name__
         raise InvalidInputError(f"{name} must be {port.dtype}, but it is {given}")
     if port.shape is not None:

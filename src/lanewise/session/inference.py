@@ -12,13 +12,14 @@ from typing import Any
 
 from lanewise.errors import LanewiseError, quote
 from lanewise.formats import files
+from lanewise.graph import interrupts
 from lanewise.profiling.recorder import Recorder, trace
 from lanewise.runtime.settings import Settings
+from lanewise.session.environment import PROVIDER
 from lanewise.session.loaded import LoadedModel, with_dimensions
 from lanewise.session.options import RunOptions, SessionOptions
 from lanewise.session.values import IOBinding, ModelMetadata, NodeArg, OrtValue
 
-PROVIDER = "CPUExecutionProvider"
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
 
 
@@ -55,8 +56,10 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         """The named tensors, which may be any of the model's. None stands for its outputs."""
-        if run_options is not None and run_options.terminate:
-            raise LanewiseError("the run was stopped by RunOptions.terminate")
+        if run_options is not None:
+            run_options._check()
+            with interrupts.checking(run_options._check):
+                return self._loaded.run(output_names, input_feed)
         try:
             if output_names is None:
                 call = self._calls[None, *input_feed]

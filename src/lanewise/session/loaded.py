@@ -9,6 +9,7 @@ from typing import Any
 
 from lanewise.dtypes import Array
 from lanewise.errors import InvalidInputError, quote
+from lanewise.graph import strings
 from lanewise.graph.model import Graph, Model, Port
 from lanewise.ops import registry
 from lanewise.runtime.runner import Resources, Runner
@@ -110,7 +111,13 @@ class LoadedModel:
         absent = tuple(port for port in self.model.graph.inputs if port not in inputs)
         graph = Graph((*inputs, *absent), outputs, self.model.graph.nodes)
         prepare = functools.partial(feeds.checked, inputs)
-        if not any(port.containers for port in graph.inputs):
+        texts = self.model.strings
+        if texts is None and not any(port.containers for port in graph.inputs):
             return Runner(graph, self._resources, prepare).run
         run_items, nothing = Runner(graph, self._resources).run_items, [None] * len(absent)
-        return lambda *values: run_items(*prepare(values), *nothing)
+
+        def call(*values: Any) -> Any:
+            with strings.table(texts or {}):
+                return strings.decoded(run_items(*prepare(values), *nothing))
+
+        return call

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NoReturn
 
-from lanewise.errors import InvalidInputError, UnsupportedError, quote
+from lanewise.errors import InvalidInputError, LanewiseError, UnsupportedError, quote
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -93,10 +93,14 @@ class SessionOptions(_Options):
 
 @dataclass(slots=True, kw_only=True)
 class RunOptions(_Options):
-    """`terminate` stops runs from starting. One that has started goes on to its end."""
+    """Setting `terminate` stops runs before they start, and between the iterations of a Loop."""
 
     terminate: bool = False
     only_execute_path_to_fetches: bool = False
+
+    def _check(self) -> None:
+        if self.terminate:
+            raise LanewiseError("the run was stopped by RunOptions.terminate")
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
