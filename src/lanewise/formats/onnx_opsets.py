@@ -62,8 +62,9 @@ def check(
     for name, given in types.items():
         if name not in declared:
             raise InvalidModelError(f"{label} has the unknown attribute {quote(name)}")
-        if given != int(declared[name].type):
-            raise InvalidModelError(f"{label}: attribute {name} must be {declared[name].type.name}")
+        wanted: Any = declared[name].type
+        if given != int(wanted):
+            raise InvalidModelError(f"{label}: attribute {name} must be {wanted.name}")
 
 
 def updated(operator: str, attributes: dict[str, Any], opset: int) -> tuple[str, dict[str, Any]]:

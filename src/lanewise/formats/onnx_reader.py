@@ -60,12 +60,9 @@ def convert(proto: onnx.ModelProto, path: Path | None) -> Model:
         "custom_metadata_map": {_text(p.key): _text(p.value) for p in proto.metadata_props},
     }
     metadata = {key: _text(v) if isinstance(v, bytes) else v for key, v in metadata.items()}
-    has_strings = (
-        any(item.dtype is STRING for item in (*graph.inputs, *reader.constants.values()))
-        or any(node.attributes.get("to") == onnx.TensorProto.STRING for node in graph.all_nodes())
-        or any(port.dtype is STRING for port in graph.outputs)
-        or texts
-    )
+    dtypes = [port.dtype for port in graph.inputs] + [c.dtype for c in reader.constants.values()]
+    casts = [node.attributes.get("to") for node in graph.all_nodes()]
+    has_strings = texts or STRING in dtypes or onnx.TensorProto.STRING in casts
     overridable = tuple(reader.overridable.values())
     return Model(graph, reader.constants, overridable, metadata, texts if has_strings else None)
 

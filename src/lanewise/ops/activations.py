@@ -1,6 +1,7 @@
 """Activations. Each is a function of kernel values, which recurrent cells use too."""
 
 import math
+from collections.abc import Callable
 
 from lanewise.dtypes import FLOAT64
 from lanewise.errors import quote
@@ -112,10 +113,29 @@ def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return elementwise(lambda v: swish_of(v, alpha), x, dtype=floating(x))
 
 
+def _gelu_function(approximate: str) -> Callable[[Value], Value]:
+    expect(approximate in ("none", "tanh"), f"approximate cannot be {quote(approximate)}")
+    return gelu_of if approximate == "none" else tanh_gelu_of
+
+
 @operator("Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    expect(approximate in ("none", "tanh"), f"approximate cannot be {quote(approximate)}")
-    return elementwise(gelu_of if approximate == "none" else tanh_gelu_of, x, dtype=floating(x))
+    return elementwise(_gelu_function(approximate), x, dtype=floating(x))
+
+
+def _gated(activation: Callable[[Value], Value], gate: Tensor, x: Tensor) -> Tensor:
+    expect(gate.shape == x.shape, f"{gate} and {x} must have the same shape")
+    return elementwise(lambda g, v: activation(g) * v, gate, x, dtype=floating(gate, x))
+
+
+@operator("GeGLU")
+def geglu(gate: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
+    return _gated(_gelu_function(approximate), gate, x)
+
+
+@operator("SwiGLU")
+def swiglu(gate: Tensor, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return _gated(lambda g: swish_of(g, alpha), gate, x)
 
 
 @operator("Shrink")

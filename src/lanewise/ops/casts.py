@@ -2,12 +2,13 @@
 
 import math
 
-from lanewise.dtypes import FLOAT8_E8M0, FLOAT32, INT32, INT64, DType, from_onnx
+from lanewise.dtypes import FLOAT8_E8M0, FLOAT32, INT32, INT64, STRING, DType, from_onnx
 from lanewise.errors import quote
 from lanewise.graph import compute
 from lanewise.graph.known import with_sizes
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, clamp, is_nan, minimum, where
+from lanewise.ops import text
 from lanewise.ops.checks import expect
 from lanewise.ops.registry import operator
 
@@ -30,6 +31,10 @@ def convert(x: Tensor, dtype: DType, *, saturate: bool = True, round_mode: str =
     """ONNX's Cast. `saturate` is for the 8-bit floats, and `round_mode` for float8_e8m0."""
     if x.dtype is dtype:
         return x
+    if dtype is STRING:
+        return text.formatted(x)
+    if x.dtype is STRING:
+        return convert(text.parsed(x, dtype), dtype, saturate=saturate, round_mode=round_mode)
     if dtype is FLOAT8_E8M0:
         expect(round_mode in _CARRY, f"round_mode cannot be {quote(round_mode)}")
         return compute.elementwise(lambda v: _power_of_two(v, round_mode, saturate), x, dtype=dtype)
@@ -63,5 +68,5 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
     dtype = from_onnx(to)
     widths = {8 if kind.bits == 1 else kind.bits for kind in (x.dtype, dtype)}
     expect(len(widths) == 1, f"{x.dtype} and {dtype} differ in width")
-    expect("string" not in (x.dtype.kind, dtype.kind), "strings have no bits to cast")
+    expect(STRING not in (x.dtype, dtype), "strings have no bits to cast")
     return compute.copy(x.view(dtype))

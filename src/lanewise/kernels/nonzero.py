@@ -1,0 +1,33 @@
+"""Finds the true elements of a mask: one pass counts them, and one lists them."""
+
+from lanewise.dtypes import INT64, UINT8
+from lanewise.jit import Variable, as_value, call, grid, intrinsic, mask_bits, repeat, spans, target
+from lanewise.kernels.views import Fused, View
+
+
+def _width(mask: Fused) -> int:
+    return min((target().lanes(view.dtype) for view in mask.views), default=target().lanes(UINT8))
+
+
+def count_true(total: Fused, mask: Fused) -> None:
+    *outer, length = mask.shape
+    count = Variable(0, INT64)
+    for row in grid(outer):
+        for span in spans(0, length, _width(mask)):
+            count += intrinsic("ctpop", mask_bits(mask[*row, span] & span.mask)).astype(INT64)
+    total[0] = count
+
+
+def list_true(coordinates: View, mask: Fused) -> None:
+    """`coordinates` is [rank, count]."""
+    *outer, length = mask.shape
+    found = Variable(0)
+    for row in grid(outer):
+        for span in spans(0, length, _width(mask)):
+            bits = Variable(mask_bits(mask[*row, span] & span.mask))
+            with repeat(lambda: (bits != 0) & (found < coordinates.shape[1])):
+                lane = call("llvm.cttz", bits.dtype, 1, bits, as_value(True))
+                for axis, position in enumerate([*row, lane.astype(target().index) + span.start]):
+                    coordinates[axis, found] = as_value(position).astype(INT64)
+                bits.set(bits & (bits - 1))
+                found += 1
