@@ -10,7 +10,7 @@ from onnx.backend import base
 
 from lanewise.errors import InvalidInputError, LanewiseError, UnsupportedError, quote
 from lanewise.formats.onnx_opsets import NEWEST_OPSET
-from lanewise.session import InferenceSession
+from lanewise.session.inference import InferenceSession
 
 
 class PreparedModel(base.BackendRep):
