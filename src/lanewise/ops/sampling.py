@@ -19,9 +19,19 @@ from lanewise.ops.checks import expect, floating
 from lanewise.ops.host import in_each_run
 from lanewise.ops.registry import operator
 
+_process_seed: np.random.SeedSequence | None = None
+
+
+def set_seed(seed: int) -> None:
+    """Make the random nodes without a seed repeatable, in sessions that first run after this."""
+    global _process_seed
+    _process_seed = np.random.SeedSequence(seed % 2**64)
+
 
 def _generator(seed: float | None) -> np.random.Generator:
-    return np.random.default_rng(None if seed is None else np.float64(seed).view(np.uint64))
+    if seed is not None:
+        return np.random.default_rng(np.float64(seed).view(np.uint64))
+    return np.random.default_rng(_process_seed and _process_seed.spawn(1)[0])
 
 
 def _drawn(draw: Callable[[int], Array], shape: Sequence[Size]) -> Tensor:
@@ -114,6 +124,6 @@ def dropout(
     if not share:
         return x, known.constant(1, x.dtype if mask_like_data else BOOL).broadcast_to(x.shape)
     # The generator of the standard's own examples, so that a seed gives their masks.
-    generator = np.random.RandomState(None if seed is None else seed % 2**32)
-    kept = _drawn(lambda count: generator.random_sample(count) >= share, x.shape)
+    generator = _generator(None) if seed is None else np.random.RandomState(seed % 2**32)
+    kept = _drawn(lambda count: generator.random(count) >= share, x.shape)
     return elementwise(lambda v, k: where(k, v / (1 - share), 0), x, kept, dtype=floating(x)), kept
