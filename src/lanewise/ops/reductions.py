@@ -51,9 +51,17 @@ def _reduction(name: str) -> Callable[[_Rule], Reduction]:
     return register
 
 
-def _fold(x: Tensor, axes: list[int], fold: folds.Fold, dtype: DType, **steps: Any) -> Tensor:
-    """Fold in `dtype`. See the kernel for the `steps` around that."""
-    out, dtype = per_row(x, axes), dtype.compute
+def fold_axes(
+    x: Tensor,
+    axes: Sequence[int],
+    fold: folds.Fold,
+    dtype: DType,
+    *,
+    into_dtype: DType | None = None,
+    **steps: Any,
+) -> Tensor:
+    """Fold in `dtype`, keeping `axes` with length 1. See the kernel for the `steps` around that."""
+    out, dtype = per_row(x, axes, into_dtype), dtype.compute
     operands = source(x), result(out)
     over_rows(kernels.reduce, axes, *operands, works_in=dtype, fold=fold, dtype=dtype, **steps)
     return out
@@ -73,7 +81,7 @@ def _extreme(x: Tensor, axes: list[int], fold: folds.Fold) -> Tensor:
     if x.is_empty:
         identity = known.constant(fold.identity(x.dtype)[0], x.dtype)
         return copy(identity, per_row(x, axes))
-    return _fold(x, axes, fold, UINT8 if x.dtype is BOOL else x.dtype)
+    return fold_axes(x, axes, fold, UINT8 if x.dtype is BOOL else x.dtype)
 
 
 @_reduction("ReduceMax")
@@ -88,15 +96,15 @@ def reduce_min(x: Tensor, axes: list[int]) -> Tensor:
 
 @_reduction("ReduceSum")
 def reduce_sum(x: Tensor, axes: list[int]) -> Tensor:
-    return _of_sizes(_fold(x, axes, folds.SUM, numeric(x)), x, axes, np.add)
+    return _of_sizes(fold_axes(x, axes, folds.SUM, numeric(x)), x, axes, np.add)
 
 
 @_reduction("ReduceMean")
 def reduce_mean(x: Tensor, axes: list[int]) -> Tensor:
     if numeric(x).is_float:
-        return _fold(x, axes, folds.SUM, x.dtype, averages=True)
+        return fold_axes(x, axes, folds.SUM, x.dtype, averages=True)
     wide = integer(64, signed=x.dtype.kind == "int")
-    return _fold(x, axes, folds.SUM, wide, averages=not x.is_empty)
+    return fold_axes(x, axes, folds.SUM, wide, averages=not x.is_empty)
 
 
 @_reduction("ReduceProd")
@@ -105,7 +113,9 @@ def reduce_prod(x: Tensor, axes: list[int]) -> Tensor:
         return _extreme(x, axes, folds.SMALLEST)
     if x.dtype.is_float:
         # In float64, the order of the factors seldom decides whether a partial product overflows.
-        return _fold(x, axes, folds.PRODUCT, FLOAT64 if current().target.vector_bytes else x.dtype)
+        return fold_axes(
+            x, axes, folds.PRODUCT, FLOAT64 if current().target.vector_bytes else x.dtype
+        )
     out = per_row(x, axes)
     over_rows(kernels.exact_product, axes, source(x), result(out), works_in=FLOAT64, cost=3)
 
@@ -122,22 +132,22 @@ def reduce_prod(x: Tensor, axes: list[int]) -> Tensor:
 
 @_reduction("ReduceL1")
 def reduce_l1(x: Tensor, axes: list[int]) -> Tensor:
-    return _fold(x, axes, folds.SUM, numeric(x), before=abs)
+    return fold_axes(x, axes, folds.SUM, numeric(x), before=abs)
 
 
 @_reduction("ReduceSumSquare")
 def reduce_sum_square(x: Tensor, axes: list[int]) -> Tensor:
-    return _fold(x, axes, folds.SUM, numeric(x), before=lambda v: v * v)
+    return fold_axes(x, axes, folds.SUM, numeric(x), before=lambda v: v * v)
 
 
 @_reduction("ReduceL2")
 def reduce_l2(x: Tensor, axes: list[int]) -> Tensor:
-    return _fold(x, axes, folds.SUM, _real(x), before=lambda v: v * v, after=maths.sqrt)
+    return fold_axes(x, axes, folds.SUM, _real(x), before=lambda v: v * v, after=maths.sqrt)
 
 
 @_reduction("ReduceLogSum")
 def reduce_log_sum(x: Tensor, axes: list[int]) -> Tensor:
-    return _fold(x, axes, folds.SUM, _real(x), after=maths.log)
+    return fold_axes(x, axes, folds.SUM, _real(x), after=maths.log)
 
 
 @_reduction("ReduceLogSumExp")
