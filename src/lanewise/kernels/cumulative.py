@@ -3,15 +3,14 @@
 from collections.abc import Callable
 
 from lanewise.jit import (
-    Span,
     Value,
     Variable,
-    as_value,
     ceil_div,
     constant,
     loop,
     minimum,
     parallel,
+    scratch,
     shuffle,
     spans,
     target,
@@ -19,6 +18,8 @@ from lanewise.jit import (
 from lanewise.kernels.views import Fused
 
 Combine = Callable[[Value, Value], Value]
+
+_BAND_VECTORS = 32  # of running totals that one task keeps
 
 
 def along_rows(out: Fused, x: Fused, combine: Combine, identity: float, in_order: bool) -> None:
@@ -41,10 +42,14 @@ def along_rows(out: Fused, x: Fused, combine: Combine, identity: float, in_order
 def across_rows(out: Fused, x: Fused, combine: Combine, identity: float) -> None:
     """Each lane follows a row of its own, from the last axis but one."""
     *outer, rows, length = x.shape
-    width = 2 * target().lanes(x.dtype) if target().vector_bytes else 1
-    for *index, group in parallel([*outer, ceil_div(rows, width)], 2 * width * length):
-        span = Span(group * width, width, as_value(minimum(rows - group * width, width)))
-        totals = Variable(identity, x.dtype, width)
+    width, totals_type = target().lanes(x.dtype), x.dtype.compute
+    band = _BAND_VECTORS * width
+    for *index, number in parallel([*outer, ceil_div(rows, band)], minimum(rows, band) * length):
+        totals, first = scratch(totals_type, band), number * band
+        count = minimum(rows - first, band)
+        for span in spans(0, count, width):
+            totals[span] = identity
         for step in loop(length):
-            totals.set(combine(totals.get(), x[*index, span, step]))
-            out[*index, span, step] = totals.get()
+            for span in spans(0, count, width):
+                here = *index, span.at(first + span.start), step
+                totals[span] = out[here] = combine(totals[span], x[here])

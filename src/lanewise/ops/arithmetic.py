@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lanewise.dtypes import FLOAT64, INT64
+from lanewise.dtypes import FLOAT32, FLOAT64, INT64, integer
 from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise
 from lanewise.graph.dims import Size, larger, product, smaller
@@ -14,6 +14,7 @@ from lanewise.graph.tensor import Tensor, broadcast_shapes
 from lanewise.jit import (
     Span,
     Value,
+    Variable,
     any_lane,
     constant,
     maths,
@@ -22,6 +23,7 @@ from lanewise.jit import (
     nan_maximum,
     nan_minimum,
     require,
+    when,
     where,
 )
 from lanewise.kernels.views import SpanAware
@@ -46,13 +48,26 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
     return with_sizes(elementwise(lambda x, y: x * y, a, b, dtype=numeric(a, b)), np.multiply, a, b)
 
 
-@SpanAware
-def _divide_integers(x: Value, y: Value, span: Span) -> Value:
-    require(~any_lane(span.mask & (y == 0)), "an integer is divided by zero")
-    y = span.keep(y, 1)
+def _scalar_quotient(x: Value, y: Value) -> Value:
     if x.dtype.kind == "uint":
         return x // y
     return where(y == -1, -x, x // where(y == -1, 1, y))  # the lowest integer over -1 would trap
+
+
+@SpanAware
+def _divide_integers(x: Value, y: Value, span: Span) -> Value:
+    require(~any_lane(span.mask & (y == 0)), "an integer is divided by zero")
+    x, y = span.keep(x, 0), span.keep(y, 1)
+    if x.lanes == 1:
+        return _scalar_quotient(x, y)
+    # Vector units only divide floats. The truncated quotient is exact while x fits the mantissa.
+    real = FLOAT32 if x.dtype.bits <= 16 else FLOAT64
+    whole = (x.astype(real) / y.astype(real)).astype(integer(real.bits)).astype(x.dtype)
+    quotient = Variable(whole)
+    if x.dtype.bits == 64:
+        with when(any_lane(abs(x.astype(real)) >= 2.0**real.mantissa_bits)):
+            quotient.set(_scalar_quotient(x, y))
+    return quotient.get()
 
 
 def _divide_sizes(a: Size, b: Size) -> Size:

@@ -1,12 +1,14 @@
 """Operators that add or remove a border."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from lanewise.errors import quote
 from lanewise.graph import compute, known
 from lanewise.graph.dims import Size
+from lanewise.graph.plan import empty
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, minimum
 from lanewise.ops.checks import expect, same_dtype
@@ -15,32 +17,65 @@ from lanewise.ops.registry import operator
 from lanewise.ops.shapes import Ints
 
 _MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+_AXES_AT_ONCE = 2  # each triples the number of copies
+_Run = tuple[Size, Size, int]  # start, length, step
 
 
-def _extended(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
-    """One axis continued with its own elements."""
-    length = x.shape[axis]
-    expect(length > 0, f"axis {axis} of {x} is empty, so it cannot be padded in mode {mode}")
+def _gathered(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
+    """One axis continued for any distance, by looking each position up."""
+    skip = int(mode == "reflect")
+
+    def folded(position: Value, length: Value) -> Value:
+        period = length if mode == "wrap" else 2 * (length - skip)
+        position = (position % period + period) % period
+        return position if mode == "wrap" else minimum(position, period - position + (skip - 1))
+
+    positions = compute.iota(before + x.shape[axis] + after, -before)
+    return gather(x, compute.elementwise(folded, positions, x.shape[axis]), axis=axis)
+
+
+def _borders(length: Size, before: Size, after: Size, mode: str) -> list[_Run] | None:
+    """The runs of an axis that go before and after it, unless they are longer than it is."""
     skip = int(mode == "reflect")  # the mirror stands on the edge, and does not repeat it
     if mode == "edge" or length == 1:
-        borders = x.slice(axis, 0, before, 0), x.slice(axis, length - 1, after, 0)
-    elif before + skip > length or after + skip > length:
+        return [(0, before, 0), (length - 1, after, 0)]
+    if before + skip > length or after + skip > length:
+        return None
+    if mode == "wrap":
+        return [(length - before, before, 1), (0, after, 1)]
+    return [(before - 1 + skip, before, -1), (length - 1 - skip, after, -1)]
 
-        def folded(position: Value, length: Value) -> Value:
-            period = length if mode == "wrap" else 2 * (length - skip)
-            position = (position % period + period) % period
-            return position if mode == "wrap" else minimum(position, period - position + (skip - 1))
 
-        positions = compute.iota(before + length + after, -before)
-        return gather(x, compute.elementwise(folded, positions, length), axis=axis)
-    elif mode == "wrap":
-        borders = x.slice(axis, length - before, before), x.slice(axis, 0, after)
-    else:
-        borders = (
-            x.slice(axis, before - 1 + skip, before, -1),
-            x.slice(axis, length - 1 - skip, after, -1),
-        )
-    return compute.concatenate([borders[0], x, borders[1]], axis)
+def _joined(x: Tensor, runs: Mapping[int, Sequence[_Run]]) -> Tensor:
+    """Each of these axes as its runs in a row, with one copy for each combination of runs."""
+    shape = [sum(run[1] for run in runs[a]) if a in runs else n for a, n in enumerate(x.shape)]
+    out = empty(x.dtype, shape, compute.layout_of(x))
+    blocks = [(x, out)]
+    for axis, listed in runs.items():
+        starts = itertools.accumulate((run[1] for run in listed), initial=0)
+        blocks = [
+            (block.slice(axis, *run), place.slice(axis, start, run[1]))
+            for run, start in zip(listed, starts, strict=False)
+            for block, place in blocks
+        ]
+    for block, place in blocks:
+        compute.copy(block, place)
+    return out
+
+
+def _extended(x: Tensor, pads: Mapping[int, tuple[Size, Size]], mode: str) -> Tensor:
+    """Axes continued with their own elements."""
+    runs: dict[int, list[_Run]] = {}
+    for axis, amounts in pads.items():
+        length = x.shape[axis]
+        expect(length > 0, f"axis {axis} of {x} is empty, so it cannot be padded in mode {mode}")
+        if borders := _borders(length, *amounts, mode):
+            runs[axis] = [borders[0], (0, length, 1), borders[1]]
+        else:
+            x = _gathered(x, axis, *amounts, mode)
+        if len(runs) == _AXES_AT_ONCE:
+            x, runs = _joined(x, runs), {}
+    return _joined(x, runs) if runs else x
 
 
 def pad_axes(
@@ -62,11 +97,9 @@ def pad_axes(
         kept, total = max(stop - start, 0), before + length + after
         x, before = x.slice(axis, start, kept), min(max(before, 0), total)
         added.append((before, total - before - kept))
-    grown = [axis for axis, amounts in enumerate(added) if amounts != (0, 0)]
+    grown = {axis: amounts for axis, amounts in enumerate(added) if amounts != (0, 0)}
     if mode != "constant":
-        for axis in grown:
-            x = _extended(x, axis, *added[axis], mode)
-        return x
+        return _extended(x, grown, mode)
     value = value or known.constant(np.zeros((), x.dtype.numpy))
     return compute.pad(x, added, value) if grown else x
 

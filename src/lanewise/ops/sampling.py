@@ -1,4 +1,4 @@
-"""Random operators. NumPy draws the numbers; what is made of them is compiled.
+"""Random operators. NumPy draws a key for each run, which kernels expand.
 
 A node with a seed starts from it in each session, and goes on from there with each run.
 """
@@ -8,16 +8,27 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lanewise.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType, from_onnx
-from lanewise.errors import LimitError
+from lanewise.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT64,
+    Array,
+    DType,
+    from_onnx,
+    integer,
+)
 from lanewise.graph import known
-from lanewise.graph.compute import cast, elementwise, reshape
-from lanewise.graph.dims import LARGEST_SIZE, Size, product
+from lanewise.graph.compute import cast, elementwise, iota, reshape
+from lanewise.graph.dims import Size, product
 from lanewise.graph.tensor import Tensor
-from lanewise.jit import fma, where
+from lanewise.jit import Value, fma, maths, trigonometry, where
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.host import in_each_run
 from lanewise.ops.registry import operator
+from lanewise.ops.shapes import shape_of
 
 _process_seed: np.random.SeedSequence | None = None
 
@@ -34,22 +45,47 @@ def _generator(seed: float | None) -> np.random.Generator:
     return np.random.default_rng(_process_seed and _process_seed.spawn(1)[0])
 
 
-def _drawn(draw: Callable[[int], Array], shape: Sequence[Size]) -> Tensor:
+def _mixed(bits: Value) -> Value:
+    """The output function of SplitMix64."""
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+    return bits ^ (bits >> 31)
+
+
+def _uniform(bits: Value, dtype: DType) -> Value:
+    """From 0 to below 1, out of the highest of 64 random bits."""
+    count = dtype.mantissa_bits + 1
+    return (bits >> (64 - count)).astype(integer(dtype.bits)).astype(dtype) * 2.0**-count
+
+
+def _normal(bits: Value, dtype: DType) -> Value:
+    """By the Box-Muller transform."""
+    other = bits << 32 if dtype is FLOAT32 else _mixed(bits)
+    radius = maths.sqrt(-2 * maths.log(1 - _uniform(bits, dtype)))
+    return radius * trigonometry.cos(2 * math.pi * _uniform(other, dtype))
+
+
+def _random_bits(shape: Sequence[Size], seed: float | None) -> Tensor:
+    """A uint64 for each element, from its position and a key that each run draws."""
     expect(all(size >= 0 for size in shape), f"the shape {list(shape)} has a negative dimension")
-    count = product(list(shape))
-    if isinstance(count, int) and count > LARGEST_SIZE:
-        raise LimitError(f"a tensor of shape {list(shape)} does not fit in memory")
-    (flat,) = in_each_run(lambda n: [draw(n.item())], known.from_sizes(count))
-    return reshape(flat, shape)
+    generator = _generator(seed)
+    (key,) = in_each_run(lambda: [generator.integers(2**64, dtype=np.uint64)])
+
+    def bits(start: Value, position: Value) -> Value:
+        return _mixed(start + position.astype(UINT64) * 0x9E3779B97F4A7C15)
+
+    return elementwise(bits, key, reshape(iota(product(list(shape))), shape))
 
 
 def _scaled(
-    method: str, shape: Sequence[Size], dtype: DType, scale: float, shift: float, seed: float | None
+    standard: Callable[[Value, DType], Value],
+    bits: Tensor,
+    dtype: DType,
+    scale: float,
+    shift: float,
 ) -> Tensor:
     expect(dtype.is_float, f"dtype must be a floating-point type, but it is {dtype}")
-    draw = getattr(_generator(seed), method)
-    standard = _drawn(lambda count: draw(count, dtype.compute.numpy), shape)
-    return elementwise(lambda x: fma(x, scale, shift), standard, dtype=dtype)
+    return elementwise(lambda b: fma(standard(b, dtype.compute), scale, shift), bits, dtype=dtype)
 
 
 @operator("RandomNormal", "RandomNormalLike", pure=False)
@@ -63,7 +99,7 @@ def random_normal(
     seed: float | None = None,
 ) -> Tensor:
     chosen = from_onnx(dtype) if dtype else like.dtype if like else FLOAT32
-    return _scaled("standard_normal", like.shape if like else shape, chosen, scale, mean, seed)
+    return _scaled(_normal, _random_bits(like.shape if like else shape, seed), chosen, scale, mean)
 
 
 @operator("RandomUniform", "RandomUniformLike", pure=False)
@@ -77,14 +113,15 @@ def random_uniform(
     seed: float | None = None,
 ) -> Tensor:
     chosen = from_onnx(dtype) if dtype else like.dtype if like else FLOAT32
-    return _scaled("random", like.shape if like else shape, chosen, high - low, low, seed)
+    bits = _random_bits(like.shape if like else shape, seed)
+    return _scaled(_uniform, bits, chosen, high - low, low)
 
 
 @operator("Bernoulli", pure=False)
 def bernoulli(chances: Tensor, *, dtype: int = 0, seed: float | None = None) -> Tensor:
     chosen = from_onnx(dtype) if dtype else floating(chances)
-    uniform = _drawn(_generator(seed).random, chances.shape)
-    return elementwise(lambda u, p: u < p, uniform, cast(chances, FLOAT64), dtype=chosen)
+    bits, chances = _random_bits(chances.shape, seed), cast(chances, FLOAT64)
+    return elementwise(lambda b, p: _uniform(b, FLOAT64) < p, bits, chances, dtype=chosen)
 
 
 @operator("Multinomial", pure=False)
@@ -125,5 +162,5 @@ def dropout(
         return x, known.constant(1, x.dtype if mask_like_data else BOOL).broadcast_to(x.shape)
     # The generator of the standard's own examples, so that a seed gives their masks.
     generator = _generator(None) if seed is None else np.random.RandomState(seed % 2**32)
-    kept = _drawn(lambda count: generator.random(count) >= share, x.shape)
+    (kept,) = in_each_run(lambda shape: [generator.random(shape) >= share], shape_of(x))
     return elementwise(lambda v, k: where(k, v / (1 - share), 0), x, kept, dtype=floating(x)), kept
