@@ -128,7 +128,7 @@ def input_element(x: Tensor, index: Sequence[int], value: int) -> Size:
     offset = x.offset + sum(i * stride for i, stride in zip(index, x.strides, strict=True))
     operands = (x.buffer.address + offset * x.dtype.itemsize,)
     loaded = current().symbols.atom(f"load {x.dtype}", operands, value, -(2**63), 2**63)
-    if not -_MODEST < loaded < _MODEST:
+    if abs(value) >= _MODEST or not -_MODEST < loaded < _MODEST:
         return int(loaded)
     return loaded
 

@@ -66,6 +66,7 @@ class Plan:
     evaluate: Callable[[Sequence[Buffer]], list[Constant]]
     subprogram: Callable[[Graph], Callable[..., list[Any]]] | None = None
     optimise: bool = True
+    specialise: bool = False  # a new plan is cheap, so choices of speed may record guards
     symbols: Symbols = field(default_factory=Symbols)
     steps: list[Step] = field(default_factory=list)
     label: str = ""

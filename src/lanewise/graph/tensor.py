@@ -51,7 +51,7 @@ def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
             elif size != 1 and size != result[axis]:
                 listed = " and ".join(str(list(s)) for s in shapes)
                 raise InvalidInputError(f"shapes {listed} do not broadcast")
-            elif isinstance(size, int):
+            elif isinstance(size, int) and size != 1:
                 result[axis] = size
     return tuple(result)
 

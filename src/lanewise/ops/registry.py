@@ -8,7 +8,7 @@ how many outputs the node has.
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, TypeVar
@@ -28,6 +28,30 @@ class Operator:
     @cached_property
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.lower)
+
+    @cached_property
+    def _annotations(self) -> list[str]:
+        parameters = self.signature.parameters.values()
+        return [str(p.annotation) for p in parameters if p.kind is not p.KEYWORD_ONLY]
+
+    def check_kinds(self, inputs: Sequence[object]) -> None:
+        """Refuse a sequence or an absent input where the annotation asks for a tensor, and so on."""
+        for position, item in enumerate(inputs):
+            note = self._annotations[min(position, len(self._annotations) - 1)]
+            fits = (
+                "None" in note
+                if item is None
+                else isinstance(item, list) == note.startswith("list[")
+            )
+            if not (fits or "Item" in note):
+                kind = (
+                    "missing"
+                    if item is None
+                    else "a sequence"
+                    if isinstance(item, list)
+                    else "a tensor"
+                )
+                raise InvalidModelError(f"input {position} is {kind}, which it cannot take")
 
     @property
     def counts_outputs(self) -> bool:
@@ -70,11 +94,6 @@ def check(graph: Graph) -> None:
 def _check_node(node: Node, found: Operator) -> None:
     extra = {"outputs": len(node.outputs)} if found.counts_outputs else {}
     try:
-        bound = found.signature.bind(*node.inputs, **node.attributes, **extra)
+        found.signature.bind(*node.inputs, **node.attributes, **extra)
     except TypeError as error:
         raise InvalidModelError(f"{node.label}: {printable(str(error))}") from None
-    for name, parameter in list(found.signature.parameters.items())[: len(node.inputs)]:
-        given = bound.arguments.get(name)
-        left_out = given == "" or (isinstance(given, tuple) and "" in given)
-        if left_out and "None" not in str(parameter.annotation):
-            raise InvalidModelError(f"{node.label}: its input {name} is missing")

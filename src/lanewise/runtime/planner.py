@@ -128,7 +128,7 @@ def compiled(
     def plan(*arguments: Any) -> tuple[Program, None]:
         planner = Planner(settings, constants)
         with planner.plan.active():
-            planner.plan.label = label
+            planner.plan.label, planner.plan.specialise = label, True
             results = body(*map(planner.input, arguments))
             return planner.finish([results] if isinstance(results, Tensor) else results), None
 

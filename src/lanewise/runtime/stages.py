@@ -151,7 +151,9 @@ class StagePlanner:
     def _lower(self, node: Node) -> None:
         operator = registry.find(node.operator)
         extra = {"outputs": len(node.outputs)} if operator.counts_outputs else {}
-        made = operator.lower(*map(self._get, node.inputs), **node.attributes, **extra)
+        inputs = [self._get(name) for name in node.inputs]
+        operator.check_kinds(inputs)
+        made = operator.lower(*inputs, **node.attributes, **extra)
         results = made if isinstance(made, tuple) else (made,)
         if any(node.outputs[len(results) :]):
             raise InvalidInputError(f"it has {len(node.outputs)} outputs, but makes {len(results)}")

@@ -1,0 +1,105 @@
+"""The multiply-accumulate step of a matrix product, chosen by dtypes and target."""
+
+from dataclasses import dataclass
+
+from lanewise.dtypes import INT8, INT16, INT32, UINT8, DType
+from lanewise.jit import Pointer, Span, Value, call, fma, target
+from lanewise.jit.targets import Target
+
+
+@dataclass(frozen=True)
+class Dot:
+    """One step adds `depth` products to each of an accumulator's `lanes` columns.
+
+    Its right operand is `lanes` groups of `depth` values; its left is one group, for all lanes.
+    This base class multiplies one pair at a time, in `total`, and so fits every dtype.
+    """
+
+    left: DType  # as the operands lie in memory
+    right: DType
+    total: DType
+    lanes: int
+    depth: int = 1
+    left_shift: int = 0  # the step sees each left value plus this
+    temporaries: int = 2  # registers that it needs beside the right operands
+
+    def load_left(self, at: Pointer) -> Value:
+        return at[0].astype(self.total).broadcast(self.lanes)
+
+    def load_right(self, at: Pointer) -> Value:
+        return at[Span(0, self.lanes)].astype(self.total)
+
+    def step(self, total: Value, left: Value, right: Value) -> Value:
+        return fma(left, right, total)
+
+    def _group(self, at: Pointer) -> Value:
+        """Four bytes in every lane."""
+        return at[Span(0, self.depth)].view(INT32).broadcast(self.lanes)
+
+
+@dataclass(frozen=True)
+class Quads(Dot):
+    """Four 8-bit products a lane: x86's VNNI (unsigned by signed) and Arm's SDOT (signed)."""
+
+    def load_left(self, at: Pointer) -> Value:
+        group = self._group(at)
+        return (group ^ 0x80808080 if self.left_shift else group).view(INT8)
+
+    def load_right(self, at: Pointer) -> Value:
+        return at[Span(0, 4 * self.lanes)]
+
+    def step(self, total: Value, left: Value, right: Value) -> Value:
+        x86 = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
+        name = "llvm.aarch64.neon.sdot" if target().has("dotprod") else x86
+        return call(name, INT32, self.lanes, total, left, right)
+
+
+_PAIR_SUMS = {
+    4: "llvm.x86.sse2.pmadd.wd",
+    8: "llvm.x86.avx2.pmadd.wd",
+    16: "llvm.x86.avx512.pmaddw.d.512",
+}
+
+
+def add_pairs(total: Value, left: Value, right: Value) -> Value:
+    """`total` plus two int16 products a lane, on x86. Unlike `vpmaddubsw` it cannot saturate."""
+    if target().has("avx512vnni"):
+        name = f"llvm.x86.avx512.vpdpwssd.{32 * total.lanes}"
+        return call(name, INT32, total.lanes, total, left, right)
+    return total + call(_PAIR_SUMS[total.lanes], INT32, total.lanes, left, right)
+
+
+@dataclass(frozen=True)
+class Pairs(Dot):
+    def load_left(self, at: Pointer) -> Value:
+        return self._group(at).view(INT16)
+
+    def load_right(self, at: Pointer) -> Value:
+        return at[Span(0, 2 * self.lanes)].astype(INT16)
+
+    def step(self, total: Value, left: Value, right: Value) -> Value:
+        return add_pairs(total, left, right)
+
+
+def pair_lanes(on: Target) -> int:
+    """The int32 lanes of `add_pairs`, or 0 if the target has no such instruction."""
+    return min(
+        on.lanes(INT32), 16 if on.has("avx512bw") else 8 if on.has("avx2") else 4 * on.has("sse2")
+    )
+
+
+def plain(on: Target, left: DType, right: DType, total: DType) -> Dot:
+    return Dot(left, right, total, on.lanes(total))
+
+
+def fastest(on: Target, left: DType, right: DType, total: DType) -> Dot:
+    """The best step for a constant right operand, which is packed to suit it."""
+    lanes, in_bytes = on.lanes(total), left in (INT8, UINT8)
+    if total is INT32 and right is INT8:
+        if in_bytes and (on.has("avx512vnni") or (on.has("avxvnni") and lanes <= 8)):
+            return Quads(left, right, total, lanes, 4, 128 * (left is INT8))
+        if in_bytes and on.has("dotprod"):
+            return Quads(left, right, total, lanes, 4, -128 * (left is UINT8))
+        if (in_bytes or left is INT16) and pair_lanes(on):
+            return Pairs(INT16, right, total, pair_lanes(on), 2)
+    return plain(on, left, right, total)

@@ -1,0 +1,165 @@
+"""Matrix products. Rows and depth may each have several axes, so convolutions are products too."""
+
+from collections.abc import Iterator, Sequence
+
+from lanewise.jit import (
+    Int,
+    Odometer,
+    Pointer,
+    Span,
+    Value,
+    Variable,
+    as_value,
+    ceil_div,
+    either,
+    is_static,
+    loop,
+    minimum,
+    parallel,
+    scratch,
+    spans,
+    target,
+    transpose,
+    volume,
+    when,
+    where,
+)
+from lanewise.kernels.tile import Tile
+from lanewise.kernels.views import Fused, Strided, View
+
+_SLICE_BYTES = 400_000  # of a panel, to stay in the second-level cache while all rows use it
+_CACHED_BYTES = 600_000  # a right operand under this size stays in that cache as a whole
+
+
+def heights(tile: Tile, rows: Int, remaining: Int) -> Iterator[int]:
+    """Branch to the lowest tile that covers what remains of `rows`."""
+    choices = tile.heights(rows)
+    for height, lower in zip(choices, [*choices[1:], 0], strict=True):
+        fits = height == choices[0] or remaining <= height
+        with when(as_value(fits) & (lower == 0 or remaining > lower)):
+            yield height
+
+
+def product(left: View, right: View, out: Fused, *, batch_rank: int, tile: Tile) -> None:
+    """out[batch, rows, n] = sum over depth of left[batch, rows, depth] * right[batch, depth, n].
+
+    The last axis of `right` holds its panels, and the last of `left` counts steps of the dot.
+    """
+    dot, first_depth = tile.dot, len(out.shape) - 1
+    batch_shape, row_shape = out.shape[:batch_rank], out.shape[batch_rank:-1]
+    rows, columns, tiles = volume(row_shape), out.shape[-1], ceil_div(volume(row_shape), tile.rows)
+    (length, *inner), strides = left.shape[first_depth:], left.strides[first_depth:]
+    slab = volume(inner) * (dot.depth * tile.width)  # a panel's elements for each of `length`
+    size = right.shape[-1]
+    streams = target().threaded and not (
+        isinstance(size, int) and size * dot.right.itemsize < _CACHED_BYTES
+    )
+    # A task is one panel by one block of rows. Tall blocks read a large right operand less often.
+    block_tiles = 32 if streams else 6 if target().threaded else 1
+    blocks = ceil_div(tiles, block_tiles)
+    slice_length = _slice_length(length, slab * dot.right.itemsize) if streams else length
+    cost = minimum(rows, block_tiles * tile.rows) * (
+        length * slab // (8 * dot.depth) + 2 * tile.width
+    )
+    if streams:
+        cost = cost + length * slab
+    for *batch, block, panel in parallel([*batch_shape, blocks, tile.panels(columns)], cost):
+        first = (block * tiles // blocks if streams else block * block_tiles) * tile.rows
+        last = ((block + 1) * tiles // blocks if streams else (block + 1) * block_tiles) * tile.rows
+        last = minimum(last, rows)
+        sums = scratch(dot.total, block_tiles * tile.rows * tile.width)
+        whole = slice_length is length
+        for start in [0] if whole else loop(0, length, slice_length):
+            steps = length if whole else minimum(slice_length, length - start)
+            depth = Strided((steps, *inner), strides)
+            weights = right.at(batch) + (panel * length + start) * slab
+            prefetch = None
+            if streams:  # while the tiles work on this slice, bring in the next one
+                pace = minimum(
+                    64 // dot.right.itemsize,
+                    ceil_div(tile.width * dot.depth * tile.rows, last - first),
+                )
+                prefetch = Variable(steps * slab), pace
+            walker = Odometer(row_shape, first)
+            for row in loop(first, last, tile.rows):
+                for height in heights(tile, rows, last - row):
+                    pointers = []
+                    for number in range(height):
+                        pointers.append(left.at([*batch, *walker.index]) + start * strides[0])
+                        walker.advance(
+                            1 if isinstance(rows, int) else where(row + number + 1 < rows, 1, 0)
+                        )
+                    totals = tile.multiply(pointers, depth, weights, prefetch=prefetch)
+                    for number, vectors in enumerate(totals):
+                        line = sums + (row - first + number) * tile.width
+                        for span, total in zip(tile.spans(), vectors, strict=True):
+                            line[span] = total if whole else total + where(start > 0, line[span], 0)
+        _write(out, sums, tile, batch, first, last, panel * tile.width)
+
+
+def _slice_length(length: Int, slab_bytes: Int) -> Int:
+    """`length` itself, or an even part of it that keeps a panel's slice within the cache."""
+    slices = ceil_div(length * slab_bytes, _SLICE_BYTES)
+    return length if is_static(slices, 1) or is_static(length, 1) else ceil_div(length, slices)
+
+
+def _write(
+    out: Fused, sums: Pointer, tile: Tile, batch: Sequence[Int], first: Int, last: Int, start: Int
+) -> None:
+    """Pass a block of sums through the epilogue."""
+    columns, lanes = out.shape[-1], min(tile.width, target().lanes(tile.dot.total))
+    even = isinstance(columns, int) and columns % tile.width == 0
+    for full in either(even or start + tile.width <= columns):
+        walker = Odometer(out.shape[len(batch) : -1], first)
+        rest = columns % tile.width if isinstance(columns, int) else columns - start
+        for row in loop(last - first):
+            index = [*batch, *walker.index]
+            parts = (
+                [Span(n, lanes) for n in range(0, tile.width, lanes)]
+                if full
+                else spans(0, rest, lanes)
+            )
+            for span in parts:
+                out[*index, span.at(start + span.start)] = sums[
+                    Span(row * tile.width + span.start, lanes)
+                ]
+            walker.advance()
+
+
+def pack_panel(
+    right: View | Fused, batch: Sequence[Int], start: Int, into: Pointer, tile: Tile
+) -> None:
+    """Copy right[batch, depth, n] from column `start` as a panel, with zeros past the end."""
+    *_, depth, columns = right.shape
+    lanes, views = tile.dot.lanes, right.views if isinstance(right, Fused) else [right]
+    turned = not is_static(views[0].strides[-1], 1) and is_static(views[0].strides[-2], 1)
+    for offset in loop(0, tile.width, lanes):
+        first, out = start + offset, into + offset
+        for exists in either(first < columns):
+            span = Span(first, lanes, minimum(lanes, columns - first))
+            if not exists:
+                for step in loop(depth):
+                    out[Span(step * tile.width, lanes)] = 0
+            elif turned:
+                for steps in spans(0, depth, lanes):
+                    lines = [
+                        right[*batch, steps, minimum(first + n, columns - 1)] for n in range(lanes)
+                    ]
+                    _store_rows(transpose(lines), out + steps.start * tile.width, tile.width, steps)
+            else:
+                for step in loop(depth):
+                    out[Span(step * tile.width, lanes)] = span.keep(right[*batch, step, span], 0)
+
+
+def _store_rows(vectors: Sequence[Value], into: Pointer, stride: int, which: Span) -> None:
+    for number, vector in enumerate(vectors):
+        with when(which.count is None or number < which.count):
+            into[Span(number * stride, vector.lanes)] = vector
+
+
+def pack(right: Fused, out: View, *, tile: Tile) -> None:
+    """Lay right[batch, depth, n] out in panels."""
+    *batch_shape, depth, columns = right.shape
+    for *batch, panel in parallel([*batch_shape, tile.panels(columns)], 2 * depth * tile.width):
+        into = out.at(batch) + panel * depth * tile.width
+        pack_panel(right, batch, panel * tile.width, into, tile)

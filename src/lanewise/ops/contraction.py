@@ -1,0 +1,161 @@
+"""Plans the one product kernel, for matrix products and convolutions alike.
+
+`left` is [batch, rows, depth] and `right` is [batch, depth, columns], where batch, rows and depth
+may each be any number of axes.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lanewise.dtypes import INT8, UINT8, Array, DType
+from lanewise.graph.compute import cast, copy, elementwise
+from lanewise.graph.constants import aligned_zeros
+from lanewise.graph.dims import Dim, ceil_div, product
+from lanewise.graph.known import array, constant, derive, is_constant
+from lanewise.graph.operands import Operand, merged, mutable, result, source
+from lanewise.graph.plan import current, defer, empty, launch
+from lanewise.graph.tensor import Tensor, merge_axes
+from lanewise.kernels import dots
+from lanewise.kernels import product as kernels
+from lanewise.kernels.tile import Tile
+
+
+def dot_for(left: DType, right: Tensor, total: DType) -> dots.Dot:
+    """The step that `contract` takes. The caller gives it a left operand of dtype `dot.left`."""
+    if not is_constant(right):
+        return dots.plain(current().target, left, right.dtype, total)
+    return dots.fastest(
+        current().target, left, INT8 if right.dtype is UINT8 else right.dtype, total
+    )
+
+
+def with_slack(fresh: Tensor, dot: dots.Dot) -> Tensor:
+    """Let a dot read past the end of a new tensor. Weights of zero cancel what it finds there."""
+    fresh.buffer.size += dot.depth - 1
+    return fresh
+
+
+def _panels(right: Array, batch_rank: int, run: int, tile: Tile) -> Array:
+    """As [batch, panel, depth / dot.depth, column, dot.depth], each run of depth padded."""
+    dot, columns = tile.dot, right.shape[-1]
+    batch = right.shape[:batch_rank]
+    runs = math.prod(right.shape[batch_rank:-1]) // run
+    steps, panels = -(-run // dot.depth), -(-columns // tile.width)
+    packed = aligned_zeros(
+        (math.prod(batch), panels, runs, steps, tile.width, dot.depth), dot.right
+    )
+    for panel in range(panels):
+        part = right[..., panel * tile.width : (panel + 1) * tile.width]
+        part = part.reshape(len(packed), runs, run, -1)
+        if part.dtype != packed.dtype:
+            part = (part ^ 0x80).view(np.int8)
+        for lane in range(dot.depth):
+            values = part[:, :, lane :: dot.depth]
+            packed[:, panel, :, : values.shape[2], : part.shape[3], lane] = values
+    return packed.reshape(*batch, -1)
+
+
+def packed(right: Tensor, batch_rank: int, run: int, tile: Tile) -> Tensor:
+    """`right` as [batch, panels]. The innermost `run` steps of depth are contiguous on the left."""
+    batch, columns = right.shape[:batch_rank], right.shape[-1]
+    depth = product(right.shape[batch_rank:-1])
+    if is_constant(right):
+        depth = depth // run * ceil_div(run, tile.dot.depth) * tile.dot.depth
+    shape = (*batch, ceil_div(columns, tile.width) * tile.width * depth)
+    if is_constant(right):
+        return derive(_panels, tile.dot.right, [*map(int, shape)], right, batch_rank, run, tile)
+    matrix = right.try_reshape((*batch, depth, columns)) or copy(right).try_reshape(
+        (*batch, depth, columns)
+    )
+    assert matrix is not None
+    out = empty(right.dtype, shape)
+    launch(kernels.pack, source(matrix), mutable(out), tile=tile)
+    return out
+
+
+def _lower(left: Tensor, right: Tensor, out: Operand, batch_rank: int, tile: Tile) -> None:
+    """Merge the axes of rows, and those of the batch, as far as the fused operands allow."""
+    lead = len(out.shape) - 1
+    depth = left.shape[lead:], left.strides[lead:]
+    rows = left.restride(out.shape, (*left.strides[:lead], 0))
+    panels = right.restride(out.shape, (*right.strides[:-1], *[0] * (lead + 1 - batch_rank)))
+    rows, panels, out = merged((rows, panels, out), batch_rank, lead)
+    row_rank = rows.rank - 1 - batch_rank
+    rows, panels, out = merged((rows, panels, out), 0, batch_rank)
+    batch_rank = rows.rank - 1 - row_rank
+    left = rows.restride((*rows.shape[:-1], *depth[0]), (*rows.strides[:-1], *depth[1]))
+    right = right.restride(
+        (*panels.shape[:batch_rank], right.shape[-1]), (*panels.strides[:batch_rank], 1)
+    )
+    launch(kernels.product, left, right, out, batch_rank=batch_rank, tile=tile)
+
+
+def contract(
+    left: Tensor, right: Tensor, batch_rank: int, dot: dots.Dot, out: Tensor | None = None
+) -> Tensor:
+    """The sums of products, as [batch, rows, columns]. `right` may broadcast over the batch."""
+    lead = left.rank - (right.rank - batch_rank - 1)
+    columns = right.shape[-1]
+    out = out or empty(dot.total, (*left.shape[:lead], columns))
+    if left.is_empty or right.is_empty:
+        return copy(constant(0, dot.total), out)
+    flops = 2 * left.size * columns
+    (left,) = merge_axes([left], lead)
+    tile = Tile.for_columns(current().target, dot, None if isinstance(columns, Dim) else columns)
+    run = left.shape[-1]
+    panels = packed(right, batch_rank, int(run) if is_constant(right) else 0, tile)
+    panels = panels.broadcast_to((*left.shape[:batch_rank], panels.shape[-1]))
+    steps = left.slice(-1, 0, ceil_div(run, dot.depth), dot.depth)
+    defer(_lower, steps, panels, result(out), batch_rank, tile, flops=flops)
+    return out
+
+
+def _sum_of_depth(right: Array, batch_rank: int, total: DType) -> Array:
+    return np.asarray(right.sum(tuple(range(batch_rank, right.ndim - 1)), total.numpy))
+
+
+@dataclass(frozen=True)
+class ZeroPoints:
+    """Each broadcasts to the product's shape."""
+
+    left: Tensor
+    right: Tensor
+
+
+def contract_integers(
+    left: Tensor,
+    right: Tensor,
+    batch_rank: int,
+    dot: dots.Dot,
+    zeros: ZeroPoints,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The exact sums of (left - zero) * (right - zero)."""
+    total, depth_shape = dot.total, right.shape[batch_rank:-1]
+    sums = contract(left, right, batch_rank, dot, out)
+    row_axes = [1] * (sums.rank - batch_rank - 1)
+    # The kernel has multiplied left + left_shift by right + right_shift.
+    right_shift = -128 if right.dtype is not dot.right else 0
+    left_zero, right_zero = cast(zeros.left, total), cast(zeros.right, total)
+    if not (is_constant(zeros.right) and (array(zeros.right) == -right_shift).all()):
+        ones = constant(1, dot.right).broadcast_to((*[1] * batch_rank, *depth_shape, 1))
+        row_sums = contract(left, ones, batch_rank, dot)
+        sums = elementwise(lambda s, r, z: s - r * (z + right_shift), sums, row_sums, right_zero)
+    left_shift = dot.left_shift
+    if is_constant(zeros.left) and (array(zeros.left) == -left_shift).all():
+        return sums
+    batch, columns = right.shape[:batch_rank], right.shape[-1]
+    if is_constant(right):
+        shape = [*map(int, batch), int(columns)]
+        column_sums = derive(_sum_of_depth, total, shape, right, batch_rank, total)
+    else:
+        ones = constant(1, dot.left).broadcast_to((*batch, 1, *depth_shape))
+        column_sums = contract(ones, right, batch_rank, dot)
+    column_sums = column_sums.try_reshape((*batch, *row_axes, columns)) or column_sums
+    centred = elementwise(
+        lambda s, z, n: s - z * n.astype(s.dtype), column_sums, right_zero, product(depth_shape)
+    )
+    offset = elementwise(lambda s, z: s * (z + left_shift), centred, left_zero)
+    return elementwise(lambda s, o: s - o, sums, offset)

@@ -1,0 +1,107 @@
+"""Sliding windows over [N, C, *spatial], shared by convolution and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lanewise.errors import InvalidInputError, quote
+from lanewise.graph.compute import pad
+from lanewise.graph.dims import Size, ceil_div, larger
+from lanewise.graph.tensor import Tensor
+from lanewise.ops.checks import expect
+
+
+def per_axis(name: str, given: Sequence[int] | None, count: int, least: int) -> tuple[int, ...]:
+    """A checked attribute with one value for each axis. Left out, each is `least`."""
+    values = tuple(given or [least] * count)
+    expect(
+        len(values) == count and all(isinstance(v, int) and v >= least for v in values),
+        f"{name} must be {count} values from {least} up, but is {list(values)}",
+    )
+    return values
+
+
+def channels_last(rank: int) -> list[int]:
+    """The memory order in which convolutions leave their results."""
+    return [0, *range(2, rank), 1]
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """Each field has one entry for each spatial axis."""
+
+    kernel: tuple[Size, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[tuple[Size, Size], ...]  # as asked for; `ceil_mode` may reach past them
+    output: tuple[Size, ...]
+
+    @classmethod
+    def over(
+        cls,
+        x: Tensor,
+        kernel: Sequence[Size],
+        *,
+        auto_pad: str = "NOTSET",
+        pads: Sequence[int] | None = None,
+        strides: Sequence[int] | None = None,
+        dilations: Sequence[int] | None = None,
+        ceil_mode: int = 0,
+    ) -> Window:
+        """From ONNX's attributes."""
+        count = len(kernel)
+        expect(
+            count and x.rank == count + 2 and all(size > 0 for size in kernel),
+            f"a window of shape {list(kernel)} does not fit {x}",
+        )
+        if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
+            raise InvalidInputError(f"auto_pad is {quote(auto_pad)}, which is not defined")
+        steps, gaps = (
+            per_axis("strides", strides, count, 1),
+            per_axis("dilations", dilations, count, 1),
+        )
+        asked = per_axis("pads", None if auto_pad == "VALID" else pads, 2 * count, 0)
+        borders: list[tuple[Size, Size]] = []
+        output: list[Size] = []
+        for axis, (size, stride) in enumerate(zip(x.shape[2:], steps, strict=True)):
+            extent = (kernel[axis] - 1) * gaps[axis] + 1
+            before: Size = asked[axis]
+            after: Size = asked[count + axis]
+            if auto_pad.startswith("SAME"):
+                total = larger((ceil_div(size, stride) - 1) * stride + extent - size, 0)
+                before = (total + (auto_pad == "SAME_LOWER")) // 2
+                after = total - before
+            room = before + size + after - extent
+            length = (ceil_div(room, stride) if ceil_mode else room // stride) + 1
+            if ceil_mode and (length - 1) * stride >= before + size:
+                length -= 1  # no window starts in the right border
+            expect(
+                length >= 0, f"a window of extent {extent} is larger than axis {axis + 2} of {x}"
+            )
+            borders.append((before, after))
+            output.append(length)
+        return cls(tuple(kernel), steps, gaps, tuple(borders), tuple(output))
+
+    def padded(self, x: Tensor, value: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        """`x` with as much border of `value` as the windows reach; `x` itself if that is none."""
+        borders: list[tuple[Size, Size]] = [(0, 0), (0, 0)]
+        for axis, (before, after) in enumerate(self.pads):
+            reach = (self.output[axis] - 1) * self.strides[axis]
+            reach += (self.kernel[axis] - 1) * self.dilations[axis] + 1
+            needed = reach - before - x.shape[axis + 2]
+            # A border that is the same for all sizes needs no guard, even if some of it is unused.
+            borders.append(
+                (before, max(needed, 0) if isinstance(needed, int) or needed > after else after)
+            )
+        if all(before == 0 and after == 0 for before, after in borders):
+            return x
+        return pad(x, borders, value, order)
+
+    def view(self, padded: Tensor) -> Tensor:
+        """The windows of a `padded` tensor, as [N, C, *output, *kernel]."""
+        spatial = padded.strides[2:]
+        between = [s * step for s, step in zip(spatial, self.strides, strict=True)]
+        within = [s * gap for s, gap in zip(spatial, self.dilations, strict=True)]
+        shape = (*padded.shape[:2], *self.output, *self.kernel)
+        return padded.restride(shape, (*padded.strides[:2], *between, *within))
