@@ -31,7 +31,7 @@ def decode_image(stream: Tensor, *, pixel_format: str = "RGB") -> Tensor:
             raise LimitError(str(error)) from None
         except (OSError, ValueError, SyntaxError):
             return [np.empty((0, 0, len(mode)), np.uint8)]
-        pixels = np.atleast_3d(image)
+        pixels = np.atleast_3d(np.asarray(image))
         return [pixels[..., ::-1].copy() if pixel_format == "BGR" else pixels]
 
     return computed(decode, stream)[0]
