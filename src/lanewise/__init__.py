@@ -1,5 +1,18 @@
 """Lanewise runs ONNX and TFLite models on CPUs, with kernels compiled from Python."""
 
+from lanewise.arrays.calls import get_num_threads, set_num_threads
+from lanewise.arrays.ranges import arange
+from lanewise.arrays.reductions import argmax, logsumexp, reduce_max, reduce_prod
+from lanewise.arrays.scatter import scatter_elements, scatter_nd
+from lanewise.arrays.softmax import (
+    hardmax,
+    log_softmax,
+    log_softmax_top_k,
+    quantized_log_softmax,
+    quantized_softmax,
+    softmax,
+    top_k,
+)
 from lanewise.errors import (
     InvalidInputError,
     InvalidModelError,
@@ -35,4 +48,20 @@ __all__ = [
     "RunOptions",
     "SessionOptions",
     "UnsupportedError",
+    "arange",
+    "argmax",
+    "get_num_threads",
+    "hardmax",
+    "log_softmax",
+    "log_softmax_top_k",
+    "logsumexp",
+    "quantized_log_softmax",
+    "quantized_softmax",
+    "reduce_max",
+    "reduce_prod",
+    "scatter_elements",
+    "scatter_nd",
+    "set_num_threads",
+    "softmax",
+    "top_k",
 ]

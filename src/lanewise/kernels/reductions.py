@@ -1,6 +1,7 @@
 """Reductions and normalisations, for one row."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from lanewise.dtypes import FLOAT64, DType
 from lanewise.jit import Value, as_value, fma, maths
@@ -35,9 +36,15 @@ def exact_product(x: Row, out: Row) -> None:
     out.put(wrapped)
 
 
-def arg_best(x: Row, out: Row, *, largest: bool, last: bool, counter: DType) -> None:
-    _, position = x.fold_with(best_position(largest=largest, last=last), x.positions(counter))
-    out.put(position)
+def arg_best(
+    x: Row, order: Row | None, out: Row, *, largest: bool, last: bool, counter: DType
+) -> None:
+    """`order` numbers the elements, if they are not walked in order."""
+    fold = best_position(largest=largest, last=last)
+    if order is None:
+        out.put(x.fold_with(fold, x.positions(counter))[1])
+    else:
+        out.put(x.fold_with(replace(fold, step=None), order.astype(counter))[1])
 
 
 def normalise(

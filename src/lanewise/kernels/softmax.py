@@ -2,9 +2,26 @@
 
 import math
 
+from lanewise.dtypes import DType
 from lanewise.jit import Value, constant, maths, minimum, where
 from lanewise.kernels.folds import LARGEST_NUMBER, SUM
 from lanewise.kernels.rows import Row
+
+
+def _half(v: Value, beta: Value) -> Value:
+    """Halves cannot overflow when they are subtracted, which matters if beta is small."""
+    return v * maths.copysign(constant(0.5, v.dtype), beta.astype(v.dtype))
+
+
+def _gain(beta: Value, dtype: DType) -> Value:
+    return minimum(2 * abs(beta.astype(dtype)), dtype.largest)
+
+
+def below(v: Value, peak: Value, beta: Value | None = None) -> Value:
+    """beta * (v - peak), where beta * peak is the row's maximum."""
+    if beta is None:
+        return v - peak
+    return (_half(v, beta) - _half(peak, beta)) * _gain(beta, v.dtype)
 
 
 def _below_peak(x: Row, beta: Row | None) -> Row:
@@ -12,10 +29,9 @@ def _below_peak(x: Row, beta: Row | None) -> Row:
     if beta is None:
         peak = x.fold(LARGEST_NUMBER)
         return x.map(lambda v: v - peak)
-    # Halves cannot overflow when they are subtracted, which matters if beta is small.
-    half = maths.copysign(constant(0.5, x.dtype), beta.first.astype(x.dtype))
-    gain = minimum(2 * abs(beta.first.astype(x.dtype)), x.dtype.largest)
-    return _below_peak(x.map(lambda v: v * half), None).map(lambda v: v * gain)
+    factor = beta.first
+    gain = _gain(factor, x.dtype)
+    return _below_peak(x.map(lambda v: _half(v, factor)), None).map(lambda v: v * gain)
 
 
 def _log_total(shifted: Row) -> Value:
@@ -45,3 +61,9 @@ def log_sum_exp(x: Row, out: Row) -> None:
     shifted = x.map(lambda v: where(v == peak, 0, v - peak))
     total = peak + _log_total(shifted)
     out.put(-math.inf if isinstance(x.length, int) and x.length == 0 else total)
+
+
+def log_total_below(x: Row, peak: Row, beta: Row | None, out: Row) -> None:
+    """What LogSoftmax subtracts from `below`, for a row whose peak is known."""
+    known = peak.first, beta.first if beta else None
+    out.put(_log_total(x.map(lambda v: below(v, *known))))

@@ -8,9 +8,10 @@ import numpy as np
 from lanewise.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, DType, integer
 from lanewise.graph import known
 from lanewise.graph.compute import cast, copy
+from lanewise.graph.dims import product
 from lanewise.graph.operands import result, source
 from lanewise.graph.plan import current
-from lanewise.graph.tensor import Tensor
+from lanewise.graph.tensor import COUNTER, Tensor, dense_strides
 from lanewise.jit import maths
 from lanewise.kernels import folds, softmax
 from lanewise.kernels import reductions as kernels
@@ -157,19 +158,25 @@ def reduce_log_sum_exp(x: Tensor, axes: list[int]) -> Tensor:
     return out
 
 
-def _arg_best(x: Tensor, axis: int, keepdims: int, last: int, *, largest: bool) -> Tensor:
-    axis = x.axis(axis)
-    expect(x.shape[axis] != 0, f"axis {axis} of {x} is empty, so it has no extreme")
-    out = per_row(x, [axis], INT64)
-    counter = INT32 if x.shape[axis] < 1 << 31 and x.dtype.bits < 64 else INT64
-    operands = source(cast(x, UINT8) if x.dtype is BOOL else x), result(out)
+def _arg_best(x: Tensor, axis: int | None, keepdims: int, last: int, *, largest: bool) -> Tensor:
+    """Without an `axis`, positions count through the flattened tensor."""
+    axes = range(x.rank) if axis is None else [x.axis(axis)]
+    length = product([x.shape[a] for a in axes])
+    expect(length != 0, f"{x} is empty along axis {axis}, so it has no extreme there")
+    out = per_row(x, axes, INT64)
+    counter = INT32 if length < 1 << 31 and x.dtype.bits < 64 else INT64
+    is_in_order = len(axes) == 1 or x.is_contiguous
+    order = None if is_in_order else source(Tensor(COUNTER, INT64, x.shape, dense_strides(x.shape)))
+    operands = source(cast(x, UINT8) if x.dtype is BOOL else x), order, result(out)
     settings: dict[str, Any] = {"largest": largest, "last": bool(last), "counter": counter}
-    over_rows(kernels.arg_best, [axis], *operands, works_in=counter, cost=2, **settings)
-    return out if keepdims else without(out, [axis])
+    over_rows(kernels.arg_best, axes, *operands, works_in=counter, cost=2, **settings)
+    return out if keepdims else without(out, axes)
 
 
 @operator("ArgMax")
-def arg_max(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+def arg_max(
+    x: Tensor, *, axis: int | None = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Tensor:
     return _arg_best(x, axis, keepdims, select_last_index, largest=True)
 
 

@@ -57,7 +57,7 @@ def over_rows(
 
 def at_most(size: Size, limit: int) -> bool:
     """For choices of speed. A model's changing size counts as large, so that it needs no guard."""
-    return (isinstance(size, int) or getattr(current(), "specialise", False)) and size <= limit
+    return (isinstance(size, int) or current().specialise) and size <= limit
 
 
 def _leading(operand: RowOperand) -> Tensor:

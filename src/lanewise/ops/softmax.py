@@ -3,31 +3,35 @@
 import math
 from collections.abc import Callable
 
-from lanewise.dtypes import INT64
 from lanewise.graph import known
 from lanewise.graph.compute import elementwise, iota, reshape
 from lanewise.graph.dims import product
 from lanewise.graph.operands import result, source
 from lanewise.graph.tensor import Tensor
+from lanewise.jit import Value, maths
 from lanewise.kernels import softmax as kernels
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.reductions import arg_max
 from lanewise.ops.registry import operator
-from lanewise.ops.rows import like, over_rows
+from lanewise.ops.rows import like, over_rows, per_row
+from lanewise.ops.top_k import top_k
 
 _COST = 8
+
+
+def _factor(beta: float | Tensor, x: Tensor) -> Tensor | None:
+    if isinstance(beta, Tensor):
+        return beta
+    expect(math.isfinite(beta), f"beta must be finite, but it is {beta}")
+    return None if beta == 1 else known.constant(beta, x.dtype.compute)
 
 
 def _normalise(
     kernel: Callable[..., None], x: Tensor, axis: int, flatten: bool, beta: float | Tensor
 ) -> Tensor:
-    dtype, axis, out = floating(x), x.axis(axis), like(x)
-    factor = beta if isinstance(beta, Tensor) else None
-    if not isinstance(beta, Tensor) and beta != 1:
-        expect(math.isfinite(beta), f"beta must be finite, but it is {beta}")
-        factor = known.constant(beta, dtype.compute)
+    axis, out = x.axis(axis), like(x, floating(x))
     axes = range(axis, x.rank if flatten else axis + 1)
-    over_rows(kernel, axes, source(x), factor, result(out), cost=_COST)
+    over_rows(kernel, axes, source(x), _factor(beta, x), result(out), cost=_COST)
     return out
 
 
@@ -46,6 +50,35 @@ def log_softmax(
     return _normalise(kernels.log_softmax, x, axis, flatten, beta)
 
 
+@operator("lanewise.SoftmaxTopK")
+def softmax_top_k(
+    x: Tensor,
+    k: Tensor | int,
+    *,
+    axis: int = -1,
+    log: bool,
+    beta: float | Tensor = 1.0,
+    largest: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """The largest `k` of a Softmax or LogSoftmax, ranked by `x`, without the full result.
+
+    `largest` says which end of `x` they are at: it must be false exactly if `beta` is negative.
+    """
+    dtype, axis, factor = floating(x), x.axis(axis), _factor(beta, x)
+    best, indices = top_k(x, k, axis=axis, largest=largest)
+    if best.is_empty:
+        return best, indices
+    peak, log_total = best.slice(axis, 0, 1), per_row(x, [axis], dtype.compute)
+    operands = source(x), peak, factor, result(log_total)
+    over_rows(kernels.log_total_below, [axis], *operands, cost=_COST)
+
+    def finish(v: Value, subtracted: Value, *known: Value) -> Value:
+        logarithm = kernels.below(v, *known) - subtracted
+        return logarithm if log else maths.exp_nonpositive(logarithm)
+
+    return elementwise(finish, best, log_total, *filter(None, (peak, factor))), indices
+
+
 @operator("Hardmax")
 def hardmax(x: Tensor, *, axis: int = -1, flatten: bool = False) -> Tensor:
     dtype, axis = floating(x), x.axis(axis)
@@ -56,6 +89,5 @@ def hardmax(x: Tensor, *, axis: int = -1, flatten: bool = False) -> Tensor:
     positions = iota(rows.shape[axis]).split_axis(
         0, [rows.shape[axis]] + [1] * (rows.rank - axis - 1)
     )
-    assert winners.dtype is INT64
     marks = elementwise(lambda a, b: (a == b).astype(dtype), winners, positions, into=like(rows))
     return reshape(marks, x.shape)

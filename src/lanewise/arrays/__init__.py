@@ -1,0 +1,1 @@
+"""Single operators as functions of arrays."""

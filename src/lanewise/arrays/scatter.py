@@ -1,0 +1,92 @@
+"""Scatter."""
+
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lanewise.arrays import calls
+from lanewise.arrays.calls import Body, as_array, native, whole
+from lanewise.dtypes import Array
+from lanewise.graph.compute import copy
+from lanewise.graph.tensor import Tensor
+from lanewise.ops.scatter import Scatter, by_elements, by_tuples
+
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+
+
+def _apply(
+    scatter: Scatter, reduction: str, holds_data: bool, out: Tensor | None = None
+) -> list[Tensor]:
+    if out is None:
+        return [scatter.apply(reduction)]
+    calls.check_out(out, scatter.data)
+    scatter.check()
+    if reduction == "mean":
+        copy(scatter.apply(reduction), out)
+    else:
+        scatter.update(out if holds_data else copy(scatter.data, out), reduction)
+    return []
+
+
+def _scatter_elements(reduction: str, holds_data: bool, axis: int, *given: Tensor) -> list[Tensor]:
+    data, indices, updates, *out = given
+    return _apply(by_elements(data, indices, updates, axis), reduction, holds_data, *out)
+
+
+def _scatter_nd(reduction: str, holds_data: bool, _: int, *given: Tensor) -> list[Tensor]:
+    data, indices, updates, *out = given
+    return _apply(by_tuples(data, indices, updates), reduction, holds_data, *out)
+
+
+def _scatter(
+    body: Body, data: Any, indices: Any, updates: Any, axis: Any, reduction: Any, out: Any
+) -> Array:
+    data = data if type(data) is np.ndarray else as_array(data, "data")
+    indices = indices if type(indices) is np.ndarray else as_array(indices, "indices", np.int64)
+    updates = updates if type(updates) is np.ndarray else as_array(updates, "updates", data.dtype)
+    axis, reduction = axis if type(axis) is int else whole(axis, "axis"), str(reduction)
+    if out is None:
+        return native(body, reduction, False, axis)(data, indices, updates)[0]
+    array = calls.writable(out)
+    holds_data = calls.is_same(array, data)
+    if not calls.is_apart(array, (data, indices, updates)[holds_data:]):
+        return calls.deliver(_scatter(body, data, indices, updates, axis, reduction, None), out)
+    native(body, reduction, holds_data, axis)(data, indices, updates, array)
+    return out  # type: ignore[no-any-return]
+
+
+def scatter_elements(
+    data: ArrayLike,
+    indices: ArrayLike,
+    updates: ArrayLike,
+    axis: int = 0,
+    *,
+    reduction: Reduction = "none",
+    out: Array | None = None,
+) -> Array:
+    """`data` with each update at its own coordinates, but with its index along `axis`.
+
+    Updates to one place apply in order. With `out=data`, only the updates cost time.
+
+    >>> scatter_elements([0, 0, 0], [2, 0, 2], [1, 2, 3], reduction="add")
+    array([2, 0, 4])
+    """
+    return _scatter(_scatter_elements, data, indices, updates, axis, reduction, out)
+
+
+def scatter_nd(
+    data: ArrayLike,
+    indices: ArrayLike,
+    updates: ArrayLike,
+    *,
+    reduction: Reduction = "none",
+    out: Array | None = None,
+) -> Array:
+    """`data` with `updates[i]` at `data[tuple(indices[i])]`, for each `i` in order.
+
+    >>> scatter_nd([[0, 0], [0, 0]], [[1]], [[5, 6]])
+    array([[0, 0],
+           [5, 6]])
+    """
+    return _scatter(_scatter_nd, data, indices, updates, 0, reduction, out)

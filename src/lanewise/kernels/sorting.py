@@ -1,0 +1,155 @@
+"""Ranks elements by integer keys, and sorts them with a bitonic network.
+
+Every comparison of this network moves the better item to the front. So any number of units can be
+sorted: the ones that are missing act as if they were worst.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from lanewise.dtypes import BOOL, INT32, INT64, DType, integer
+from lanewise.jit import (
+    Int,
+    Span,
+    Value,
+    Variable,
+    constant,
+    is_nan,
+    loop,
+    maximum,
+    minimum,
+    repeat,
+    shuffle,
+    target,
+    when,
+    where,
+)
+from lanewise.kernels.views import View
+
+# A key and its position, in one word if they fit. The larger item is the better one.
+Item: TypeAlias = tuple[Value, ...]
+
+MOST_UNIT = 16
+_CACHED = 2048  # items that stay in the first-level cache
+
+
+def key_dtype(dtype: DType) -> DType:
+    return INT64 if dtype.bits == 64 else INT32
+
+
+def key_of(x: Value, *, largest: bool) -> Value:
+    """An integer that is larger for a better value. Zeros are equal, and NaN is the largest."""
+    dtype = key_dtype(x.dtype)
+    if x.dtype.is_float:
+        bits = x.view(dtype)
+        key = where(is_nan(x), dtype.largest, where(bits < 0, dtype.lowest - bits, bits))
+    elif x.dtype is integer(dtype.bits, signed=False):
+        key = x.view(dtype) ^ dtype.lowest
+    else:
+        key = x.astype(dtype)
+    return key if largest else ~key
+
+
+def _ordered(a: Item, b: Item) -> tuple[Item, Item]:
+    """The better and the worse of each lane."""
+    if len(a) == 1:
+        return (maximum(a[0], b[0]),), (minimum(a[0], b[0]),)
+    wins = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] > b[1]))
+    return _choose(wins, a, b), _choose(wins, b, a)
+
+
+def _choose(condition: Value, a: Item, b: Item) -> Item:
+    return tuple(where(condition, x, y) for x, y in zip(a, b, strict=True))
+
+
+def _flipped(item: Item, bits: int) -> Item:
+    return tuple(shuffle(x, x, [lane ^ bits for lane in range(x.lanes)]) for x in item)
+
+
+def _exchange(item: Item, bits: int) -> Item:
+    """Order each lane with the one whose number differs in `bits`."""
+    in_front = constant([lane < lane ^ bits for lane in range(item[0].lanes)], BOOL)
+    return _choose(in_front, *_ordered(item, _flipped(item, bits)))
+
+
+def _halvings(size: int) -> list[int]:
+    return [size >> level for level in range(1, size.bit_length())]
+
+
+class Items:
+    """Items in memory: `planes` has one row for each word of an item."""
+
+    def __init__(self, planes: View, index: Sequence[Int], key: DType) -> None:
+        self._planes = [planes.at([*index, word]) for word in range(int(planes.shape[-2]))]  # type: ignore[arg-type]
+        self._key = key
+        self.unit = min(MOST_UNIT, 4 * target().lanes(INT64) // len(self._planes))
+
+    def _load(self, span: Span) -> Item:
+        return tuple(plane[span] for plane in self._planes)
+
+    def _store(self, span: Span, item: Item) -> None:
+        for plane, word in zip(self._planes, item, strict=True):
+            plane[span] = word
+
+    def put(self, span: Span, key: Value, position: Value) -> None:
+        """Lanes past a tail are written too, as the worst of items."""
+        key, earliness = key.astype(INT64), ~position.astype(INT64)
+        item = (key, earliness) if len(self._planes) == 2 else (key << 32 | earliness & 0xFFFFFFFF,)
+        self._store(Span(span.start, span.width), tuple(span.keep(w, INT64.lowest) for w in item))
+
+    def key(self, at: Int) -> Value:
+        word = self._planes[0][at]
+        return (word if len(self._planes) == 2 else word >> 32).astype(self._key)
+
+    def position(self, at: Int) -> Value:
+        word = ~self._planes[-1][at]
+        return (word if len(self._planes) == 2 else word & 0xFFFFFFFF).astype(target().index)
+
+    def _pass(self, start: Int, stop: Value, distance: Value, *, mirrored: bool) -> None:
+        """Order units that lie `distance` apart, or opposite in a run of twice that length."""
+        unit, front = self.unit, Variable(start)
+        turn = unit - 1 if mirrored else 0
+        with repeat(lambda: front < stop):
+            back = front ^ (2 * distance - unit if mirrored else distance)
+            with when(back < stop):
+                here, there = Span(front.get(), unit), Span(back, unit)
+                better, worse = _ordered(self._load(here), _flipped(self._load(there), turn))
+                self._store(here, better)
+                self._store(there, _flipped(worse, turn))
+            front.set(((front | distance) + unit) & ~distance)
+
+    def _within_units(self, start: Int, stop: Value, steps: Sequence[int]) -> None:
+        for at in loop(start, stop, self.unit):
+            item = self._load(Span(at, self.unit))
+            for bits in steps:
+                item = _exchange(item, bits)
+            self._store(Span(at, self.unit), item)
+
+    def pad(self, count: Value) -> None:
+        """Fill the last unit with the worst of items. This needs room for one unit more."""
+        self._store(Span(count, self.unit), (constant(INT64.lowest, INT64),) * len(self._planes))
+
+    def sort(self, count: Value) -> None:
+        """Put the best first. The last unit must be padded."""
+        unit = self.unit
+        sizes = [unit, *_halvings(unit)][-2::-1]
+        self._within_units(0, count, [b for n in sizes for b in (n - 1, *_halvings(n // 2))])
+        run = Variable(unit)  # the length of the sorted runs, which are merged in pairs
+        with repeat(lambda: run < count):
+            self._pass(0, count, run.get(), mirrored=True)
+            for distance in _down(run >> 1, _CACHED):
+                self._pass(0, count, distance, mirrored=False)
+            for start in loop(0, count, _CACHED):
+                stop = minimum(count, start + _CACHED)
+                for distance in _down(minimum(run >> 1, _CACHED // 2), unit):
+                    self._pass(start, stop, distance, mirrored=False)
+                self._within_units(start, stop, _halvings(unit))
+            run += run
+
+
+def _down(first: Value, last: int) -> Iterator[Value]:
+    """The powers of two from `first` down to `last`."""
+    power = Variable(first)
+    with repeat(lambda: power >= last):
+        yield power.get()
+        power.set(power >> 1)

@@ -1,0 +1,57 @@
+"""TopK."""
+
+from lanewise.dtypes import INT64
+from lanewise.graph import known
+from lanewise.graph.dims import Size, product, smaller
+from lanewise.graph.operands import Operand, merged, mutable, result, source, viewed
+from lanewise.graph.plan import current, defer, empty, launch, threads
+from lanewise.graph.tensor import Tensor
+from lanewise.kernels import top_k as kernels
+from lanewise.ops.checks import expect, numeric
+from lanewise.ops.registry import operator
+
+_SHARED_LENGTH = 1 << 16  # from here, threads share a row if there are few
+_FEW_ROWS = 4
+
+
+def _launch(
+    x: Operand | Tensor, origins: Tensor | None, values: Operand, indices: Operand, largest: bool
+) -> None:
+    *tasks, k = values.shape
+    words = 2 if x.dtype.bits == 64 or x.shape[-1] >= 1 << 31 else 1
+    room = (smaller(2 * k, x.shape[-1]) + kernels.SLACK) // 8 * 8 + 8
+    workspace = empty(INT64, (smaller(threads(), product(tasks)), words, room))
+    launch(kernels.top_k, x, origins, values, indices, mutable(workspace), largest=largest)
+
+
+def _lower(x: Operand, values: Operand, indices: Operand, *, largest: bool) -> None:
+    x, values, indices = merged((x, values, indices), 0, len(x.shape) - 1)
+    *outer, k = values.shape
+    length = x.shape[-1]
+    values, indices = viewed((values, indices), lambda t: t.unsqueeze(-2))
+    pieces: Size = 2 * (threads() - 1)
+    is_long = current().target.threaded and length >= _SHARED_LENGTH
+    if not (is_long and product(outer) < _FEW_ROWS and length >= 256 * k * pieces):
+        _launch(x, None, values, indices, largest)
+        return
+    best, origins = (empty(dtype, (*outer, pieces * k)) for dtype in (x.dtype, INT64))
+    in_pieces = (result(t.split_axis(-1, (pieces, k))) for t in (best, origins))
+    _launch(x, None, next(in_pieces), next(in_pieces), largest)
+    _launch(best, origins, values, indices, largest)
+
+
+@operator("TopK")
+def top_k(
+    x: Tensor, k: Tensor | Size, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Tensor, Tensor]:
+    """The values and their indices. They are always sorted, and ties go to the lower index."""
+    axis, counts = x.axis(axis), known.sizes(k, "k")
+    expect(len(counts) == 1, f"k must be one number, but it is {counts}")
+    count, length = counts[0], x.shape[axis]
+    expect(0 <= count <= length, f"k is {count}, but axis {axis} of {x} has length {length}")
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    values, indices = empty(numeric(x), shape), empty(INT64, shape)
+    operands = source(x), result(values), result(indices)
+    rows = viewed(operands, lambda tensor: tensor.move_axis(axis, -1))
+    defer(_lower, *rows, largest=bool(largest), flops=x.size)
+    return values, indices
