@@ -7,12 +7,10 @@ call, and a machine's speed drifts. Only times from one race are ever divided by
 import contextlib
 import importlib.metadata
 import json
-import multiprocessing
 import platform
 import re
 import statistics
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -20,14 +18,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from lanewise.profiling.contestant import Call, new_process, set_up, take_turn
+from lanewise.profiling.report import duration
+
 OURS = "lanewise"
-Call = Callable[[], object]
 # Given the number of threads, makes the call to time. It is pickled, so it must be a module's
-# function, or a `functools.partial` of one. It imports its own runtime, and no other.
+# function, or a `functools.partial` of one. It imports its own runtime.
 Setup = Callable[[int], Call]
 
 _BATCH_SECONDS = 2e-4  # far above the cost of reading the clock
-_calls: list[Call] = []  # in a contestant's process: the call being timed
 
 
 @dataclass
@@ -44,42 +43,6 @@ class Result:
         """Lanewise's speed over that of the fastest peer."""
         peers = [seconds for name, seconds in self.seconds.items() if name != OURS]
         return min(peers) / self.seconds[OURS] if peers and OURS in self.seconds else None
-
-
-def _settle() -> None:
-    """Wait until this process's threads have stopped spinning."""
-    for _ in range(100):
-        before = time.process_time()
-        time.sleep(0.005)
-        if time.process_time() - before < 0.001:
-            return
-
-
-def _set_up(setup: Setup, threads: int) -> None:
-    _calls.clear()
-    _calls.append(setup(threads))
-    _calls[0]()
-    _settle()
-
-
-def _take_turn(seconds: float) -> list[float]:
-    call, count, samples = _calls[0], 1, []
-    end = time.perf_counter() + seconds
-    while not samples or time.perf_counter() < end:
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        if (elapsed := time.perf_counter() - start) < _BATCH_SECONDS:
-            count *= 2
-        else:
-            samples.append(elapsed / count)
-    _settle()
-    return samples
-
-
-def new_process() -> ProcessPoolExecutor:
-    """A process that has inherited no thread pool and no memory."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 class Race:
@@ -113,13 +76,13 @@ class Race:
 
     def run(self, case: str, threads: int, contestants: Mapping[str, Setup]) -> Result:
         """Time one case, print it, and add it to `results`."""
-        result = Result(case, threads)
+        result, turn = Result(case, threads), self.seconds / self.turns
         samples: dict[str, list[float]] = {name: [] for name in contestants}
         for name, setup in contestants.items():
-            self._ask(result, name, _set_up, setup, threads)
+            self._ask(result, name, set_up, setup, threads)
         for _ in range(self.turns):
             for name, taken in samples.items():
-                taken += self._ask(result, name, _take_turn, self.seconds / self.turns) or []
+                taken += self._ask(result, name, take_turn, turn, _BATCH_SECONDS) or []
         for name in (name for name in contestants if name not in result.failures):
             result.seconds[name] = statistics.median(samples[name])
         self.results.append(result)
@@ -128,11 +91,6 @@ class Race:
         for name, reason in result.failures.items():
             print(f"    {name}: {reason}", file=sys.stderr)
         return result
-
-
-def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    return f"{seconds * scale:.{3 if seconds * scale < 999 else 4}g} {unit}"
 
 
 def _ratio(result: Result) -> str:

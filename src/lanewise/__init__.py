@@ -20,15 +20,28 @@ from lanewise.errors import (
     LimitError,
     UnsupportedError,
 )
-from lanewise.session.inference import InferenceSession
-from lanewise.session.options import (
+from lanewise.session import (
     ExecutionMode,
     ExecutionOrder,
     GraphOptimizationLevel,
+    InferenceSession,
+    IOBinding,
+    ModelMetadata,
+    NodeArg,
+    OrtValue,
     RunOptions,
     SessionOptions,
+    disable_telemetry_events,
+    enable_telemetry_events,
+    get_all_providers,
+    get_available_providers,
+    get_device,
+    preload_dlls,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+    set_global_thread_pool_sizes,
+    set_seed,
 )
-from lanewise.session.values import IOBinding, ModelMetadata, NodeArg, OrtValue
 
 __version__ = "0.1.0"
 
@@ -50,18 +63,28 @@ __all__ = [
     "UnsupportedError",
     "arange",
     "argmax",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
     "get_num_threads",
     "hardmax",
     "log_softmax",
     "log_softmax_top_k",
     "logsumexp",
+    "preload_dlls",
     "quantized_log_softmax",
     "quantized_softmax",
     "reduce_max",
     "reduce_prod",
     "scatter_elements",
     "scatter_nd",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
     "set_num_threads",
+    "set_seed",
     "softmax",
     "top_k",
 ]

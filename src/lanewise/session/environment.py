@@ -19,3 +19,10 @@ get_all_providers = get_available_providers
 disable_telemetry_events = enable_telemetry_events = preload_dlls = _no_effect
 set_default_logger_severity = set_default_logger_verbosity = _no_effect
 set_global_thread_pool_sizes = _no_effect
+
+
+def set_seed(seed: int) -> None:
+    """Make random operators without a seed repeatable, in sessions that first run after this."""
+    from lanewise.ops import sampling  # operators are only imported to plan
+
+    sampling.set_seed(seed)

@@ -10,7 +10,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from lanewise.errors import LanewiseError, quote
+from lanewise.errors import InvalidInputError, LanewiseError, quote
 from lanewise.formats import files
 from lanewise.graph import interrupts
 from lanewise.profiling.recorder import Recorder, trace
@@ -21,6 +21,15 @@ from lanewise.session.options import RunOptions, SessionOptions
 from lanewise.session.values import IOBinding, ModelMetadata, NodeArg, OrtValue
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
+
+
+def _lasting(source: object) -> Path | bytes:
+    """The source in a form that outlasts a change of folder, or of the caller's buffer."""
+    if isinstance(source, str | os.PathLike):
+        return Path(source).absolute()
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    raise InvalidInputError(f"a model is a path or bytes, but it is {type(source).__name__}")
 
 
 class InferenceSession:
@@ -41,9 +50,9 @@ class InferenceSession:
         self.set_providers(providers)
         if options.optimized_model_filepath:
             warnings.warn("Lanewise does not write optimized_model_filepath", stacklevel=2)
-        model = with_dimensions(files.load(path_or_bytes), options._dimensions)
-        is_path = isinstance(path_or_bytes, str | os.PathLike)
-        self._source = Path(path_or_bytes).absolute() if is_path else bytes(path_or_bytes)  # type: ignore[arg-type]
+        self._source = _lasting(path_or_bytes)
+        source = self._source if isinstance(self._source, bytes) else path_or_bytes
+        model = with_dimensions(files.load(source), options._dimensions)
         settings = Settings(options.intra_op_num_threads, options.memory_limit)
         self._loaded = LoadedModel(model, settings)
         self._calls = self._loaded.calls

@@ -1,0 +1,35 @@
+"""The arguments that several verbs take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from lanewise.formats import files
+from lanewise.runtime.settings import Settings
+from lanewise.session.loaded import LoadedModel
+
+ModelFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, TFLite or Circle file.")]
+Inputs = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="[NAME=FILE]...",
+        help="A .npy, .npz, ONNX .pb or image file, or a value as in rate=16000 or k=[3]. "
+        "Without NAME, a file goes by the names in it, or to the first input that is left.",
+    ),
+]
+Dimensions = Annotated[
+    list[str] | None,
+    Option(
+        "--dim",
+        metavar="NAME=SIZE",
+        help="A symbolic dimension of generated inputs, by its name or as INPUT:AXIS. "
+        "By default a first axis has length 1, and any other 32.",
+    ),
+]
+Threads = Annotated[int, Option("--threads", "-t", min=0, help="0 takes all that are available.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def load(path: Path, threads: int) -> LoadedModel:
+    return LoadedModel(files.load(path), Settings(threads))
