@@ -133,10 +133,11 @@ class _Fusion:
             return
         changed = {r: self._inlined(self.steps[r], producer, written, free) for r in readers}
         if all(changed.values()):
-            self._take(position)
+            label = self._take(position).label
             for reader, step in changed.items():
                 old = self._take(reader)
-                self._put(reader, step or old)
+                is_copy = old.function is fill and isinstance(old.arguments[0].expression, Tensor)
+                self._put(reader, replace(step or old, label=label if is_copy else old.label))
 
     def _inlined(self, reader: Step, producer: Operand, written: Tensor, free: bool) -> Step | None:
         buffer = written.buffer

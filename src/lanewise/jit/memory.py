@@ -198,6 +198,20 @@ def scratch(dtype: DType, count: int) -> Pointer:
     return Pointer(_stack_slot(array, max(8, target().vector_bytes)), dtype)
 
 
+def opaque(number: float, dtype: DType, lanes: int) -> Value:
+    """A constant that the optimiser cannot see through."""
+    value, function = constant(number, dtype, lanes), current().open_functions[-1]
+    name = f"%opaque.{dtype}.{lanes}.{number}"
+    load = f"{name} = load volatile {value.type}, ptr {name}.at, align 8"
+    if load not in function.prologue:
+        function.prologue += [
+            f"{name}.at = alloca {value.type}, align 8",
+            f"store volatile {value.typed}, ptr {name}.at, align 8",
+            load,
+        ]
+    return Value(dtype, lanes, name, function)
+
+
 def table(values: Array) -> Pointer:
     """Read-only data that is part of the kernel."""
     name = current().fresh(f"@{current().entry}.table")

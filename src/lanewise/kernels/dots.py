@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from lanewise.dtypes import INT8, INT16, INT32, UINT8, DType
 from lanewise.jit import Pointer, Span, Value, call, fma, target
+from lanewise.jit.memory import opaque
 from lanewise.jit.targets import Target
 
 
@@ -43,7 +44,10 @@ class Quads(Dot):
 
     def load_left(self, at: Pointer) -> Value:
         group = self._group(at)
-        return (group ^ 0x80808080 if self.left_shift else group).view(INT8)
+        if self.left_shift:
+            # With a constant that it can see, LLVM 22's legaliser never finishes.
+            group ^= opaque(0x80808080, INT32, self.lanes)
+        return group.view(INT8)
 
     def load_right(self, at: Pointer) -> Value:
         return at[Span(0, 4 * self.lanes)]

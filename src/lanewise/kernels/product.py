@@ -127,12 +127,20 @@ def _write(
 
 
 def pack_panel(
-    right: View | Fused, batch: Sequence[Int], start: Int, into: Pointer, tile: Tile
+    right: View | Fused,
+    batch: Sequence[Int],
+    start: Int,
+    into: Pointer,
+    tile: Tile,
+    part: tuple[Int, Int] | None = None,
 ) -> None:
-    """Copy right[batch, depth, n] from column `start` as a panel, with zeros past the end."""
-    *_, depth, columns = right.shape
+    """Copy right[batch, depth, n] from column `start` as a panel, with zeros past the end.
+
+    `part` is where to start in the depth, and how much of it to take.
+    """
+    (top, depth), columns = part or (0, right.shape[-2]), right.shape[-1]
     lanes, views = tile.dot.lanes, right.views if isinstance(right, Fused) else [right]
-    turned = not is_static(views[0].strides[-1], 1) and is_static(views[0].strides[-2], 1)
+    turned = any(is_static(view.strides[-2], 1) for view in views)
     for offset in loop(0, tile.width, lanes):
         first, out = start + offset, into + offset
         for exists in either(first < columns):
@@ -141,14 +149,19 @@ def pack_panel(
                 for step in loop(depth):
                     out[Span(step * tile.width, lanes)] = 0
             elif turned:
-                for steps in spans(0, depth, lanes):
-                    lines = [
-                        right[*batch, steps, minimum(first + n, columns - 1)] for n in range(lanes)
-                    ]
-                    _store_rows(transpose(lines), out + steps.start * tile.width, tile.width, steps)
+                square = scratch(into.dtype.compute, lanes * lanes)
+                for step in loop(0, depth, lanes):
+                    even = isinstance(depth, int) and depth % lanes == 0
+                    steps = Span(top + step, lanes, None if even else minimum(lanes, depth - step))
+                    for lane in loop(lanes):
+                        column = minimum(first + lane, columns - 1)
+                        square[Span(lane * lanes, lanes)] = right[*batch, steps, column]
+                    lines = transpose([square[Span(n * lanes, lanes)] for n in range(lanes)])
+                    _store_rows(lines, out + step * tile.width, tile.width, steps)
             else:
                 for step in loop(depth):
-                    out[Span(step * tile.width, lanes)] = span.keep(right[*batch, step, span], 0)
+                    line = right[*batch, top + step, span]
+                    out[Span(step * tile.width, lanes)] = span.keep(line, 0)
 
 
 def _store_rows(vectors: Sequence[Value], into: Pointer, stride: int, which: Span) -> None:

@@ -74,6 +74,11 @@ class Tile:
                 ahead += advance
         return [[total.get() for total in row] for row in totals]
 
+    def store(self, totals: Sequence[Sequence[Value]], into: Pointer) -> None:
+        for number, vectors in enumerate(totals):
+            for span, total in zip(self.spans(number * self.width), vectors, strict=True):
+                into[span] = total
+
     def heights(self, rows: Int) -> list[int]:
         """The heights to compile for `rows` rows, tallest first. A short tile repeats a row."""
         if isinstance(rows, int):

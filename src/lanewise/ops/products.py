@@ -62,8 +62,9 @@ def gemm(
     transB: int = 0,  # noqa: N803
 ) -> Tensor:
     dtype = numeric(a, b, c)
-    expect(a.rank == b.rank == 2, f"{a} and {b} must be matrices")
-    out = sums_of_products(a.permute((1, 0)) if transA else a, b.permute((1, 0)) if transB else b)
+    expect(b.rank == 2, f"B must be a matrix, but it is {b}")
+    a = a.move_axis(-1, -2) if transA and a.rank > 1 else a
+    out = sums_of_products(a, b.permute((1, 0)) if transB else b)
     if not (dtype.is_float or (float(alpha).is_integer() and float(beta).is_integer())):
         out = cast(out, FLOAT64)
     if alpha != 1:

@@ -35,22 +35,16 @@ class Operator:
         return [str(p.annotation) for p in parameters if p.kind is not p.KEYWORD_ONLY]
 
     def check_kinds(self, inputs: Sequence[object]) -> None:
-        """Refuse a sequence or an absent input where the annotation asks for a tensor, and so on."""
+        """Refuse a tensor, sequence or absent input where its annotation allows none."""
         for position, item in enumerate(inputs):
             note = self._annotations[min(position, len(self._annotations) - 1)]
-            fits = (
-                "None" in note
-                if item is None
-                else isinstance(item, list) == note.startswith("list[")
-            )
+            if item is None:
+                kind, fits = "missing", "None" in note
+            elif isinstance(item, list):
+                kind, fits = "a sequence", note.startswith("list[")
+            else:
+                kind, fits = "a tensor", not note.startswith("list[")
             if not (fits or "Item" in note):
-                kind = (
-                    "missing"
-                    if item is None
-                    else "a sequence"
-                    if isinstance(item, list)
-                    else "a tensor"
-                )
                 raise InvalidModelError(f"input {position} is {kind}, which it cannot take")
 
     @property

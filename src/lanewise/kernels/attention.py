@@ -1,0 +1,217 @@
+"""softmax(queries @ keys.T) @ values, a block of keys at a time, without the matrix of scores."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from lanewise.dtypes import INT32
+from lanewise.jit import (
+    Int,
+    Pointer,
+    Span,
+    Value,
+    Variable,
+    as_value,
+    clamp,
+    fma,
+    fold_lanes,
+    iota,
+    is_static,
+    loop,
+    maths,
+    maximum,
+    minimum,
+    parallel,
+    scratch,
+    spans,
+    split,
+    target,
+    transpose,
+    where,
+)
+from lanewise.kernels.product import pack_panel
+from lanewise.kernels.tile import Tile
+from lanewise.kernels.views import Fused, Strided, View
+
+_KEYS = 96  # in a block, whose scores stay in the first-level cache
+
+
+@dataclass(frozen=True)
+class Scoring:
+    scale: float
+    softcap: float
+    unseeing: float  # the result for a query that sees no key
+
+    def __call__(self, product: Value) -> Value:
+        if self.softcap:
+            return maths.tanh(product * (self.scale / self.softcap)) * self.softcap
+        return product * self.scale
+
+
+class _Softmax:
+    """The running state of a softmax whose scores come in blocks."""
+
+    def __init__(self, like: Value) -> None:
+        self._peak = Variable(-math.inf, like.dtype, like.lanes)
+        self.total = Variable(0, like.dtype, like.lanes)
+
+    def rebase(self, block_peak: Value) -> tuple[Value, Value]:
+        """What to subtract from the block's scores, and the factor for all earlier sums."""
+        peak = maximum(self._peak, block_peak)
+        base = where(peak == -math.inf, 0, peak)
+        shrink = maths.exp_nonpositive(self._peak - base)
+        self._peak.set(peak)
+        self.total.set(self.total * shrink)
+        return base, shrink
+
+    def scale(self, unseeing: float) -> Value:
+        return where(self.total == 0, unseeing, 1 / self.total)
+
+
+def _blocks(keys: Int, last_seen: Value | None, size: int) -> Iterator[tuple[Int, Int]]:
+    seen = keys if last_seen is None else clamp(last_seen + 1, 0, keys)
+    for start in loop(0, seen, size):
+        yield start, minimum(size, seen - start)
+
+
+def _offset(offsets: Fused | None, batch: Sequence[Int], limit: Int) -> Value | None:
+    if offsets is None:
+        return None
+    offset = offsets[batch]
+    bound = as_value(limit).astype(offset.dtype)
+    return clamp(offset, -bound, bound).astype(target().index)
+
+
+def attention(
+    queries: View,
+    keys: View,
+    values: View,
+    bias: Fused | None,
+    offsets: Fused | None,
+    out: Fused,
+    *,
+    scoring: Scoring,
+    tile: Tile,
+) -> None:
+    """Lanes run along the queries, so no sum crosses lanes, and keys and values are read in place.
+
+    `queries` is [batch, size, query] and `bias` is [batch, key, query]. Query i sees the keys up
+    to i + offsets[batch].
+    """
+    *batch_shape, size, count = queries.shape
+    length, value_size, width, dtype = keys.shape[-2], values.shape[-1], tile.width, tile.dot.total
+    assert isinstance(size, int) and isinstance(value_size, int)
+    cost = length * width * ((size + value_size) // 8 + 8)
+    for *batch, panel in parallel([*batch_shape, tile.panels(count)], cost):
+        first, packed = panel * width, scratch(dtype, size * width)
+        pack_panel(queries, batch, first, packed, tile)
+        scores = scratch(dtype, (_KEYS + tile.rows) * width)
+        sums = scratch(dtype, (value_size + max(tile.rows, tile.dot.lanes)) * width)
+        for row in loop(value_size):
+            sums[Span(row * width, width)] = 0
+        softmax = _Softmax(sums[Span(0, width)])
+        offset = _offset(offsets, batch, length + count)
+        last_seen = None if offset is None else offset + minimum(first + width, count) - 1
+        for start, block in _blocks(length, last_seen, _KEYS):
+            for key in loop(0, block, tile.rows):
+                lines = [minimum(start + key + n, start + block - 1) for n in range(tile.rows)]
+                rows = [keys.at([*batch, line]) for line in lines]
+                products = tile.multiply(rows, Strided((size,), keys.strides[-1:]), packed)
+                tile.store(products, scores + key * width)
+            same_for_all = bias is not None and all(
+                is_static(v.strides[-1], 0) for v in bias.leaves
+            )
+            biases = scratch(dtype, _KEYS * width)
+            if bias is not None and not same_for_all:
+                pack_panel(bias, batch, first, biases, tile, (start, block))
+            peak = Variable(-math.inf, dtype, width)
+            for key in loop(block):
+                line = Span(key * width, width)
+                score = scoring(scores[line])
+                if bias is not None:
+                    score += bias[*batch, start + key] if same_for_all else biases[line]
+                if offset is not None:
+                    lowest = clamp(start + key - offset - first, 0, width).astype(INT32)
+                    score = where(iota(width) >= lowest, score, -math.inf)
+                scores[line] = score
+                peak.set(maximum(peak, score))
+            base, shrink = softmax.rebase(peak)
+            for key in loop(block):
+                line = Span(key * width, width)
+                scores[line] = weight = maths.exp_nonpositive(scores[line] - base)
+                softmax.total += weight
+            for row in loop(0, value_size, tile.rows):
+                lines = [minimum(row + n, value_size - 1) for n in range(tile.rows)]
+                rows = [values.at([*batch, start, line]) for line in lines]
+                earlier = [sums[Span((row + n) * width, width)] * shrink for n in range(tile.rows)]
+                initial = [split(vector, tile.dot.lanes) for vector in earlier]
+                depth = Strided((block,), values.strides[-2:-1])
+                tile.store(tile.multiply(rows, depth, scores, initial), sums + row * width)
+        scales = scratch(dtype, width)
+        scales[Span(0, width)] = softmax.scale(scoring.unseeing)
+        _write_turned(out, batch, first, sums, scales, tile)
+
+
+def _write_turned(
+    out: Fused, batch: Sequence[Int], first: Int, sums: Pointer, scales: Pointer, tile: Tile
+) -> None:
+    *_, count, size = out.shape
+    lanes, present = tile.dot.lanes, minimum(tile.width, count - first)
+    square = scratch(sums.dtype, lanes * lanes)
+    for query in loop(0, present, lanes):
+        for span in spans(0, size, lanes):
+            lines = [sums[Span((span.start + n) * tile.width + query, lanes)] for n in range(lanes)]
+            for number, vector in enumerate(transpose(lines)):
+                square[Span(number * lanes, lanes)] = vector
+            for lane in loop(minimum(lanes, present - query)):
+                vector = square[Span(lane * lanes, lanes)] * scales[query + lane]
+                out[*batch, first + query + lane, span] = vector
+
+
+def attention_of_one(
+    queries: View,
+    keys: View,
+    values: View,
+    bias: Fused | None,
+    offsets: Fused | None,
+    out: Fused,
+    *,
+    scoring: Scoring,
+) -> None:
+    """The same for a single query, as in decoding. Lanes run along each key and value."""
+    *batch_shape, length, size = keys.shape
+    value_size, dtype = values.shape[-1], out.dtype.compute
+    assert isinstance(value_size, int)
+    lanes, block_size = target().lanes(dtype), 8 * _KEYS
+    for batch in parallel(batch_shape, 2 * length * (size + value_size)):
+        scores, sums = scratch(dtype, block_size), scratch(dtype, value_size + lanes)
+        for span in spans(0, value_size, lanes):
+            sums[span] = 0
+        softmax = _Softmax(sums[0])
+        for start, block in _blocks(length, _offset(offsets, batch, length), block_size):
+            for key in loop(block):
+                product = Variable(0, dtype, lanes)
+                for span in spans(0, size, lanes, unroll=4):
+                    pairs = queries[*batch, span, 0] * keys[*batch, start + key, span]
+                    product += fold_lanes(pairs, Value.__add__, lanes)
+                scores[key] = fold_lanes(product.get(), Value.__add__)
+            peak = Variable(-math.inf, dtype, lanes)
+            for span in spans(0, block, lanes):
+                score = scoring(scores[span])
+                if bias is not None:
+                    score += bias[*batch, span.at(start + span.start), 0]
+                scores[span] = score
+                peak.set(maximum(peak, span.keep(score, -math.inf)))
+            base, shrink = softmax.rebase(fold_lanes(peak.get(), maximum))
+            total = Variable(0, dtype, lanes)
+            for span in spans(0, block, lanes):
+                scores[span] = weights = maths.exp_nonpositive(scores[span] - base)
+                total += span.keep(weights, 0)
+            softmax.total += fold_lanes(total.get(), Value.__add__)
+            for span in spans(0, value_size, lanes, unroll=4):
+                weighted = Variable(sums[span] * shrink)
+                for key in loop(block):
+                    weighted.set(fma(values[*batch, start + key, span], scores[key], weighted))
+                sums[span] = weighted
+        for span in spans(0, value_size, lanes):
+            out[*batch, 0, span] = sums[span] * softmax.scale(scoring.unseeing)
