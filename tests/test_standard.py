@@ -17,6 +17,7 @@ import pytest
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 import lanewise as lw
 from lanewise import backend
@@ -28,8 +29,20 @@ REFUSED = set(Path(__file__).with_name("standard_refusals.txt").read_text().spli
 SIGNAL_TOLERANCE = {"test_dft": 1e-3, "test_stft": 1e-3}
 # The standard leaves the generator open, so only dtypes and shapes can be compared.
 RANDOM = ("test_bernoulli",)
-# These expect more accuracy than their own graphs have, so the standard's evaluator judges them.
-UNATTAINABLE = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded")
+PARTS, STRIDE = 16, 3
+# The LogSoftmax ones expect more accuracy than their own graphs have, and the other expects the
+# errors of a softmax that is summed in float16. They are judged by evaluating their graphs.
+MISJUDGED = re.compile(
+    r"test_(logsoftmax_small_log_probability_.*|attention_4d_causal_fp16)_expanded"
+)
+
+
+class Softmax(OpRun):
+    """For the standard's evaluator: computed in float64, and rounded once."""
+
+    def _run(self, x, axis):
+        weights = np.exp(x.astype(float) - x.max(axis, keepdims=True))
+        return ((weights / weights.sum(axis, keepdims=True)).astype(x.dtype),)
 
 
 @functools.cache
@@ -83,8 +96,9 @@ def run(case):
     prepared = backend.prepare(case.model)
     atol = SIGNAL_TOLERANCE.get("_".join(case.name.split("_")[:2]), case.atol)
     for inputs, outputs in case.data_sets:
-        if UNATTAINABLE.match(case.name):
-            outputs = ReferenceEvaluator(case.model).run(None, {"x": inputs[0]})
+        if MISJUDGED.match(case.name):
+            feeds = {port.name: x for port, x in zip(case.model.graph.input, inputs, strict=True)}
+            outputs = ReferenceEvaluator(case.model, new_ops=[Softmax]).run(None, feeds)
         got = list(prepared.run(plain(list(inputs))))
         compare(
             got, plain(list(outputs)), case.rtol, np.inf if case.name.startswith(RANDOM) else atol
@@ -97,6 +111,19 @@ def test_node(name, pytestconfig):
         with pytest.raises(lw.UnsupportedError):
             run(case)
     else:
+        run(case)
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_nodes_with_symbolic_dimensions(part, pytestconfig):
+    """A sample of the tests of single operators again, with every length unknown to the model."""
+    cases = all_cases(pytestconfig)
+    names = sorted(name for name in cases.keys() - REFUSED if "_expanded" not in name)
+    for name in names[part * STRIDE :: PARTS * STRIDE]:
+        case = pickle.loads(cases[name])
+        for port in case.model.graph.input:
+            for dimension in port.type.tensor_type.shape.dim:
+                dimension.Clear()
         run(case)
 
 

@@ -189,7 +189,7 @@ def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | Non
     dtype = numeric(x)
     for bound, of_values, of_sizes in ((min, maximum, larger), (max, minimum, smaller)):
         if bound is not None:
-            limit = bound if isinstance(bound, Tensor) else known.constant(bound, dtype)
+            limit = bound if isinstance(bound, Tensor) else cast(known.constant(bound), dtype)
             expect(limit.size == 1, f"a bound must have one element, but it is {limit}")
             same_dtype(x, limit)
             x = _combine(of_values, of_sizes, (x, limit.permute([])))

@@ -161,11 +161,11 @@ def split(
     if not lengths:
         total = x.shape[axis]
         even = total // outputs
+        lengths = [even] * outputs
         if even * outputs != total:
             expect(num_outputs, f"axis {axis} of {x} does not split into {outputs} equal parts")
-            even += 1
-        starts = [smaller(even * part, total) for part in range(outputs)]
-        lengths = [b - a for a, b in itertools.pairwise([*starts, total])]
+            starts = [smaller((even + 1) * part, total) for part in range(outputs)]
+            lengths = [b - a for a, b in itertools.pairwise([*starts, total])]
     expect(len(lengths) == outputs, f"split {lengths} does not give {outputs} outputs")
     return tuple(pieces(x, axis, lengths))
 

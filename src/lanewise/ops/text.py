@@ -63,6 +63,8 @@ def regex_full_match(x: Tensor, *, pattern: str = "") -> Tensor:
     try:
         if "[:" in pattern and re.search(r"\[:\^?[a-z]+:\]", pattern):
             raise re.error("named character classes")
+        if re.search(r"\(\?[a-z]*i", pattern) and not pattern.isascii():
+            raise re.error("case-insensitive matching beyond ASCII")
         compiled = re.compile(pattern, re.ASCII)
     except re.error as error:
         raise UnsupportedError(f"the pattern {quote(pattern)}: {printable(str(error))}") from None
