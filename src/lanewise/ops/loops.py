@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,8 @@ def _runner(body: Graph, inputs: int, outputs: int) -> Callable[..., list[Any]]:
     )
     subprogram = current().subprogram
     assert subprogram is not None
-    run = subprogram(body)
+    # Exporters declare the first iteration's shapes, which need not hold for the later ones.
+    run = subprogram(replace(body, inputs=tuple(Port(port.name) for port in body.inputs)))
 
     def iteration(*values: Any) -> list[Any]:
         interrupts.check()
@@ -44,7 +46,7 @@ def _stacked(steps: Sequence[Any], port: Port) -> Array:
         {f"{dtype}{list(shape)}" for dtype, shape in {(s.dtype, s.shape) for s in steps}}
     )
     expect(len(kinds) == 1, f"a scan output changes between iterations: {', '.join(kinds[:3])}")
-    return np.stack(steps)
+    return np.array(steps)
 
 
 def _columns(rows: Sequence[Sequence[Any]], ports: Sequence[Port]) -> list[Array]:
@@ -52,9 +54,9 @@ def _columns(rows: Sequence[Sequence[Any]], ports: Sequence[Port]) -> list[Array
 
 
 def _holds(condition: Any) -> bool:
-    is_flag = isinstance(condition, np.ndarray) and condition.size == 1 and condition.dtype == bool
-    expect(is_flag, "the condition must be one bool")
-    return bool(condition.item())
+    flag = condition.item() if isinstance(condition, np.ndarray) and condition.size == 1 else None
+    expect(type(flag) is bool, "the condition must be one bool")
+    return bool(flag)
 
 
 @operator("Loop", pure=False)

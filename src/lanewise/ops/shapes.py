@@ -64,6 +64,7 @@ def size_of(x: Tensor) -> Tensor:
 
 @operator("Squeeze")
 def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
+    """An empty list of axes counts as none given, as in onnxruntime."""
     listed = [] if axes is None else x.axes(sizes(axes, "axes"))
     dropped = listed or [axis for axis, size in enumerate(x.shape) if size == 1]
     for axis in dropped:
