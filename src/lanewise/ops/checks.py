@@ -1,6 +1,6 @@
 """Checks that many operators make."""
 
-from lanewise.dtypes import BOOL, DType
+from lanewise.dtypes import DType
 from lanewise.errors import InvalidInputError
 from lanewise.graph.tensor import Tensor
 
@@ -27,7 +27,7 @@ def floating(*tensors: Tensor | None) -> DType:
 
 def numeric(*tensors: Tensor | None) -> DType:
     dtype = same_dtype(*tensors)
-    expect(dtype is not BOOL, "it needs numbers, but got bool")
+    expect(dtype.is_float or dtype.is_integer, f"it needs numbers, but got {dtype}")
     return dtype
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ from lanewise.graph.model import Graph, Node
 from lanewise.graph.operands import flatten
 from lanewise.graph.tensor import Tensor
 from lanewise.ops import registry
+from lanewise.ops.patterns import RULES, Origin
 from lanewise.runtime.planner import Planner
 from lanewise.runtime.program import Program
 
@@ -104,6 +106,9 @@ class StagePlanner:
         self._branches = list(stage.branches)
         self._fed = {port.name for port in graph.inputs}
         self._arguments: list[Tensor] = []
+        self._origins: dict[str, Origin] = {}
+        readers = (node for node in graph.all_nodes() if node.operator != "Shape")
+        self._readers = Counter([*self._outputs, *(name for n in readers for name in n.inputs)])
         self.values: dict[str, Item] = {"": None}
 
     def _declare(self, arguments: Iterator[Any]) -> None:
@@ -157,7 +162,30 @@ class StagePlanner:
         results = made if isinstance(made, tuple) else (made,)
         if any(node.outputs[len(results) :]):
             raise InvalidInputError(f"it has {len(node.outputs)} outputs, but makes {len(results)}")
+        results = self._recognise(node, results)
         self.values.update((n, r) for n, r in zip(node.outputs, results, strict=False) if n)
+
+    def _origin(self, name: str) -> Origin | None:
+        item = self.values[name]
+        return self._origins.setdefault(name, Origin(item)) if isinstance(item, Tensor) else None
+
+    def _recognise(self, node: Node, results: tuple[Item, ...]) -> tuple[Item, ...]:
+        """Note where the first result comes from, and let a pattern replace the results."""
+        inputs = [origin for origin in map(self._origin, node.inputs) if origin is not None]
+        first, name = results[0], node.outputs[0]
+        if not (self._planner.plan.optimise and name and isinstance(first, Tensor)):
+            return results
+        origin = Origin(first, node.operator, inputs, node.attributes, self._readers[name])
+        if inputs and inputs[0].tensor is first:  # it changed nothing
+            origin = inputs[0]
+            origin.readers += self._readers[name] - 1
+        else:
+            for rule in RULES.get(node.operator, ()):
+                if better := rule(origin):
+                    results, origin = better, Origin(better[0])
+                    break
+        self._origins[name] = origin
+        return results
 
     def plan(self, arguments: Sequence[Any]) -> tuple[Program, Continuation | None]:
         plan, position = self._planner.plan, self._stage.position
