@@ -152,3 +152,25 @@ def test_transposed_convolution(seed):
     crop = [slice(pads[a], full.shape[2 + a] - pads[len(kernel) + a]) for a in range(len(kernel))]
     got = run(conv_transpose, x, w, True, output_padding=extra, **attributes)
     assert_close(got, full[..., *crop])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dilations", "channels", "maps"),
+    [
+        ((3, 3), [1, 1], 64, 80),
+        ((3, 3), [2, 1], 40, 33),
+        ((5, 1), [1, 1], 96, 64),
+        ((7,), [3], 64, 64),
+    ],
+)
+def test_winograd_at_any_size(kernel, dilations, channels, maps, rng):
+    w = draw(rng, (maps, channels, *kernel), np.float32)
+    attributes = {"group": 1, "strides": [1] * len(kernel), "dilations": dilations}
+    attributes["pads"] = [k // 2 * d for k, d in zip(kernel, dilations, strict=True)] * 2
+    compiled = function(lambda x: conv(x, constant(w), **attributes))
+    for size in (2, 9, 38):
+        x = draw(rng, (2, channels, *(size + n for n in range(len(kernel)))), np.float32)
+        exact = convolved(x.astype(float), w, **attributes)
+        np.testing.assert_allclose(compiled.call(x)[0], exact, rtol=0, atol=1e-5 * abs(exact).max())
+    ((_, _, program),) = compiled.programs
+    assert "lanewise_winograd" in [kernel.entry for kernel in program.kernels]

@@ -28,6 +28,7 @@ from lanewise.kernels.tile import Tile
 from lanewise.kernels.views import Fused, Strided, View
 
 _SLICE_BYTES = 400_000  # of a panel, to stay in the second-level cache while all rows use it
+_FLOAT_TERMS = 256  # a longer running sum loses too much to rounding
 _CACHED_BYTES = 600_000  # a right operand under this size stays in that cache as a whole
 
 
@@ -38,6 +39,14 @@ def heights(tile: Tile, rows: Int, remaining: Int) -> Iterator[int]:
         fits = height == choices[0] or remaining <= height
         with when(as_value(fits) & (lower == 0 or remaining > lower)):
             yield height
+
+
+def prefetching(tile: Tile, elements: Int, rows: Int) -> tuple[Variable, Int]:
+    """While the tiles of `rows` rows work on these elements of a panel, bring in the next ones."""
+    step = tile.width * tile.dot.depth
+    return Variable(elements), minimum(
+        64 // tile.dot.right.itemsize, ceil_div(step * tile.rows, rows)
+    )
 
 
 def product(left: View, right: View, out: Fused, *, batch_rank: int, tile: Tile) -> None:
@@ -57,7 +66,7 @@ def product(left: View, right: View, out: Fused, *, batch_rank: int, tile: Tile)
     # A task is one panel by one block of rows. Tall blocks read a large right operand less often.
     block_tiles = 32 if streams else 6 if target().threaded else 1
     blocks = ceil_div(tiles, block_tiles)
-    slice_length = _slice_length(length, slab * dot.right.itemsize) if streams else length
+    slice_length = _slice_length(length, slab, tile) if target().threaded else length
     cost = minimum(rows, block_tiles * tile.rows) * (
         length * slab // (8 * dot.depth) + 2 * tile.width
     )
@@ -73,13 +82,7 @@ def product(left: View, right: View, out: Fused, *, batch_rank: int, tile: Tile)
             steps = length if whole else minimum(slice_length, length - start)
             depth = Strided((steps, *inner), strides)
             weights = right.at(batch) + (panel * length + start) * slab
-            prefetch = None
-            if streams:  # while the tiles work on this slice, bring in the next one
-                pace = minimum(
-                    64 // dot.right.itemsize,
-                    ceil_div(tile.width * dot.depth * tile.rows, last - first),
-                )
-                prefetch = Variable(steps * slab), pace
+            prefetch = prefetching(tile, steps * slab, last - first) if streams else None
             walker = Odometer(row_shape, first)
             for row in loop(first, last, tile.rows):
                 for height in heights(tile, rows, last - row):
@@ -97,9 +100,10 @@ def product(left: View, right: View, out: Fused, *, batch_rank: int, tile: Tile)
         _write(out, sums, tile, batch, first, last, panel * tile.width)
 
 
-def _slice_length(length: Int, slab_bytes: Int) -> Int:
-    """`length` itself, or an even part of it that keeps a panel's slice within the cache."""
-    slices = ceil_div(length * slab_bytes, _SLICE_BYTES)
+def _slice_length(length: Int, slab: Int, tile: Tile) -> Int:
+    """`length` itself, or an even part of it that is summed before the next is begun."""
+    most = _FLOAT_TERMS * tile.width if tile.dot.total.is_float else _SLICE_BYTES
+    slices = ceil_div(length * slab, most)
     return length if is_static(slices, 1) or is_static(length, 1) else ceil_div(length, slices)
 
 

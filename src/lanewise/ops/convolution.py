@@ -13,6 +13,7 @@ from lanewise.kernels import dots
 from lanewise.kernels.depthwise import depthwise
 from lanewise.ops.checks import expect, floating, integral, same_dtype
 from lanewise.ops.contraction import ZeroPoints, contract, contract_integers, dot_for, with_slack
+from lanewise.ops.fast_convolution import by_winograd
 from lanewise.ops.registry import operator
 from lanewise.ops.windows import Window, channels_last
 
@@ -59,6 +60,8 @@ def convolve(
     )
     if group > 1 and channels == maps == group:
         return _depthwise(x, w, window, total, zeros)
+    if group == 1 and (fast := by_winograd(x, w, window)):
+        return fast
     dot = dot_for(x.dtype if zeros else total, w, total)
     border = cast(zeros.left, dot.left) if zeros else constant(0, total)
     padded = _padded(cast(x, dot.left), window, border)
