@@ -1,6 +1,7 @@
 """Matrix products. Rows and depth may each have several axes, so convolutions are products too."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from lanewise.jit import (
     Int,
@@ -8,12 +9,12 @@ from lanewise.jit import (
     Pointer,
     Span,
     Value,
-    Variable,
     as_value,
     ceil_div,
     either,
     is_static,
     loop,
+    maximum,
     minimum,
     parallel,
     scratch,
@@ -29,7 +30,6 @@ from lanewise.kernels.views import Fused, Strided, View
 
 _SLICE_BYTES = 400_000  # of a panel, to stay in the second-level cache while all rows use it
 _FLOAT_TERMS = 256  # a longer running sum loses too much to rounding
-_CACHED_BYTES = 600_000  # a right operand under this size stays in that cache as a whole
 
 
 def heights(tile: Tile, rows: Int, remaining: Int) -> Iterator[int]:
@@ -41,58 +41,77 @@ def heights(tile: Tile, rows: Int, remaining: Int) -> Iterator[int]:
             yield height
 
 
-def prefetching(tile: Tile, elements: Int, rows: Int) -> tuple[Variable, Int]:
-    """While the tiles of `rows` rows work on these elements of a panel, bring in the next ones."""
-    step = tile.width * tile.dot.depth
-    return Variable(elements), minimum(
-        64 // tile.dot.right.itemsize, ceil_div(step * tile.rows, rows)
-    )
+@dataclass(frozen=True)
+class Streamed:
+    """A slice of a panel that comes from memory, with each vector in a stream of its own.
+
+    The processor fetches several streams faster than one. When there are more tiles than streams,
+    they also share out the prefetching of the next slice.
+    """
+
+    tile: Tile
+    start: Pointer
+    stride: Int  # between the streams
+    steps: Int
+    rows: Int
+
+    def multiply(self, row: Int, rows: Sequence[Pointer], depth: Strided) -> list[list[Value]]:
+        """The tile whose first row is number `row`."""
+        tile, group = self.tile, self.tile.dot.lanes * self.tile.dot.depth
+        turns, prefetch = ceil_div(self.rows, tile.rows) // tile.vectors, None
+        if not is_static(turns, 0):
+            number, pace = row // tile.rows, where(turns > 0, group // maximum(turns, 1), 0)
+            offset = self.steps * (group + number // tile.vectors * pace)
+            prefetch = self.start + (number % tile.vectors * self.stride + offset), pace
+        return tile.multiply(rows, depth, self.start, stream_stride=self.stride, prefetch=prefetch)
 
 
-def product(left: View, right: View, out: Fused, *, batch_rank: int, tile: Tile) -> None:
+def product(
+    left: View, right: View, out: Fused, *, batch_rank: int, tile: Tile, streamed: bool
+) -> None:
     """out[batch, rows, n] = sum over depth of left[batch, rows, depth] * right[batch, depth, n].
 
     The last axis of `right` holds its panels, and the last of `left` counts steps of the dot.
     """
-    dot, first_depth = tile.dot, len(out.shape) - 1
+    dot, first_depth, cached = tile.dot, len(out.shape) - 1, target().threaded
     batch_shape, row_shape = out.shape[:batch_rank], out.shape[batch_rank:-1]
-    rows, columns, tiles = volume(row_shape), out.shape[-1], ceil_div(volume(row_shape), tile.rows)
+    rows, tiles = volume(row_shape), ceil_div(volume(row_shape), tile.rows)
     (length, *inner), strides = left.shape[first_depth:], left.strides[first_depth:]
     slab = volume(inner) * (dot.depth * tile.width)  # a panel's elements for each of `length`
-    size = right.shape[-1]
-    streams = target().threaded and not (
-        isinstance(size, int) and size * dot.right.itemsize < _CACHED_BYTES
-    )
     # A task is one panel by one block of rows. Tall blocks read a large right operand less often.
-    block_tiles = 32 if streams else 6 if target().threaded else 1
+    tall = streamed or (cached and not isinstance(right.shape[-1], int))
+    block_tiles = 32 if tall else 6 if cached else 1
     blocks = ceil_div(tiles, block_tiles)
-    slice_length = _slice_length(length, slab, tile) if target().threaded else length
-    cost = minimum(rows, block_tiles * tile.rows) * (
-        length * slab // (8 * dot.depth) + 2 * tile.width
-    )
-    if streams:
-        cost = cost + length * slab
-    for *batch, block, panel in parallel([*batch_shape, blocks, tile.panels(columns)], cost):
-        first = (block * tiles // blocks if streams else block * block_tiles) * tile.rows
-        last = ((block + 1) * tiles // blocks if streams else (block + 1) * block_tiles) * tile.rows
+    slice_length = _slice_length(length, slab, tile) if cached else length
+    row_cost = length * slab // (8 * dot.depth) + 2 * tile.width
+    cost = (minimum(rows, block_tiles * tile.rows) + (8 if streamed else 2)) * row_cost
+    for *batch, block, panel in parallel([*batch_shape, blocks, tile.panels(out.shape[-1])], cost):
+        first = (block * tiles // blocks if tall else block * block_tiles) * tile.rows
+        last = ((block + 1) * tiles // blocks if tall else (block + 1) * block_tiles) * tile.rows
         last = minimum(last, rows)
         sums = scratch(dot.total, block_tiles * tile.rows * tile.width)
         whole = slice_length is length
         for start in [0] if whole else loop(0, length, slice_length):
             steps = length if whole else minimum(slice_length, length - start)
             depth = Strided((steps, *inner), strides)
-            weights = right.at(batch) + (panel * length + start) * slab
-            prefetch = prefetching(tile, steps * slab, last - first) if streams else None
+            weights = right.at(batch) + (panel * length + start) * (
+                slab // tile.vectors if streamed else slab
+            )
             walker = Odometer(row_shape, first)
             for row in loop(first, last, tile.rows):
                 for height in heights(tile, rows, last - row):
                     pointers = []
-                    for number in range(height):
+                    for number in range(1, height + 1):
                         pointers.append(left.at([*batch, *walker.index]) + start * strides[0])
                         walker.advance(
-                            1 if isinstance(rows, int) else where(row + number + 1 < rows, 1, 0)
+                            1 if isinstance(rows, int) else where(row + number < rows, 1, 0)
                         )
-                    totals = tile.multiply(pointers, depth, weights, prefetch=prefetch)
+                    if streamed:
+                        apart, count = right.shape[-1] // tile.vectors, volume(depth.shape)
+                        stream = Streamed(tile, weights, apart, count, last - first)
+                        totals = stream.multiply(row - first, pointers, depth)
+                    else:
+                        totals = tile.multiply(pointers, depth, weights)
                     for number, vectors in enumerate(totals):
                         line = sums + (row - first + number) * tile.width
                         for span, total in zip(tile.spans(), vectors, strict=True):

@@ -50,28 +50,33 @@ class Tile:
         initial: Sequence[Sequence[Value]] | None = None,
         *,
         panel_stride: Int | None = None,
-        prefetch: tuple[Variable, Int] | None = None,
+        stream_stride: Int | None = None,
+        prefetch: tuple[Pointer, Int] | None = None,
     ) -> list[list[Value]]:
         """The sums over `depth` of each row times the panel, as one vector for each of `spans`.
 
-        `depth` counts steps of the dot, and its strides say how they move along a row.
-        `prefetch` is an offset from the panel, and how far it moves at each step.
+        `depth` counts steps of the dot, and its strides say how they move along a row. With a
+        `stream_stride`, each vector of the panel has all its depth in a row, that far from the
+        next one's. `prefetch` is an address, and how far it moves at each step.
         """
         dot, zero = self.dot, [[0] * self.vectors] * len(rows)
         totals = [[Variable(x, dot.total, dot.lanes) for x in row] for row in initial or zero]
-        position = Variable(0)
+        group = dot.lanes * dot.depth
+        if panel_stride is None:
+            panel_stride = group * (self.vectors if stream_stride is None else 1)
+        apart = group if stream_stride is None else stream_stride
+        position, ahead = Variable(0), Variable(0)
         for index in grid(depth.shape):
             offset, here = depth.locate(index)[0], panel + position
-            right = [dot.load_right(here + span.start * dot.depth) for span in self.spans()]
+            right = [dot.load_right(here + v * apart) for v in range(self.vectors)]
             for row, row_totals in zip(rows, totals, strict=True):
                 left = dot.load_left(row + offset)
                 for total, column in zip(row_totals, right, strict=True):
                     total.set(dot.step(total, left, column))
-            position += self.width * dot.depth if panel_stride is None else panel_stride
+            position += panel_stride
             if prefetch is not None:
-                ahead, advance = prefetch
-                (panel + ahead).prefetch(level=2)
-                ahead += advance
+                (prefetch[0] + ahead).prefetch(level=2)
+                ahead += prefetch[1]
         return [[total.get() for total in row] for row in totals]
 
     def store(self, totals: Sequence[Sequence[Value]], into: Pointer) -> None:

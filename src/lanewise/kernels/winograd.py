@@ -34,7 +34,7 @@ from lanewise.jit import (
     worker,
 )
 from lanewise.jit.pool import MOST_THREADS
-from lanewise.kernels.product import heights, prefetching
+from lanewise.kernels.product import Streamed, heights
 from lanewise.kernels.tile import Tile
 from lanewise.kernels.views import Fused, Strided, View
 
@@ -239,7 +239,7 @@ def _collect_tile(
 def winograd(
     x: Fused, weights: View, out: Fused, workspace: View, borders: Sequence[Int], *, layout: Layout
 ) -> None:
-    """`x` and `out` are [N, *spatial, channels]; `weights` is [panel, point, depth, column]."""
+    """`x` and `out` are [N, *spatial, channels]; `weights` is [vector, panel, point, depth, lane]."""
     axes, tile, depth = layout.axes, layout.tile, layout.depth
     row, point_stride, sums_stride = layout.strides
     images, *sizes, columns = out.shape
@@ -271,15 +271,13 @@ def winograd(
                 corner = [start - border for start, border in zip(corner, borders, strict=True)]
                 _spread_tile(x, image, corner, spread + number * row, layout)
         for point in loop(layout.points):
-            panel_weights = weights.pointer + (panel * layout.points + point) * matrix
-            prefetch = prefetching(tile, matrix, taken)
+            at = weights.pointer + (panel * layout.points + point) * (matrix // tile.vectors)
+            stream = Streamed(tile, at, weights.strides[0], depth, taken)
             for start in loop(0, taken, tile.rows):
                 for height in heights(tile, taken, taken - start):
                     lines = [minimum(start + n, taken - 1) for n in range(height)]
                     rows = [spread + (point * point_stride + line * row) for line in lines]
-                    totals = tile.multiply(
-                        rows, Strided((depth,), (1,)), panel_weights, prefetch=prefetch
-                    )
+                    totals = stream.multiply(start, rows, Strided((depth,), (1,)))
                     tile.store(totals, sums + (point * sums_stride + start * tile.width))
         for number, image, corner in tiles():
             _collect_tile(

@@ -6,6 +6,7 @@ may each be any number of axes.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from lanewise.graph.tensor import Tensor, merge_axes
 from lanewise.kernels import dots
 from lanewise.kernels import product as kernels
 from lanewise.kernels.tile import Tile
+
+_CACHED_BYTES = 100_000  # weights under this size are soon in the cache, if they ever leave it
 
 
 def dot_for(left: DType, right: Tensor, total: DType) -> dots.Dot:
@@ -37,27 +40,29 @@ def with_slack(fresh: Tensor, dot: dots.Dot) -> Tensor:
     return fresh
 
 
-def _panels(right: Array, batch_rank: int, run: int, tile: Tile) -> Array:
-    """As [batch, panel, depth / dot.depth, column, dot.depth], each run of depth padded."""
-    dot, columns = tile.dot, right.shape[-1]
-    batch = right.shape[:batch_rank]
+def _panels(right: Array, batch_rank: int, run: int, tile: Tile, streamed: bool) -> Array:
+    """As [batch, panel, step, vector, lane, dot.depth], or `streamed` with the vector first.
+
+    Each run of depth is padded to whole steps.
+    """
+    dot, batch = tile.dot, right.shape[:batch_rank]
     runs = math.prod(right.shape[batch_rank:-1]) // run
-    steps, panels = -(-run // dot.depth), -(-columns // tile.width)
-    packed = aligned_zeros(
-        (math.prod(batch), panels, runs, steps, tile.width, dot.depth), dot.right
-    )
-    for panel in range(panels):
-        part = right[..., panel * tile.width : (panel + 1) * tile.width]
-        part = part.reshape(len(packed), runs, run, -1)
+    depth, panels = (runs, -(-run // dot.depth)), -(-right.shape[-1] // tile.width)
+    middle = (tile.vectors, panels, *depth) if streamed else (panels, *depth, tile.vectors)
+    packed = aligned_zeros((math.prod(batch), *middle, dot.lanes, dot.depth), dot.right)
+    vectors = packed.swapaxes(1, 2) if streamed else np.moveaxis(packed, 4, 2)
+    for number, start in enumerate(range(0, right.shape[-1], dot.lanes)):
+        part = right[..., start : start + dot.lanes].reshape(len(packed), runs, run, -1)
         if part.dtype != packed.dtype:
             part = (part ^ 0x80).view(np.int8)
+        into = vectors[:, number // tile.vectors, number % tile.vectors, :, :, : part.shape[3]]
         for lane in range(dot.depth):
             values = part[:, :, lane :: dot.depth]
-            packed[:, panel, :, : values.shape[2], : part.shape[3], lane] = values
+            into[:, :, : values.shape[2], :, lane] = values
     return packed.reshape(*batch, -1)
 
 
-def packed(right: Tensor, batch_rank: int, run: int, tile: Tile) -> Tensor:
+def packed(right: Tensor, batch_rank: int, run: int, tile: Tile, streamed: bool = False) -> Tensor:
     """`right` as [batch, panels]. The innermost `run` steps of depth are contiguous on the left."""
     batch, columns = right.shape[:batch_rank], right.shape[-1]
     depth = product(right.shape[batch_rank:-1])
@@ -65,7 +70,8 @@ def packed(right: Tensor, batch_rank: int, run: int, tile: Tile) -> Tensor:
         depth = depth // run * ceil_div(run, tile.dot.depth) * tile.dot.depth
     shape = (*batch, ceil_div(columns, tile.width) * tile.width * depth)
     if is_constant(right):
-        return derive(_panels, tile.dot.right, [*map(int, shape)], right, batch_rank, run, tile)
+        recipe = right, batch_rank, run, tile, streamed
+        return derive(_panels, tile.dot.right, [*map(int, shape)], *recipe)
     matrix = right.try_reshape((*batch, depth, columns)) or copy(right).try_reshape(
         (*batch, depth, columns)
     )
@@ -75,7 +81,7 @@ def packed(right: Tensor, batch_rank: int, run: int, tile: Tile) -> Tensor:
     return out
 
 
-def _lower(left: Tensor, right: Tensor, out: Operand, batch_rank: int, tile: Tile) -> None:
+def _lower(left: Tensor, right: Tensor, out: Operand, batch_rank: int, **how: Any) -> None:
     """Merge the axes of rows, and those of the batch, as far as the fused operands allow."""
     lead = len(out.shape) - 1
     depth = left.shape[lead:], left.strides[lead:]
@@ -89,7 +95,7 @@ def _lower(left: Tensor, right: Tensor, out: Operand, batch_rank: int, tile: Til
     right = right.restride(
         (*panels.shape[:batch_rank], right.shape[-1]), (*panels.strides[:batch_rank], 1)
     )
-    launch(kernels.product, left, right, out, batch_rank=batch_rank, tile=tile)
+    launch(kernels.product, left, right, out, batch_rank=batch_rank, **how)
 
 
 def contract(
@@ -105,10 +111,14 @@ def contract(
     (left,) = merge_axes([left], lead)
     tile = Tile.for_columns(current().target, dot, None if isinstance(columns, Dim) else columns)
     run = left.shape[-1]
-    panels = packed(right, batch_rank, int(run) if is_constant(right) else 0, tile)
+    fixed = is_constant(right)
+    streamed = (
+        fixed and current().target.threaded and right.size * dot.right.itemsize > _CACHED_BYTES
+    )
+    panels = packed(right, batch_rank, int(run) if fixed else 0, tile, streamed)
     panels = panels.broadcast_to((*left.shape[:batch_rank], panels.shape[-1]))
     steps = left.slice(-1, 0, ceil_div(run, dot.depth), dot.depth)
-    defer(_lower, steps, panels, result(out), batch_rank, tile, flops=flops)
+    defer(_lower, steps, panels, result(out), batch_rank, tile=tile, streamed=streamed, flops=flops)
     return out
 
 

@@ -27,12 +27,17 @@ _USUAL_LENGTH = 96  # stands in for a length that changes between calls
 _PRODUCTS_PER_WEIGHT = 7  # loading one weight from memory takes as long as this many products
 
 
+def _packed_shape(maps: int, layout: Layout) -> tuple[int, ...]:
+    tile = layout.tile
+    return tile.vectors, -(-maps // tile.width), layout.points, layout.depth, tile.dot.lanes
+
+
 def _transformed(w: Array, layout: Layout) -> Array:
-    """From [M, C, *kernel] to [panel, point, (*parts, C), column]."""
-    count, width = len(layout.axes), layout.tile.width
-    packed = aligned_zeros((-(-len(w) // width), layout.points, layout.depth, width), FLOAT32)
-    for panel, start in enumerate(range(0, len(w), width)):
-        values = np.moveaxis(w[start : start + width], (0, 1), (-1, -2)).astype(np.float64)
+    """From [M, C, *kernel] to [vector, panel, point, (*parts, C), lane]."""
+    count, tile = len(layout.axes), layout.tile
+    packed = aligned_zeros(_packed_shape(len(w), layout), FLOAT32)
+    for vector, start in enumerate(range(0, len(w), tile.dot.lanes)):
+        values = np.moveaxis(w[start : start + tile.dot.lanes], (0, 1), (-1, -2)).astype(np.float64)
         for number, axis in enumerate(layout.axes):  # from a kernel axis to (part, point)
             taps = np.moveaxis(values, 2 * number, 0)
             matrix = np.kron(np.eye(axis.parts), axis.weight_matrix)[:, : len(taps)]
@@ -40,7 +45,8 @@ def _transformed(w: Array, layout: Layout) -> Array:
             points = points.reshape(axis.parts, axis.points, *taps.shape[1:])
             values = np.moveaxis(points, (0, 1), (2 * number, 2 * number + 1))
         values = values.transpose(*range(1, 2 * count, 2), *range(0, 2 * count, 2), -2, -1)
-        packed[panel, ..., : values.shape[-1]] = values.reshape(layout.points, layout.depth, -1)
+        into = packed[vector % tile.vectors, vector // tile.vectors]
+        into[..., : values.shape[-1]] = values.reshape(layout.points, layout.depth, -1)
     return packed
 
 
@@ -86,9 +92,8 @@ def by_winograd(x: Tensor, w: Tensor, window: Window) -> Tensor | None:
     layout = _choose(w, window) if eligible and current().optimise else None
     if layout is None:
         return None
-    maps, tile = int(w.shape[0]), layout.tile
-    shape = (-(-maps // tile.width), layout.points, layout.depth, tile.width)
-    weights = derive(_transformed, FLOAT32, shape, w, layout)
+    maps = int(w.shape[0])
+    weights = derive(_transformed, FLOAT32, _packed_shape(maps, layout), w, layout)
     pixels = x.move_axis(1, -1)
     pixels = pixels if same(pixels.strides[-1], 1) else copy(pixels)
     out = empty(FLOAT32, (x.shape[0], *window.output, maps))
