@@ -64,6 +64,12 @@ def assembly(text: str, machine: tuple[str, str, str, str, str]) -> str:
         return str(_machine(*machine).emit_assembly(module))
 
 
+def section_sizes(code: bytes) -> list[tuple[str, int]]:
+    """The name and the bytes of each section of an object file."""
+    with _lock, binding.ObjectFileRef.from_data(code) as file:
+        return [((part.name() or b"").decode(), part.size()) for part in file.sections()]
+
+
 @cache
 def _engine() -> Any:
     binding.initialize_native_target()
