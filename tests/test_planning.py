@@ -137,3 +137,21 @@ def test_shapes_and_branches_that_depend_on_data():
     for s, c in [([1, 6], True), ([2, 3], True), ([3, 2], False), ([3, 2], True)]:
         (y,) = model.run(None, {"x": x, "s": np.array(s), "c": np.array(c)})
         np.testing.assert_array_equal(y, (x * (1 + c)).reshape(np.multiply(s, 2)))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+@pytest.mark.parametrize("group", [2, 3, 4])
+def test_short_axes_are_interleaved_and_taken_apart(group, dtype, rng):
+    def body(planes, pixels):
+        pixels = pixels.split_axis(0, (pixels.shape[0] // group, group))
+        planes = planes.slice(0, 0, group)
+        pair = compute.concatenate([planes.select(0, n).unsqueeze(1) for n in range(2)], 1)
+        return planes.permute((1, 0)), pixels.permute((1, 0)), pair
+
+    planes, pixels = (
+        rng.integers(0, 255, shape).astype(dtype) for shape in [(4, 4301), 203 * group]
+    )
+    interleaved, apart, pair = function(body).call(planes, pixels)
+    np.testing.assert_array_equal(interleaved, planes[:group].T)
+    np.testing.assert_array_equal(apart, pixels.reshape(-1, group).T)
+    np.testing.assert_array_equal(pair, planes[:2].T)

@@ -10,6 +10,7 @@ from lanewise.graph.operands import Expression, Operand, Term, merged
 from lanewise.graph.plan import defer, empty, launch
 from lanewise.graph.tensor import COUNTER, Tensor, broadcast_shapes
 from lanewise.jit import Value
+from lanewise.jit.memory import SMALL_STRIDE
 from lanewise.kernels import elementwise as kernels
 
 Input: TypeAlias = Tensor | Dim | int
@@ -28,10 +29,16 @@ def fill(out: Operand) -> None:
         out = out.viewed(lambda tensor: tensor.view(bits))
         out = Operand(bits, out.expression, out.target)
     out = merged(out.viewed(lambda tensor: tensor.permute(order)))
+    (*_, group), target = out.shape, out.tensors[0]
+    dense = target.rank > 1 and same(target.strides[-1], 1) and same(target.strides[-2], group)
+    if dense and isinstance(group, int) and group <= SMALL_STRIDE:
+        launch(kernels.interleaving, out)
+        return
     for leaf in out.leaves:
         unit = [axis for axis, stride in enumerate(leaf.strides[:-1]) if same(stride, 1)]
-        if unit and leaf.buffer is not COUNTER and abs(hint(leaf.strides[-1])) > 1:
-            launch(kernels.transposing, out.viewed(lambda t, a=unit[0]: t.move_axis(a, -2)))  # type: ignore[misc]
+        near = isinstance(leaf.strides[-1], int) and abs(leaf.strides[-1]) <= SMALL_STRIDE
+        if unit and leaf.buffer is not COUNTER and not near:
+            launch(kernels.transposing, out.viewed(lambda t: t.move_axis(unit[0], -2)))
             return
     launch(kernels.elementwise, out)
 

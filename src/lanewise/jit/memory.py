@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Self
 
 from lanewise.dtypes import ADDRESS, BOOL, INT32, UINT8, Array, DType, from_numpy
-from lanewise.jit.lanes import iota, minimum
+from lanewise.jit.lanes import concat, iota, minimum
 from lanewise.jit.module import current, target
 from lanewise.jit.storage import decode, encode, stored_as
 from lanewise.jit.values import (
@@ -23,6 +23,8 @@ from lanewise.jit.values import (
     unify,
     where,
 )
+
+SMALL_STRIDE = 4  # up to this, shuffling whole vectors beats a gather
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,10 +115,20 @@ class Pointer:
             return self[0].broadcast(span.width)
         if span.count is None and is_static(stride, -1):
             return self[Span(1 - span.width, span.width)][::-1]
-        if span.count is None and is_static(stride, 2):
-            # Two loads that overlap by one element end exactly on the last lane.
-            low, high = self[Span(0, span.width)], self[Span(span.width - 1, span.width)]
-            return shuffle(low, high, [i + (i >= span.width) for i in range(0, 2 * span.width, 2)])
+        if (
+            span.count is None
+            and isinstance(stride, int)
+            and 1 < stride <= min(SMALL_STRIDE, span.width)
+        ):
+            # Whole vectors, the last of them moved back to end on the last lane.
+            reach, width = (span.width - 1) * stride + 1, span.width
+            starts = [
+                min(n * width, reach - width) for n in range(SMALL_STRIDE if stride > 2 else 2)
+            ]
+            covered = concat([self[Span(start, width)] for start in starts])
+            places = (divmod(lane * stride, width) for lane in range(width))
+            order = [n * width + (n * width + i - starts[n]) for n, i in places]
+            return shuffle(covered, covered, order)
         lanes = iota(span.width, target().index)
         if span.count is not None:
             lanes = minimum(lanes, span.count - 1)
@@ -143,6 +155,14 @@ class Pointer:
 
     def store(self, span: Span, value: Number, stride: Int = 1) -> None:
         value = as_value(value, self.dtype)
+        if span.width > 1 and is_static(stride, 2) and target().has("avx512bw"):
+            bits = encode(value, self.dtype).broadcast(span.width)
+            doubled = [lane // 2 for lane in range(2 * span.width)]
+            even = constant([True, False] * span.width, BOOL)
+            self._store_masked(
+                shuffle(bits, bits, doubled), shuffle(span.mask, span.mask, doubled) & even
+            )
+            return
         if span.width > 1 and not is_static(stride, 1):
             self.scatter(iota(span.width, target().index) * stride, value, span.mask)
             return
@@ -150,12 +170,15 @@ class Pointer:
         if span.count is None or span.width == 1:
             current().emit(f"store {bits.typed}, {self.address.typed}, {self._align}")
         elif self._masks(span):
-            operands = f"{bits.typed}, ptr {self._align} {self.address.name}, {span.mask.typed}"
-            current().emit(f"call void @llvm.masked.store({operands})")
+            self._store_masked(bits, span.mask)
         else:
             staging = scratch(self._stored, span.width)
             staging[Span(0, span.width)] = bits
             copy_elements(self, staging, span.count)
+
+    def _store_masked(self, bits: Value, mask: Value) -> None:
+        operands = f"{bits.typed}, ptr {self._align} {self.address.name}, {mask.typed}"
+        current().emit(f"call void @llvm.masked.store({operands})")
 
     def gather(self, offsets: Value) -> Value:
         """The element at each lane's offset. Every lane's offset must be valid."""

@@ -8,11 +8,13 @@ from lanewise.jit import (
     Value,
     as_value,
     ceil_div,
+    concat,
     is_static,
     loop,
     minimum,
     parallel,
     scratch,
+    shuffle,
     spans,
     target,
     transpose,
@@ -42,6 +44,21 @@ def elementwise(out: Fused) -> None:
         stop = length if short else minimum(start + _CHUNK, length)
         for span in spans(start, stop, _lanes(out), unroll=2 if _cost(out) <= 4 else 1):
             out.target[*row, span] = out[*row, span]
+
+
+def interleaving(out: Fused) -> None:
+    """The same for a dense target with a very short last axis: lanes run along the one before."""
+    assert out.target is not None
+    *outer, length, group = out.shape
+    assert isinstance(group, int)
+    lanes, cost = _lanes(out), minimum(length, _CHUNK) * group * _cost(out)
+    for *row, chunk in parallel([*outer, ceil_div(length, _CHUNK)], cost):
+        for span in spans(chunk * _CHUNK, minimum(chunk * _CHUNK + _CHUNK, length), lanes):
+            members = [out[*row, span, member] for member in range(group)]
+            joined = concat(members + members[:1] * (group == 3))
+            order = [member * lanes + lane for lane in range(lanes) for member in range(group)]
+            whole = Span(0, lanes * group, None if span.count is None else span.count * group)
+            out.target.at([*row, span]).store(whole, shuffle(joined, joined, order))
 
 
 def transposing(out: Fused) -> None:
