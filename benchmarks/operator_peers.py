@@ -1,6 +1,7 @@
 """Each contestant's best way to do a case. One that has none raises `NotImplementedError`."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -30,12 +31,19 @@ def _pick(case: Case, ways: dict[str, Call]) -> Call:
     return ways[case.function]
 
 
+def _range_type(case: Case) -> dict[str, Any]:
+    """Whole bounds give int64 without being told."""
+    is_needed = case.function == "arange" and case.dtype != "int64"
+    return {"dtype": np.dtype(case.dtype)} if is_needed else {}
+
+
 def lanewise(case: Case, threads: int) -> Call:
     import lanewise as lw
 
     lw.set_num_threads(threads)
-    keywords = {**case.keywords, **({"dtype": case.dtype} if case.function == "arange" else {})}
-    return functools.partial(getattr(lw, case.function), *_arguments(case), **keywords)
+    function, keywords = getattr(lw, case.function), {**case.keywords, **_range_type(case)}
+    bound = inspect.signature(function).bind(*_arguments(case), **keywords)
+    return functools.partial(function, *bound.args, **bound.kwargs)
 
 
 def floor(case: Case, _threads: int) -> Call:
@@ -55,7 +63,7 @@ def numpy(case: Case, _threads: int) -> Call:
     x, *others = _arguments(case)
     axis, beta, k = _axis(case), case.keywords.get("beta"), case.keywords.get("k", 0)
     if case.function == "arange":
-        return functools.partial(np.arange, x, *others, dtype=case.dtype)
+        return functools.partial(np.arange, x, *others, **_range_type(case))
 
     def shifted() -> Any:
         below = x - x.max(axis, keepdims=True)

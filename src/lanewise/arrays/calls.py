@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy import ndarray
 
 from lanewise.dtypes import BFLOAT16, Array
 from lanewise.errors import InvalidInputError, LanewiseError, printable
@@ -27,7 +28,9 @@ shared_settings = functools.cache(Settings)
 
 def as_array(value: Any, name: str, list_dtype: Any = None) -> Array:
     """The caller's own memory, wherever that can be had. Lists become `list_dtype`."""
-    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
+    if type(value) is ndarray:
+        return value
+    if isinstance(value, ndarray) and np.ma.is_masked(value):
         raise InvalidInputError(f"{name} has masked elements: fill them first")
     try:
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
@@ -103,7 +106,7 @@ def _native_into(body: Body, *settings: object) -> Native:
 
 
 def writable(out: Any) -> Array:
-    array = out if type(out) is np.ndarray else as_array(out, "out")
+    array = as_array(out, "out")
     owns_memory = array is out or (array.base is not None and not isinstance(out, _PLAIN))
     expect(owns_memory and array.flags.writeable, "out must be an array that can be written to")
     return array

@@ -1,12 +1,13 @@
 """Evenly spaced values."""
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lanewise.arrays.calls import as_array, into, native, real
+from lanewise.arrays.calls import Native, as_array, into, native, real
 from lanewise.dtypes import BOOL, BY_NAME, FLOAT64, INT64, Array, DType, from_numpy
 from lanewise.errors import InvalidInputError, printable
 from lanewise.graph import known
@@ -14,11 +15,17 @@ from lanewise.graph.dims import LARGEST_SIZE
 from lanewise.graph.tensor import Tensor
 from lanewise.ops import ranges
 
+_SMALL = 1 << 30
 _dtypes: dict[object, DType] = {}  # NumPy takes microseconds to name a dtype
 
 
 def _arange(dtype: DType, start: Tensor, delta: Tensor, length: Tensor) -> Tensor:
     return ranges.sequence(start, delta, known.scalar(length, "length"), dtype)
+
+
+@functools.cache
+def _count_up() -> Native:
+    return native(_arange, INT64)
 
 
 def _dtype(given: Any) -> DType:
@@ -80,6 +87,9 @@ def arange(
     >>> arange(1, 0, -0.25, dtype=np.float32)
     array([1.  , 0.75, 0.5 , 0.25], dtype=float32)
     """
+    is_small = type(start) is type(limit) is type(delta) is int and 0 <= start <= limit < _SMALL
+    if is_small and dtype is None and out is None and 0 < delta < _SMALL:
+        return _count_up()(start, delta, (limit - start + delta - 1) // delta)[0]
     bounds = _number(start, "start"), _number(limit, "limit"), _number(delta, "delta")
     if dtype is not None or out is not None:
         kind = _dtype(as_array(out, "out").dtype if dtype is None else dtype)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
+from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from lanewise.arrays.calls import Body, as_array, deliver, into, native, whole
@@ -38,7 +38,7 @@ def _argmax(axis: int | None, keepdims: bool, x: Tensor) -> Tensor:
 
 
 def _reduce(body: Body, x: Any, axis: Any, keepdims: bool, out: Any) -> Array:
-    if type(x) is not np.ndarray:
+    if type(x) is not ndarray:
         x = as_array(x, "x", float if body is _logsumexp else None)
     if axis is not None and type(axis) is not int:
         is_several = isinstance(axis, tuple | list) and body is not _argmax

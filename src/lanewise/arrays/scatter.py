@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from lanewise.arrays import calls
@@ -42,9 +43,9 @@ def _scatter_nd(reduction: str, holds_data: bool, _: int, *given: Tensor) -> lis
 def _scatter(
     body: Body, data: Any, indices: Any, updates: Any, axis: Any, reduction: Any, out: Any
 ) -> Array:
-    data = data if type(data) is np.ndarray else as_array(data, "data")
-    indices = indices if type(indices) is np.ndarray else as_array(indices, "indices", np.int64)
-    updates = updates if type(updates) is np.ndarray else as_array(updates, "updates", data.dtype)
+    data = data if type(data) is ndarray else as_array(data, "data")
+    indices = indices if type(indices) is ndarray else as_array(indices, "indices", np.int64)
+    updates = updates if type(updates) is ndarray else as_array(updates, "updates", data.dtype)
     axis, reduction = axis if type(axis) is int else whole(axis, "axis"), str(reduction)
     if out is None:
         return native(body, reduction, False, axis)(data, indices, updates)[0]

@@ -9,17 +9,19 @@ import math
 from typing import Any, Literal
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from lanewise.arrays.calls import Body, as_array, into, native, real, whole
 from lanewise.dtypes import Array, from_numpy
+from lanewise.errors import InvalidInputError
 from lanewise.graph.tensor import Tensor
 from lanewise.ops import quantized_softmax as quantized
 from lanewise.ops import softmax as ops
-from lanewise.ops.checks import expect
 from lanewise.ops.top_k import top_k as top_k_of
 
 Method = Literal["table", "fixed_point"]
+_ONE = 1.0  # the default `beta`, known by its identity
 
 
 def _softmax(axis: int, x: Tensor, beta: Tensor | float = 1.0) -> Tensor:
@@ -36,20 +38,21 @@ def _hardmax(axis: int, x: Tensor) -> Tensor:
 
 def _factors(beta: Any) -> tuple[float, ...]:
     beta = real(beta, "beta")
-    expect(math.isfinite(beta), f"beta must be finite, but it is {beta}")
+    if not math.isfinite(beta):
+        raise InvalidInputError(f"beta must be finite, but it is {beta}")
     return () if beta == 1 else (beta,)
 
 
 def _along(body: Body, x: Any, axis: Any, beta: Any, out: Any) -> Array:
-    x = x if type(x) is np.ndarray else as_array(x, "x", float)
-    axis = axis if type(axis) is int else whole(axis, "axis")
-    factors = () if type(beta) is float and beta == 1 else _factors(beta)
+    if out is None and type(x) is ndarray and type(axis) is int and beta is _ONE:
+        return native(body, axis)(x)[0]
+    x, axis, factors = as_array(x, "x", float), whole(axis, "axis"), _factors(beta)
     if out is None:
         return native(body, axis)(x, *factors)[0]
     return into(out, body, [axis], x, *factors, in_place=True)
 
 
-def softmax(x: ArrayLike, axis: int = -1, *, beta: float = 1.0, out: Array | None = None) -> Array:
+def softmax(x: ArrayLike, axis: int = -1, *, beta: float = _ONE, out: Array | None = None) -> Array:
     """exp(beta * x), scaled to sum to 1 along `axis`.
 
     >>> softmax([0.0, 0.0, -np.inf])
@@ -59,7 +62,7 @@ def softmax(x: ArrayLike, axis: int = -1, *, beta: float = 1.0, out: Array | Non
 
 
 def log_softmax(
-    x: ArrayLike, axis: int = -1, *, beta: float = 1.0, out: Array | None = None
+    x: ArrayLike, axis: int = -1, *, beta: float = _ONE, out: Array | None = None
 ) -> Array:
     """The logarithm of `softmax`, without its underflow.
 
@@ -75,7 +78,7 @@ def hardmax(x: ArrayLike, axis: int = -1, *, out: Array | None = None) -> Array:
     >>> hardmax([1.0, 3.0, 3.0])
     array([0., 1., 0.])
     """
-    return _along(_hardmax, x, axis, 1.0, out)
+    return _along(_hardmax, x, axis, _ONE, out)
 
 
 def _top_k(axis: int, largest: bool, x: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,7 +91,7 @@ def top_k(x: ArrayLike, k: int, axis: int = -1, *, largest: bool = True) -> tupl
     >>> top_k([1, 5, 3, 5], 3)
     (array([5, 5, 3]), array([1, 3, 2]))
     """
-    x = x if type(x) is np.ndarray else as_array(x, "x")
+    x = x if type(x) is ndarray else as_array(x, "x")
     axis = axis if type(axis) is int else whole(axis, "axis")
     k = k if type(k) is int and k.bit_length() < 63 else whole(k, "k")
     values, indices = native(_top_k, axis, bool(largest))(x, k)
@@ -102,17 +105,17 @@ def _log_softmax_top_k(
 
 
 def log_softmax_top_k(
-    x: ArrayLike, k: int, axis: int = -1, *, beta: float = 1.0
+    x: ArrayLike, k: int, axis: int = -1, *, beta: float = _ONE
 ) -> tuple[Array, Array]:
     """`top_k(log_softmax(x, axis, beta=beta), k, axis)`, without writing the whole of it.
 
     >>> log_softmax_top_k([0.0, 1000.0, 998.0], 2)
     (array([-0.12692801, -2.12692801]), array([1, 2]))
     """
-    x = x if type(x) is np.ndarray else as_array(x, "x", float)
+    x = x if type(x) is ndarray else as_array(x, "x", float)
     axis = axis if type(axis) is int else whole(axis, "axis")
     k = k if type(k) is int and k.bit_length() < 63 else whole(k, "k")
-    factors = () if type(beta) is float and beta == 1 else _factors(beta)
+    factors = () if beta is _ONE else _factors(beta)
     values, indices = native(_log_softmax_top_k, axis, float(beta) >= 0)(x, k, *factors)
     return values, indices
 
@@ -133,7 +136,7 @@ def _parameters(dtype: np.dtype[Any], log: bool, *settings: Any) -> tuple[int | 
 def _quantized(
     body: Body, q: Any, axis: Any, method: Any, zero: Any, out: Any, **scales: Any
 ) -> Array:
-    q = q if type(q) is np.ndarray else as_array(q, "q")
+    q = q if type(q) is ndarray else as_array(q, "q")
     axis = axis if type(axis) is int else whole(axis, "axis")
     zero = zero if zero is None else whole(zero, "output_zero_point")
     scale, beta, output_scale = map(real, scales.values(), scales)
@@ -149,7 +152,7 @@ def quantized_softmax(
     input_scale: float,
     axis: int = -1,
     *,
-    beta: float = 1.0,
+    beta: float = _ONE,
     method: Method = "table",
     output_scale: float = 1 / 256,
     output_zero_point: int | None = None,
@@ -171,7 +174,7 @@ def quantized_log_softmax(
     input_scale: float,
     axis: int = -1,
     *,
-    beta: float = 1.0,
+    beta: float = _ONE,
     method: Method = "table",
     output_scale: float = 1 / 16,
     output_zero_point: int | None = None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -10,16 +11,20 @@ from typing import TypeAlias
 
 from lanewise.dtypes import DType
 from lanewise.jit import (
-    Span,
     Value,
     Variable,
+    concat,
     is_nan,
     maximum,
+    minimum,
     nan_maximum,
     nan_minimum,
+    shuffle,
     split,
+    target,
     where,
 )
+from lanewise.jit.values import emit, unify
 
 State: TypeAlias = tuple[Value, ...]
 
@@ -45,10 +50,21 @@ def _each(combine: Callable[[Value, Value], Value], identity: Callable[[DType], 
     return Fold(lambda *dtypes: [*map(identity, dtypes)], lambda a, b: tuple(map(combine, a, b)))
 
 
+def _extreme(name: str, portable: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
+    """From `portable`, LLVM would make a chain of comparisons with three times the latency."""
+    if not a.dtype.is_float or not target().vector_bytes:
+        return portable(a, b)
+    a, b = unify(a, b)
+    return emit(a.dtype, a.lanes, f"call nsz {a.type} @llvm.{name}({b.typed}, {a.typed})")
+
+
+larger = functools.partial(_extreme, "maximum", nan_maximum)
+smaller = functools.partial(_extreme, "minimum", nan_minimum)
+
 SUM = _each(operator.add, lambda _: 0)
 PRODUCT = _each(operator.mul, lambda _: 1)
-LARGEST = _each(nan_maximum, lowest)
-SMALLEST = _each(nan_minimum, highest)
+LARGEST = _each(larger, lowest)
+SMALLEST = _each(smaller, highest)
 LARGEST_NUMBER = _each(maximum, lowest)  # passes over NaN, and is cheaper for it
 
 
@@ -67,12 +83,33 @@ def best_position(*, largest: bool, last: bool) -> Fold:
         wins_tie = (b[1] > a[1] if last else b[1] < a[1]) & replaces(b[0], a[0], on_tie=True)
         return choose(wins_tie | replaces(b[0], a[0], on_tie=False), b, a)
 
+    def step(old: State, new: State) -> State:
+        # The value does not wait for the comparison, which would triple the loop's latency.
+        value = (larger if largest else smaller)(old[0], new[0])
+        return value, where(replaces(new[0], old[0], on_tie=last), new[1], old[1])
+
     return Fold(
         # Position 0 is right for a row in which nothing beats the identity.
         lambda values, _: (lowest(values) if largest else highest(values), 0),
         merge,
-        lambda old, new: choose(replaces(new[0], old[0], on_tie=last), new, old),
+        step,
     )
+
+
+def leaders(count: int) -> Fold:
+    """The `count` largest of distinct integers, in order. Only an element's first value counts."""
+
+    def insert(state: State, element: State) -> State:
+        new, ranked = element[0], []
+        for old in state:
+            ranked.append(maximum(old, new))
+            new = minimum(old, new)
+        return tuple(ranked)
+
+    def merge(a: State, b: State) -> State:
+        return functools.reduce(insert, ((value,) for value in b), a)
+
+    return Fold(lambda dtype, *_: [dtype.lowest] * count, merge, insert)
 
 
 class Accumulator:
@@ -96,12 +133,27 @@ class Accumulator:
     def _get(self) -> State:
         return tuple(variable.get() for variable in self._variables)
 
-    def step(self, element: State, span: Span | None = None) -> None:
-        """Take in the next element, in the lanes that `span` has."""
-        old = self._get()
-        new = (self._fold.step or self._fold.merge)(old, element)
-        for variable, before, after in zip(self._variables, old, new, strict=True):
-            variable.set(span.keep(after, before) if span else after)
+    def _set(self, state: State) -> None:
+        for variable, value in zip(self._variables, state, strict=True):
+            variable.set(value)
+
+    def step(self, element: State, mask: Value | None = None) -> None:
+        """Take in the next element. A `mask` applies to each run of as many lanes as it has."""
+        step, old = self._fold.step or self._fold.merge, self._get()
+        if mask is None:
+            self._set(step(old, element))
+            return
+        width = old[0].lanes
+        olds, elements = (
+            [split(v.broadcast(width), mask.lanes) for v in s] for s in (old, element)
+        )
+        runs = [
+            [where(mask, *pair) for pair in zip(step(before, new), before, strict=True)]
+            for before, new in zip(
+                zip(*olds, strict=True), zip(*elements, strict=True), strict=True
+            )
+        ]
+        self._set(tuple(map(concat, zip(*runs, strict=True))))
 
     def merge(self, state: State) -> None:
         old = self._get()
@@ -110,12 +162,13 @@ class Accumulator:
         for number, lost in self._lost.items():
             error = state[number] - (new[number] - old[number])
             lost.set(where(abs(error) < math.inf, error, 0))
-        for variable, value in zip(self._variables, new, strict=True):
-            variable.set(value)
+        self._set(new)
 
-    def total(self, lanes: int) -> State:
-        """The state, with its halves merged until `lanes` are left."""
+    def total(self, lanes: int, groups: int = 1) -> State:
+        """The state with `lanes` left, by merging the halves of each of `groups` equal parts."""
         state = self._get()
-        while state[0].lanes > lanes:
-            state = self._fold.merge(*zip(*(split(v, v.lanes // 2) for v in state), strict=True))
+        while (width := state[0].lanes) > lanes:
+            half = width // groups // 2
+            sides = [[i for i in range(width) if i & half == side] for side in (0, half)]
+            state = self._fold.merge(*(tuple(shuffle(v, v, s) for v in state) for s in sides))
         return state

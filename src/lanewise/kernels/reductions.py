@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lanewise.dtypes import FLOAT64, DType
-from lanewise.jit import Value, as_value, fma, maths
+from lanewise.jit import Int, Value, as_value, fma, maths
 from lanewise.kernels.folds import PRODUCT, SUM, Fold, best_position
 from lanewise.kernels.rows import Row
 
@@ -17,13 +17,14 @@ def reduce(
     dtype: DType,
     before: Callable[[Value], Value] | None = None,
     after: Callable[[Value], Value] | None = None,
-    averages: bool = False,
+    count: Int | None = None,
 ) -> None:
+    """after(fold(before(x)) / count), in `dtype`."""
     values = x.astype(dtype)
     total = (values.map(before) if before else values).fold(fold)
-    if averages:
-        count = as_value(x.length).astype(dtype)
-        total = total / count if dtype.is_float else total // count
+    if count is not None:
+        divisor = as_value(count).astype(dtype)
+        total = total / divisor if dtype.is_float else total // divisor
     out.put(after(total) if after else total)
 
 
@@ -61,11 +62,12 @@ def normalise(
     """(x - mean) / deviation * scale + bias. Without `centre`, the mean is taken to be 0."""
     x, count = x.kept(), as_value(x.length).astype(x.dtype)
     if centre:
-        mean = x.fold(SUM) / count
+        mean = x.once(lambda total: total / count, x.fold(SUM))
         x = x.map(lambda v: v - mean)
         if mean_out:
             mean_out.put(mean)
-    inverse_deviation = 1 / maths.sqrt(x.map(lambda v: v * v).fold(SUM) / count + epsilon)
+    squares = x.map(lambda v: v * v).fold(SUM)
+    inverse_deviation = x.once(lambda total: 1 / maths.sqrt(total / count + epsilon), squares)
     if inverse_deviation_out:
         inverse_deviation_out.put(inverse_deviation)
     y = x.map(lambda v: v * inverse_deviation)

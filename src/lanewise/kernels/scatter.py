@@ -15,20 +15,24 @@ from lanewise.jit import (
     grid,
     is_static,
     loop,
+    maximum,
+    minimum,
     parallel,
     parallel_ranges,
     require,
+    scratch,
     spans,
     target,
     volume,
     when,
     where,
 )
-from lanewise.kernels.folds import LARGEST, SMALLEST, Fold
+from lanewise.kernels.folds import Fold
 from lanewise.kernels.rows import Row
 from lanewise.kernels.views import Fused, View
 
 _MESSAGE = "index {} is out of range for axis {}, which has length {}"
+_BATCH, _UNROLL = 128, 4
 _WIDE = 16  # the length of a slice from which threads gain by sharing the destinations
 
 
@@ -43,18 +47,20 @@ class Axis(NamedTuple):
 def _checked(index: Value, axis: Axis) -> Value:
     index, length = index.astype(INT64), as_value(axis.length).astype(INT64)
     wrapped = index + (index >> 63 & length)
-    require(wrapped.view(UINT64) < length.view(UINT64), _MESSAGE, index, axis.number, length)
+    is_outside = wrapped.view(UINT64) >= length.view(UINT64)
+    with when(any_lane(is_outside)):
+        for lane in loop(index.lanes):
+            require(~is_outside[lane], _MESSAGE, index[lane], axis.number, length)
     return wrapped.astype(target().index)
 
 
 def check_indices(indices: Row, *, axis: Axis) -> None:
     extremes = Fold(
         lambda dtype, _: (0, 0),
-        lambda a, b: (*SMALLEST.merge(a[:1], b[:1]), *LARGEST.merge(a[1:], b[1:])),
+        lambda a, b: (minimum(a[0], b[0]), maximum(a[1], b[1])),
     )
     for extreme in indices.fold_with(extremes, indices):
-        for lane in loop(extreme.lanes):
-            _checked(extreme[lane], axis)
+        _checked(extreme, axis)
 
 
 def _shares(outer: Sequence[Int], work: Int, parts: Int) -> Iterator[tuple[list[Int], Int, Int]]:
@@ -65,6 +71,33 @@ def _shares(outer: Sequence[Int], work: Int, parts: Int) -> Iterator[tuple[list[
         return
     for first, last in parallel_ranges(parts, work // parts):
         yield [0] * len(outer), first, last
+
+
+def _points(
+    out: Pointer,
+    index: Sequence[Int],
+    indices: Sequence[Fused],
+    updates: Fused,
+    axes: Sequence[Axis],
+    combine: Callable[[Value, Value], Value] | None,
+) -> None:
+    """Updates of single elements. A batch's offsets are checked and computed in the lanes first."""
+    length, lanes, word = updates.shape[len(index)], target().lanes(INT64), target().index
+    offsets = scratch(word, _BATCH)
+    for start in loop(0, length, _BATCH):
+        count = minimum(length - start, _BATCH)
+        for span in spans(0, count, lanes):
+            given = [listing[*index, span.at(start + span.start)] for listing in indices]
+            offset = as_value(0)
+            for place, axis in zip(given, axes, strict=True):
+                offset += _checked(span.keep(place, 0), axis) * axis.stride
+            offsets[span] = offset
+        whole = count & -_UNROLL
+        for first, stop, unroll in ((0, whole, _UNROLL), (whole, count, 1)):
+            for group in loop(first, stop, unroll):
+                for at in (group + n for n in range(unroll)):
+                    there, new = out + offsets[at], updates[*index, start + at]
+                    there[0] = combine(there[0], new) if combine else new
 
 
 def scatter(
@@ -85,6 +118,8 @@ def scatter(
     outer, listed = updates.shape[: ranks[0]], updates.shape[ranks[0] : sum(ranks)]
     *inner, width = updates.shape[sum(ranks) :]
     lanes = target().lanes(out.dtype)
+    if isinstance(width, int):
+        lanes = min(lanes, 1 << (width - 1).bit_length())
     repeated = all(is_static(leaf.strides[-1], 0) for i in indices for leaf in i.leaves)
     alone = is_static(volume(outer), 1) and bool(axes) and not is_static(width, 1)
     parts = where(as_value(width) >= _WIDE, threads, 1) if alone and target().threaded else 1
@@ -105,6 +140,10 @@ def scatter(
             there, new = View((width,), out.strides[-1:], row), updates[*at, span]
             there[span] = combine(there[span], new) if combine else new
 
+        if is_static(volume([*inner, width]), 1) and not is_static(listed[-1], 1) and axes:
+            for rest in grid(listed[:-1]):
+                _points(out.at(index), [*index, *rest], indices, updates, axes, combine)
+            continue
         for rest in grid([*listed, *inner]):
             at = [*index, *rest]
             if repeated:

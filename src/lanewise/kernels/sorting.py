@@ -50,6 +50,15 @@ def key_of(x: Value, *, largest: bool) -> Value:
     return key if largest else ~key
 
 
+def packed(key: Value, position: Value) -> Value:
+    """A 32-bit key and its position in one word."""
+    return key.astype(INT64) << 32 | ~position.astype(INT64) & 0xFFFFFFFF
+
+
+def position_in(word: Value) -> Value:
+    return ~word & 0xFFFFFFFF
+
+
 def _ordered(a: Item, b: Item) -> tuple[Item, Item]:
     """The better and the worse of each lane."""
     if len(a) == 1:
@@ -93,8 +102,10 @@ class Items:
 
     def put(self, span: Span, key: Value, position: Value) -> None:
         """Lanes past a tail are written too, as the worst of items."""
-        key, earliness = key.astype(INT64), ~position.astype(INT64)
-        item = (key, earliness) if len(self._planes) == 2 else (key << 32 | earliness & 0xFFFFFFFF,)
+        is_packed = len(self._planes) == 1
+        item = (
+            (packed(key, position),) if is_packed else (key.astype(INT64), ~position.astype(INT64))
+        )
         self._store(Span(span.start, span.width), tuple(span.keep(w, INT64.lowest) for w in item))
 
     def key(self, at: Int) -> Value:
@@ -102,8 +113,8 @@ class Items:
         return (word if len(self._planes) == 2 else word >> 32).astype(self._key)
 
     def position(self, at: Int) -> Value:
-        word = ~self._planes[-1][at]
-        return (word if len(self._planes) == 2 else word & 0xFFFFFFFF).astype(target().index)
+        word = self._planes[-1][at]
+        return (~word if len(self._planes) == 2 else position_in(word)).astype(target().index)
 
     def _pass(self, start: Int, stop: Value, distance: Value, *, mirrored: bool) -> None:
         """Order units that lie `distance` apart, or opposite in a run of twice that length."""

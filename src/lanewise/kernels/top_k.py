@@ -6,7 +6,7 @@ that do. Whenever they fill their room they are sorted and cut to k, which raise
 
 from collections.abc import Callable
 
-from lanewise.dtypes import UINT64
+from lanewise.dtypes import INT32, INT64, UINT64
 from lanewise.jit import (
     Int,
     Span,
@@ -29,7 +29,9 @@ from lanewise.jit import (
     where,
     worker,
 )
-from lanewise.kernels.sorting import MOST_UNIT, Items, key_dtype, key_of
+from lanewise.kernels.folds import leaders
+from lanewise.kernels.rows import Row
+from lanewise.kernels.sorting import MOST_UNIT, Items, key_dtype, key_of, packed, position_in
 from lanewise.kernels.views import Fused, View
 
 _MOST_STEP = 64  # elements that the scan tests at once
@@ -90,6 +92,16 @@ def _select(
                 bits.set(bits & (bits - 1))
             position += step
         items.pad(count.get())
+
+
+def few(x: Row, *places: Row, largest: bool) -> None:
+    """The indices of the few best, each kept in a register."""
+    items = x.map(
+        lambda v, at: packed(key_of(v, largest=largest), at), x.positions(INT32), dtype=INT64
+    )
+    best = items.fold_with(leaders(len(places)), *[items] * (len(places) - 1))
+    for place, item in zip(places, best, strict=True):
+        place.put(position_in(item))
 
 
 def top_k(

@@ -7,8 +7,8 @@ import numpy as np
 
 from lanewise.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, DType, integer
 from lanewise.graph import known
-from lanewise.graph.compute import cast, copy
-from lanewise.graph.dims import product
+from lanewise.graph.compute import cast, concatenate, copy, elementwise, identity, reshape
+from lanewise.graph.dims import Size, product, same
 from lanewise.graph.operands import result, source
 from lanewise.graph.plan import current
 from lanewise.graph.tensor import COUNTER, Tensor, dense_strides
@@ -17,9 +17,10 @@ from lanewise.kernels import folds, softmax
 from lanewise.kernels import reductions as kernels
 from lanewise.ops.checks import expect, numeric
 from lanewise.ops.registry import operator
-from lanewise.ops.rows import over_rows, per_row, without
+from lanewise.ops.rows import at_least, at_most, over_rows, per_row, without
 
 Axes = Tensor | Sequence[int] | None
+_BAND = 64  # rows that are taken as one, where a row has only a few columns
 _Rule = Callable[[Tensor, list[int]], Tensor]
 
 
@@ -63,9 +64,40 @@ def fold_axes(
 ) -> Tensor:
     """Fold in `dtype`, keeping `axes` with length 1. See the kernel for the `steps` around that."""
     out, dtype = per_row(x, axes, into_dtype), dtype.compute
+    if steps.pop("averages", False):
+        steps["count"] = product([x.shape[axis] for axis in axes])
+    if narrow := _narrow_columns(x, axes):
+        x = _fold_bands(*narrow, fold, dtype, steps.pop("before", None))
     operands = source(x), result(out)
     over_rows(kernels.reduce, axes, *operands, works_in=dtype, fold=fold, dtype=dtype, **steps)
     return out
+
+
+def _narrow_columns(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, int] | None:
+    """If a long run of `axes` lies around too few columns to fill the lanes, it as one axis."""
+    run = range(min(axes, default=0), max(axes, default=-1) + 1)
+    if not axes or len(run) > len(axes) or run.stop == x.rank or not x.is_contiguous:
+        return None
+    columns, length = product(x.shape[run.stop :]), product(x.shape[run.start : run.stop])
+    lanes = current().target.lanes(x.dtype)
+    if same(columns, 1) or not (at_most(columns, lanes // 2) and at_least(length, _BAND * _BAND)):
+        return None
+    ones = [1] * (len(run) - 1)
+    return reshape(x, (*x.shape[: run.start], *ones, length, *x.shape[run.stop :])), run[-1]
+
+
+def _fold_bands(x: Tensor, axis: int, fold: folds.Fold, dtype: DType, before: Any) -> Tensor:
+    """Shorten `axis` to one band of rows, and those that are left over."""
+    whole = x.shape[axis] // _BAND * _BAND
+    bands = x.slice(axis, 0, whole).split_axis(axis, (whole // _BAND, _BAND))
+    folded = fold_axes(bands, [axis], fold, dtype, into_dtype=dtype, before=before)
+    rest = cast(x.slice(axis, whole, x.shape[axis] - whole), dtype)
+    return concatenate([without(folded, [axis]), elementwise(before or identity, rest)], axis)
+
+
+def ordered(x: Tensor) -> DType:
+    """The dtype, which must be a number's or bool."""
+    return BOOL if x.dtype is BOOL else numeric(x)
 
 
 def _real(x: Tensor) -> DType:
@@ -79,9 +111,9 @@ def _of_sizes(out: Tensor, x: Tensor, axes: list[int], function: np.ufunc) -> Te
 
 
 def _extreme(x: Tensor, axes: list[int], fold: folds.Fold) -> Tensor:
+    ordered(x)
     if x.is_empty:
-        identity = known.constant(fold.identity(x.dtype)[0], x.dtype)
-        return copy(identity, per_row(x, axes))
+        return copy(known.constant(fold.identity(x.dtype)[0], x.dtype), per_row(x, axes))
     return fold_axes(x, axes, fold, UINT8 if x.dtype is BOOL else x.dtype)
 
 
@@ -112,7 +144,7 @@ def reduce_mean(x: Tensor, axes: list[int]) -> Tensor:
 def reduce_prod(x: Tensor, axes: list[int]) -> Tensor:
     if x.dtype is BOOL:
         return _extreme(x, axes, folds.SMALLEST)
-    if x.dtype.is_float:
+    if numeric(x).is_float:
         # In float64, the order of the factors seldom decides whether a partial product overflows.
         return fold_axes(
             x, axes, folds.PRODUCT, FLOAT64 if current().target.vector_bytes else x.dtype
@@ -158,16 +190,21 @@ def reduce_log_sum_exp(x: Tensor, axes: list[int]) -> Tensor:
     return out
 
 
+def counter_for(x: Tensor, length: Size) -> DType:
+    """The type of positions that go in the lanes beside the values of `x`."""
+    return INT32 if length < 1 << 31 and x.dtype.bits < 64 else INT64
+
+
 def _arg_best(x: Tensor, axis: int | None, keepdims: int, last: int, *, largest: bool) -> Tensor:
     """Without an `axis`, positions count through the flattened tensor."""
     axes = range(x.rank) if axis is None else [x.axis(axis)]
     length = product([x.shape[a] for a in axes])
     expect(length != 0, f"{x} is empty along axis {axis}, so it has no extreme there")
     out = per_row(x, axes, INT64)
-    counter = INT32 if length < 1 << 31 and x.dtype.bits < 64 else INT64
+    counter = counter_for(x, length)
     is_in_order = len(axes) == 1 or x.is_contiguous
     order = None if is_in_order else source(Tensor(COUNTER, INT64, x.shape, dense_strides(x.shape)))
-    operands = source(cast(x, UINT8) if x.dtype is BOOL else x), order, result(out)
+    operands = source(cast(x, UINT8) if ordered(x) is BOOL else x), order, result(out)
     settings: dict[str, Any] = {"largest": largest, "last": bool(last), "counter": counter}
     over_rows(kernels.arg_best, axes, *operands, works_in=counter, cost=2, **settings)
     return out if keepdims else without(out, axes)

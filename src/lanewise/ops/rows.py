@@ -10,7 +10,8 @@ from lanewise.graph.dims import Size, ceil_div, hint, product, same
 from lanewise.graph.operands import Operand, merged, tensors_of, viewed
 from lanewise.graph.plan import current, defer, empty, launch
 from lanewise.graph.tensor import COUNTER, Tensor
-from lanewise.kernels.rows import UNROLL, Method, traverse
+from lanewise.kernels.rows import traverse
+from lanewise.kernels.walks import BLOCK_STEPS, MOST_SIDE, UNROLL, Method
 
 RowOperand: TypeAlias = Operand | Tensor | None
 
@@ -85,31 +86,70 @@ def line_up(operands: Sequence[RowOperand], axes: Sequence[int]) -> tuple[list[R
     return lined, _leading(lined[0]).rank - outer
 
 
-def _method(x: Tensor, rank: int, dtypes: Sequence[DType], cost: int) -> Method:
-    target = current().target
-    lanes = min(map(target.lanes, dtypes))
-    count, run, length = x.shape[-rank - 1], x.shape[-1], product(x.shape[-rank:])
+def at_least(size: Size, limit: int) -> bool:
+    """For choices of speed. A model's changing size counts as small here."""
+    return (isinstance(size, int) or current().specialise) and size >= limit
+
+
+def _bound(length: Size, *limits: int) -> int:
+    """A fixed length itself, or else the first of the limits that is sure to hold it, or 0."""
+    if isinstance(length, int):
+        return length
+    return next((limit for limit in limits if at_most(length, limit)), 0)
+
+
+def lies_across(x: Tensor, rank: int = 1) -> bool:
+    """Whether neighbouring rows are closer in memory than the elements of a row."""
     step, row_step = (abs(hint(x.strides[axis])) for axis in (-1, -rank - 1))
-    method = Method(rank, lanes, cost=cost)
-    if lanes > 1 and not same(count, 1):
-        turn_up_to = lanes * (4 if cost > 4 else 1)
-        if same(run, 1) or 0 < row_step < step or (row_step == step and at_most(run, lanes)):
-            widths = (lanes * n for n in (1, 2) if at_most(count, lanes * n))
-            widest = lanes * (UNROLL if target.registers > 16 or cost <= 4 else 2)
-            method = replace(method, across=True, lanes=next(widths, widest))
-        elif rank == 1 and step == 1 and lanes <= 16 and all(map(target.masks, dtypes)):
-            if at_most(run, turn_up_to) and not at_most(count, lanes // 2):
-                room = lanes if run <= lanes else turn_up_to
-                return replace(method, across=True, turned=True, room=room)
-        elif at_most(run, lanes // 4) and not at_most(count, lanes // 2):
-            method = replace(method, across=True)
-    rows = method.lanes if method.across else 1
-    if rank == 1 and lanes > 1 and cost > 4 and at_most(length, _TILE // rows):
-        return replace(method, room=length if isinstance(length, int) else _TILE // rows)
-    tasks = product(x.shape[: -rank - 1]) * ceil_div(count, rows)
+    return same(x.shape[-1], 1) or 0 < row_step < step
+
+
+def _strip(method: Method, count: Size) -> Method:
+    """The wider the strip, the longer the runs of memory that it reads."""
+    lanes, has_many = method.lanes, current().target.registers > 16
+    if at_most(count, 2 * lanes):
+        registers = 1 if count <= lanes else 2
+    elif method.cost == 1 and has_many and lanes <= MOST_SIDE and at_least(count, 24 * lanes):
+        registers = 16 if count >= 48 * lanes else 8
+    else:
+        registers = UNROLL if has_many or not method.is_costly else 2
+    return replace(method, across=True, lanes=lanes * registers)
+
+
+def _direction(method: Method, x: Tensor, can_turn: bool, must_turn: bool) -> Method:
+    lanes, rank, side = method.lanes, method.rank, min(method.lanes, MOST_SIDE)
+    count, run, step = x.shape[-rank - 1], x.shape[-1], x.strides[-1]
+    if lanes == 1 or same(count, 1):
+        return method
+    if lies_across(x, rank) or (same(step, x.strides[-rank - 1]) and at_most(run, lanes)):
+        return _strip(method, count)
+    most = _TILE // side if must_turn else 2 * side
+    if rank == 1 and at_most(run, most) and not at_most(count, side // 2):
+        if can_turn and same(step, 1):
+            longest = _bound(run, side, most)
+            return replace(method, across=True, turned=True, lanes=side, longest=longest, fits=True)
+        if run <= side // 2:
+            return replace(method, across=True)
+    # Rows side by side hide each other's latencies. Long ones need not, and would crowd the cache.
+    if at_least(run, BLOCK_STEPS * lanes + 1) or at_most(count, 2):
+        return method
+    is_cramped = method.is_costly and current().target.registers <= 16
+    return replace(method, stack=2 if is_cramped else UNROLL)
+
+
+def _sized(method: Method, x: Tensor) -> Method:
+    """Keep short rows on the stack, and share a few long ones between threads."""
+    if method.turned:
+        return method
+    lanes, rank, length = method.lanes, method.rank, product(x.shape[-method.rank :])
+    height = lanes if method.across else method.stack
+    limits = () if method.across else (lanes, BLOCK_STEPS * lanes)
+    if rank == 1 and 0 < (longest := _bound(length, *limits, _TILE // height)) <= _TILE // height:
+        return replace(method, longest=longest, fits=lanes > 1)
+    tasks = product(x.shape[: -rank - 1]) * ceil_div(x.shape[-rank - 1], height)
     # Few lengths ever cross this bound, so it is worth a guard even in a model.
-    is_long = target.threaded and length >= _SHARED_SIZE // (1 + (rows > 1) * 15)
-    return replace(method, shared=is_long and tasks < _FEW_TASKS)
+    is_long = current().target.threaded and length >= _SHARED_SIZE // (16 if method.across else 1)
+    return replace(method, shared=True, stack=1) if is_long and tasks < _FEW_TASKS else method
 
 
 def _lower(
@@ -124,4 +164,9 @@ def _lower(
     assert lined[0] is not None
     x = _leading(lined[0])
     dtypes = [x.dtype, lined[0].dtype, works_in or x.dtype]
-    launch(traverse, kernel, _method(x, rank, dtypes, cost), tuple(lined), keywords)
+    target = current().target
+    written = [o.target for o in lined if isinstance(o, Operand) and o.target is not None]
+    must_turn = any(not same(t.shape[-1], 1) and lies_across(t) for t in written if rank == 1)
+    method = Method(rank, min(map(target.lanes, dtypes)), cost=cost)
+    method = _direction(method, x, all(map(target.masks, dtypes)), must_turn)
+    launch(traverse, kernel, _sized(method, x), tuple(lined), keywords)

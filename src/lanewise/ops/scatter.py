@@ -11,9 +11,11 @@ from lanewise.graph.dims import Size
 from lanewise.graph.operands import Mutable, Operand, merged, mutable, source
 from lanewise.graph.plan import defer, launch, threads
 from lanewise.graph.tensor import Tensor
-from lanewise.jit import Value, maximum, nan_maximum, nan_minimum, where
+from lanewise.jit import Value, maximum, where
 from lanewise.kernels import scatter as kernels
+from lanewise.kernels.folds import larger, smaller
 from lanewise.ops.checks import expect, numeric, same_dtype
+from lanewise.ops.reductions import ordered
 from lanewise.ops.registry import operator
 from lanewise.ops.rows import like, over_rows
 
@@ -21,8 +23,8 @@ _COMBINE: dict[str, Callable[[Value, Value], Value] | None] = {
     "none": None,
     "add": lambda a, b: a | b if a.dtype is BOOL else a + b,
     "mul": lambda a, b: a * b,
-    "max": nan_maximum,
-    "min": nan_minimum,
+    "max": larger,
+    "min": smaller,
 }
 
 
@@ -73,6 +75,8 @@ class Scatter:
             reduction in _COMBINE,
             f"reduction must be {', '.join(_COMBINE)} or mean, but it is {quote(reduction)}",
         )
+        if reduction != "none":
+            ordered(out)
         if self.updates.is_empty or out.is_empty:
             self.check()
             return out

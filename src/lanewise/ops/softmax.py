@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 
 from lanewise.graph import known
-from lanewise.graph.compute import elementwise, iota, reshape
+from lanewise.graph.compute import elementwise, reshape
 from lanewise.graph.dims import product
 from lanewise.graph.operands import result, source
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, maths
 from lanewise.kernels import softmax as kernels
 from lanewise.ops.checks import expect, floating
-from lanewise.ops.reductions import arg_max
+from lanewise.ops.reductions import counter_for
 from lanewise.ops.registry import operator
 from lanewise.ops.rows import like, over_rows, per_row
 from lanewise.ops.top_k import top_k
@@ -81,13 +81,9 @@ def softmax_top_k(
 
 @operator("Hardmax")
 def hardmax(x: Tensor, *, axis: int = -1, flatten: bool = False) -> Tensor:
-    dtype, axis = floating(x), x.axis(axis)
-    if x.is_empty:
-        return x
+    axis = x.axis(axis)
     rows = reshape(x, (*x.shape[:axis], product(x.shape[axis:]))) if flatten else x
-    winners = arg_max(rows, axis=axis)
-    positions = iota(rows.shape[axis]).split_axis(
-        0, [rows.shape[axis]] + [1] * (rows.rank - axis - 1)
-    )
-    marks = elementwise(lambda a, b: (a == b).astype(dtype), winners, positions, into=like(rows))
-    return reshape(marks, x.shape)
+    out, counter = like(rows, floating(x)), counter_for(x, rows.shape[axis])
+    operands = source(rows), result(out)
+    over_rows(kernels.hardmax, [axis], *operands, works_in=counter, cost=3, counter=counter)
+    return reshape(out, x.shape)

@@ -1,6 +1,6 @@
 """TopK."""
 
-from lanewise.dtypes import INT64
+from lanewise.dtypes import INT32, INT64
 from lanewise.graph import known
 from lanewise.graph.dims import Size, product, smaller
 from lanewise.graph.operands import Operand, merged, mutable, result, source, viewed
@@ -8,10 +8,14 @@ from lanewise.graph.plan import current, defer, empty, launch, threads
 from lanewise.graph.tensor import Tensor
 from lanewise.kernels import top_k as kernels
 from lanewise.ops.checks import expect, numeric
+from lanewise.ops.gathers import gather_elements
+from lanewise.ops.reductions import arg_max
 from lanewise.ops.registry import operator
+from lanewise.ops.rows import at_least, at_most, lies_across, line_up, over_rows
 
 _SHARED_LENGTH = 1 << 16  # from here, threads share a row if there are few
 _FEW_ROWS = 4
+_FEW = 8  # so many of the best fit in registers
 
 
 def _launch(
@@ -40,6 +44,21 @@ def _lower(x: Operand, values: Operand, indices: Operand, *, largest: bool) -> N
     _launch(best, origins, values, indices, largest)
 
 
+def _suits_lanes(x: Tensor, axis: int) -> bool:
+    """Whether each row will have a lane of its own."""
+    (rows,), _ = line_up([x], [axis])
+    assert isinstance(rows, Tensor)
+    lanes = current().target.lanes(INT32)
+    return lanes > 1 and at_least(rows.shape[-2], lanes) and lies_across(rows)
+
+
+def _few(x: Tensor, axis: int, count: int, largest: bool) -> tuple[Tensor, Tensor]:
+    indices = empty(INT64, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    places = (result(indices.slice(axis, place, 1)) for place in range(count))
+    over_rows(kernels.few, [axis], source(x), *places, works_in=INT64, cost=4, largest=largest)
+    return gather_elements(x, indices, axis=axis), indices
+
+
 @operator("TopK")
 def top_k(
     x: Tensor, k: Tensor | Size, *, axis: int = -1, largest: int = 1, sorted: int = 1
@@ -49,8 +68,15 @@ def top_k(
     expect(len(counts) == 1, f"k must be one number, but it is {counts}")
     count, length = counts[0], x.shape[axis]
     expect(0 <= count <= length, f"k is {count}, but axis {axis} of {x} has length {length}")
+    numeric(x)
+    if not x.is_empty and at_most(count, _FEW) and count > 0:
+        if count == 1 and largest:
+            indices = arg_max(x, axis=axis)
+            return gather_elements(x, indices, axis=axis), indices
+        if x.dtype.bits <= 32 and length < 1 << 31 and _suits_lanes(x, axis):
+            return _few(x, axis, int(count), bool(largest))
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    values, indices = empty(numeric(x), shape), empty(INT64, shape)
+    values, indices = empty(x.dtype, shape), empty(INT64, shape)
     operands = source(x), result(values), result(indices)
     rows = viewed(operands, lambda tensor: tensor.move_axis(axis, -1))
     defer(_lower, *rows, largest=bool(largest), flops=x.size)

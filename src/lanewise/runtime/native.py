@@ -5,6 +5,7 @@ whose guards hold, and launches its steps without the GIL.
 """
 
 import ctypes
+import sys
 from collections.abc import Callable
 from enum import IntEnum
 from functools import cache
@@ -37,11 +38,13 @@ from lanewise.jit.kernel import Context
 from lanewise.jit.module import Source, tracing
 from lanewise.jit.targets import host
 from lanewise.jit.values import emit
+from lanewise.runtime import pages
 from lanewise.runtime.program import Needs, Operation, Program, Slot
 
 MOST_RANK = 64  # NumPy's own limit
 OVER_MEMORY_LIMIT = -1  # in place of a step's number
 _STACK_SLOTS = 1024
+_ALIGNED_BYTES = 1 << 14  # from this size, aligning an output saves more than it costs
 _BRIEF_BYTES = 1 << 14  # a run this small is over sooner than the GIL could change hands
 
 
@@ -65,6 +68,7 @@ class Setting(IntEnum):
     FLOAT_TYPE = 6
     BYTE_DTYPE = 7
     NONE = 8
+    TAKE_PAGES = 9
 
 
 class _Table(IntEnum):
@@ -98,7 +102,10 @@ def link(program: Program, tag: object = None) -> tuple[Array, object, Program]:
         [[slot] for slot in slots],
         [[id(BY_NAME[i.dtype].numpy), i.rank, i.needs, i.slot] for i in program.inputs],
         list(program.code),
-        [[id(BY_NAME[o.dtype].numpy), o.slot, len(o.shape), *o.shape] for o in program.outputs],
+        [
+            [id(dtype := BY_NAME[o.dtype].numpy), o.slot, len(o.shape), dtype.itemsize, *o.shape]
+            for o in program.outputs
+        ],
         [[addresses[s.kernel], len(s.arguments), *sum(s.arguments, ())] for s in program.steps],
     ]
     head: list[int] = []
@@ -123,6 +130,18 @@ def _is_null(pointer: Pointer) -> Value:
 
 def _word(pointer: Pointer) -> Value:
     return pointer.address.converted("ptrtoint", INT64)
+
+
+def _is_dtype(given: Pointer, wanted: Pointer) -> Value:
+    """Not by identity: an unpickled array has a copy of its dtype."""
+    letters = (given + (_HEAD + 1)).view(UINT8)  # its kind, its type and its byte order
+    swapped = ord(">" if sys.byteorder == "little" else "<")
+    is_plain = (letters[1] != ord("V")) & (letters[2] != swapped)
+    return (given.address == wanted.address) | ((given[_TYPE] == wanted[_TYPE]) & is_plain)
+
+
+def _aligned(array: Pointer) -> Value:
+    return (array[_DATA] + (ALIGNMENT - 1)) & -ALIGNMENT
 
 
 def _checked(operation: str, a: Value, b: Value) -> tuple[Value, Value]:
@@ -165,13 +184,14 @@ class _Call:
         leave(constant(0, ADDRESS) if result is None else result.address)
 
     def read_input(self, given: Pointer, wanted: Pointer, reject: Callable[[], None]) -> None:
-        dtype, rank, needs, slot = (wanted[field] for field in range(4))
+        rank, needs, slot = (wanted[field] for field in range(1, 4))
         into, kind = self.slots + slot, given[_TYPE]
         for is_array in either(kind == self.settings[Setting.ARRAY_TYPE]):
             if is_array:
                 flags = (given + _FLAGS).view(INT32)[0].astype(INT64)
                 same_rank = (given + _RANK).view(INT32)[0].astype(INT64) == rank
-                with when(~((given[_DTYPE] == dtype) & same_rank & ((flags & needs) == needs))):
+                same_dtype = _is_dtype(given.follow(_DTYPE, INT64), wanted.follow(0, INT64))
+                with when(~(same_dtype & same_rank & ((flags & needs) == needs))):
                     reject()
                 into[0] = given[_DATA]
                 for axis in loop(rank):
@@ -216,10 +236,38 @@ class _Call:
                         with when(b == width):
                             slots[into] = slots.follow(code[at + 2], integer(8 * width))[0]
 
-    def new_array(self, dtype: Pointer, rank: Int, shape: Pointer) -> Pointer:
+    def new_array(self, dtype: Pointer, rank: Int, shape: Pointer, data: Int = 0) -> Pointer:
         invoke("Py_IncRef", dtype)
         kind, rank = self.settings[Setting.ARRAY_TYPE], as_value(rank).astype(INT32)
-        return _python("new_array", kind, dtype, rank, shape, 0, 0, constant(0, INT32), 0)
+        flags = constant(0 if isinstance(data, int) else Needs.WRITEABLE, INT32)
+        return _python("new_array", kind, dtype, rank, shape, 0, data, flags, 0)
+
+    def new_bytes(self, size: Value) -> Pointer:
+        shape = scratch(INT64, 1)
+        shape[0] = size
+        return self.new_array(self.settings.follow(Setting.BYTE_DTYPE, INT64), 1, shape)
+
+    def new_output(self, dtype: Pointer, rank: Value, shape: Pointer, size: Value) -> Pointer:
+        """One of `size` bytes. NumPy aligns too little: each vector would straddle two lines."""
+        made = Variable(constant(0, ADDRESS))
+        for is_small in either(size < _ALIGNED_BYTES):
+            if is_small:
+                made.set(self.new_array(dtype, rank, shape).address)
+                continue
+            for is_huge in either(size >= pages.LEAST_BYTES):
+                if is_huge:
+                    take = self.settings[Setting.TAKE_PAGES]
+                    count = _python("PyLong_FromLongLong", size + ALIGNMENT)
+                    made.set(_python("PyObject_CallOneArg", take, count).address)
+                    invoke("Py_DecRef", count)
+                else:
+                    made.set(self.new_bytes(size + ALIGNMENT).address)
+            memory = Pointer(made.get(), INT64)
+            with when(~_is_null(memory)):
+                made.set(self.new_array(dtype, rank, shape, _aligned(memory)).address)
+                for failed in either(made == 0):
+                    invoke(*(("Py_DecRef", memory) if failed else ("set_base", made, memory)))
+        return Pointer(made.get(), INT64)
 
     def allocate_outputs(self) -> Pointer:
         count = self.table[_Table.OUTPUTS]
@@ -229,39 +277,39 @@ class _Call:
         cursor = Variable(self.section(_Table.OUTPUTS).address)
         for number in loop(count):
             output = Pointer(cursor.get(), INT64)
+            size = Variable(output[3])
             for axis in loop(output[2]):
-                shape[axis] = self.slots[output[3 + axis]]
-            array = self.new_array(output.follow(0, INT64), output[2], shape)
+                shape[axis] = self.slots[output[4 + axis]]
+                size.set(size * shape[axis])
+            array = self.new_output(output.follow(0, INT64), output[2], shape, size.get())
             with when(_is_null(array)):
                 self.finish(None, results)
             self.slots[output[1]] = array[_DATA]
             invoke("PyList_SetItem", results, number, array)
-            cursor.set((output + (3 + output[2])).address)
+            cursor.set((output + (4 + output[2])).address)
         return results
 
     def take_arena(self, results: Pointer) -> Pointer:
         """A byte array that is large enough, or null if the program needs none."""
-        held, size = Variable(constant(0, ADDRESS)), scratch(INT64, 1)
-        size[0] = self.slots[self.table[_Table.ARENA_BYTES]] + ALIGNMENT
+        held = Variable(constant(0, ADDRESS))
+        size = Variable(self.slots[self.table[_Table.ARENA_BYTES]] + ALIGNMENT)
         arena = Pointer(held, INT64)
-        with when(size[0] > ALIGNMENT):
+        with when(size > ALIGNMENT):
             idle = _python("PyTuple_GetItem", self.state, State.ARENAS)
             count = evaluate(INT64, "PyList_Size", idle)
             with when(count > 0):
                 held.set(_python("PyList_GetItem", idle, count - 1).address)
                 invoke("Py_IncRef", arena)
                 invoke("PyList_SetSlice", idle, count - 1, count, 0)
-                with when(arena.follow(_SHAPE, INT64)[0] < size[0]):
+                with when(arena.follow(_SHAPE, INT64)[0] < size):
                     invoke("Py_DecRef", arena)
                     held.set(0)
-                    size[0] += size[0] >> 2  # sizes that grew once tend to grow again
+                    size += size >> 2  # sizes that grew once tend to grow again
             with when(held == 0):
-                held.set(
-                    self.new_array(self.settings.follow(Setting.BYTE_DTYPE, INT64), 1, size).address
-                )
+                held.set(self.new_bytes(size).address)
                 with when(held == 0):
                     self.finish(None, results)
-            self.slots[Slot.ARENA] = (arena[_DATA] + (ALIGNMENT - 1)) & -ALIGNMENT
+            self.slots[Slot.ARENA] = _aligned(arena)
         return Pointer(held.get(), INT64)
 
     def run_steps(self, context: Pointer) -> Value:
@@ -361,10 +409,11 @@ def _api(name: str, returns: Any, *takes: Any) -> Any:
 @cache
 def _method() -> int:
     """The address of the builtin's `PyMethodDef`, which is never freed."""
-    pointer, fast_call, new_from_descr = ctypes.c_void_p, 0x80, 94
+    pointer, fast_call = ctypes.c_void_p, 0x80
+    entries = {"new_array": 94, "set_base": 282}  # PyArray_NewFromDescr, PyArray_SetBaseObject
     capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
     numpy_api = _api("PyCapsule_GetPointer", ctypes.POINTER(pointer), ctypes.py_object, pointer)
-    symbols = {"new_array": numpy_api(capsule, None)[new_from_descr]}
+    symbols = {name: numpy_api(capsule, None)[entry] for name, entry in entries.items()}
     name = ctypes.create_string_buffer(b"run")
     definition = (pointer * 4)(
         ctypes.addressof(name), compiler.load(_trace(), symbols), fast_call, None
