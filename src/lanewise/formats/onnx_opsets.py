@@ -18,6 +18,7 @@ _BEFORE: dict[str, tuple[int, dict[str, Any]]] = {
     "Hardmax": (13, {"axis": 1, "flatten": True}),
     "RoiAlign": (16, {"coordinate_transformation_mode": "output_half_pixel"}),
     "DFT": (20, {"axis": 1}),
+    "HammingWindow": (29, {"alpha": 25 / 46, "beta": 21 / 46}),
     "Dropout": (10, {"mask_like_data": True}),
     "Scan": (9, {"batched": True}),
 }

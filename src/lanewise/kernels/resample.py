@@ -1,0 +1,106 @@
+"""Weighted sums of looked-up elements: the kernel of Resize, GridSample and DeformConv."""
+
+from typing import NamedTuple
+
+from lanewise.dtypes import INT32
+from lanewise.jit import (
+    Int,
+    Pointer,
+    Span,
+    Value,
+    Variable,
+    any_lane,
+    as_value,
+    call,
+    either,
+    fma,
+    is_static,
+    loop,
+    parallel,
+    spans,
+    target,
+    where,
+)
+from lanewise.kernels.views import Fused, Index, View
+
+_UNROLLED_TAPS = 4
+
+
+class Taps(NamedTuple):
+    """A table with one value for each output element and tap. The taps lie `step` apart."""
+
+    first: View
+    step: Int
+
+    def at(self, tap: Int, index: Index) -> Value:
+        view = self.first
+        return View(view.shape, view.strides, view.pointer + tap * self.step)[index]
+
+
+def _pick(line: Pointer, length: Int, step: Int, positions: Value, nearby: bool) -> Value:
+    """The elements of a line at each lane's position."""
+    if not (nearby and is_static(step, 1) and positions.lanes > 1):
+        small = is_static(step, 1)
+        return line.gather(positions if small else positions.astype(target().index) * step)
+    # One load and one permutation, if all the positions lie within a vector of the first.
+    lanes, first = positions.lanes, positions[0]
+    relative, start = positions - first, first.astype(target().index)
+    picked = Variable(0, line.dtype, lanes)
+    for scattered in either(any_lane((relative < 0) | (relative >= lanes))):
+        if scattered:
+            picked.set(line.gather(positions))
+        else:
+            left = where(length - start < lanes, length - start, lanes)
+            picked.set(_permuted(line[Span(start, lanes, left)], relative))
+    return picked.get()
+
+
+def _permuted(vector: Value, order: Value) -> Value:
+    name = "avx512.permvar.si.512" if vector.lanes == 16 else "avx2.permd"
+    return call(f"llvm.x86.{name}", INT32, vector.lanes, vector.view(INT32), order).view(
+        vector.dtype
+    )
+
+
+def resample(
+    out: Fused,
+    lines: View,
+    length: Int,
+    step: Int,
+    positions: Taps,
+    weights: Taps | None,
+    taps: Int,
+    *,
+    nearby: bool,
+) -> None:
+    """out[i] = sum over taps of weight * (the element at `position` on the line from lines[i]).
+
+    Without weights there is one tap. A tap of weight 0 adds nothing, even where it finds a NaN.
+    """
+    *outer, width = out.shape
+    along_line = not is_static(positions.first.strides[-1], 0)
+    wide = lines.dtype if weights is None else weights.first.dtype
+    lanes = min(target().lanes(wide), target().lanes(INT32 if along_line else wide))
+    nearby &= target().has("avx2") and lines.dtype.compute.bits == wide.bits == 32
+
+    def fetch(tap: Int, row: list[Int], span: Span) -> Value:
+        if not along_line:
+            shift = positions.at(tap, row).astype(target().index) * step
+            return View(lines.shape, lines.strides, lines.pointer + shift)[*row, span]
+        at = positions.at(tap, (*row, span))
+        if is_static(lines.strides[-1], 0):
+            return _pick(lines.at(row), length, step, span.keep(at, at[0]), nearby)
+        across = span.keep(span.positions(), 0) * lines.strides[-1]
+        return lines.at(row).gather(at.astype(target().index) * step + across)
+
+    for row in parallel(outer, width * taps * (4 if along_line else 2)):
+        for span in spans(0, width, lanes):
+            if weights is None:
+                out[*row, span] = fetch(0, row, span)
+                continue
+            total = Variable(as_value(0, wide), lanes=span.width)
+            few = isinstance(taps, int) and taps <= _UNROLLED_TAPS
+            for tap in range(taps) if few else loop(taps):  # type: ignore[arg-type]
+                weight, value = weights.at(tap, (*row, span)), fetch(tap, row, span)
+                total.set(where(weight == 0, total, fma(weight, value.astype(wide), total)))
+            out[*row, span] = total.get()

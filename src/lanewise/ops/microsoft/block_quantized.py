@@ -1,0 +1,169 @@
+"""Operators on weights of a few bits, with a scale for each block of them."""
+
+from lanewise.dtypes import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8
+from lanewise.errors import UnsupportedError
+from lanewise.graph import known
+from lanewise.graph.compute import cast, copy, elementwise, reshape
+from lanewise.graph.dims import Size, ceil_div, product
+from lanewise.graph.operands import mutable, result, source
+from lanewise.graph.plan import current, empty, launch
+from lanewise.graph.tensor import Tensor
+from lanewise.jit import Value, where
+from lanewise.kernels import dots
+from lanewise.kernels import packed_product as kernels
+from lanewise.ops.checks import expect, floating
+from lanewise.ops.gathers import along, gather
+from lanewise.ops.lengths import lengthened
+from lanewise.ops.microsoft.fused import biased
+from lanewise.ops.products import matmul
+from lanewise.ops.quantization import dequantize
+from lanewise.ops.registry import operator
+
+
+def _unpacked(x: Tensor, bits: int, count: Size | None = None) -> Tensor:
+    """The first `count` fields of the bytes along the last axis, from the lowest bits up."""
+    shifts = known.constant(range(0, 8, bits), UINT8)
+    fields = elementwise(lambda byte, by: (byte >> by) & ((1 << bits) - 1), x.unsqueeze(-1), shifts)
+    fields = reshape(fields, (*x.shape[:-1], x.shape[-1] * shifts.size))
+    expect(
+        count is None or count <= fields.shape[-1], f"{x} does not hold {count} zero points a row"
+    )
+    return fields if count is None else fields.slice(x.rank - 1, 0, count)
+
+
+def _product(
+    a: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor, bits: int, coarse: bool
+) -> Tensor:
+    """`a` is [rows, blocks, block size], and the others start with [columns, blocks]."""
+    target, columns = current().target, codes.shape[0]
+    width = target.lanes(FLOAT32) * (4 if target.registers >= 32 else 2)
+    panels = ceil_div(columns, width)
+
+    def in_panels(x: Tensor, axis: int) -> Tensor:
+        if not any(x.strides):
+            return x.restride((panels, x.shape[1], width), (0, 0, 0))
+        return copy(
+            lengthened(x, 0, panels * width).split_axis(0, [panels, width]).move_axis(1, axis)
+        )
+
+    words = copy(codes).split_axis(2, [codes.shape[2] // 4, 4])
+    weights = kernels.Weights._make(
+        [in_panels(words, 3), in_panels(scales, 2), in_panels(zeros, 2)]
+    )
+    dot = dots.fastest(target, UINT8, INT8, INT32)
+    in_bytes = coarse and dot.depth == 4 and (bits < 8 or not dot.left_shift)
+    rows = [
+        empty(INT8 if in_bytes else FLOAT32, a.shape),
+        *(empty(FLOAT32, a.shape[:2]) for _ in "ab"),
+    ]
+    launch(kernels.prepare_rows, kernels.Rows._make(map(mutable, rows)), source(a), bits=bits)
+    out = empty(FLOAT32, (a.shape[0], columns))
+    operands = result(out), kernels.Rows._make(rows), weights
+    launch(
+        kernels.packed_product,
+        *operands,
+        bits=bits,
+        dot=dot if in_bytes else None,
+        flops=2 * a.size * columns,
+    )
+    return out
+
+
+@operator("com.microsoft.MatMulNBits")
+def matmul_n_bits(
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    block_of_row: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,  # noqa: N803
+    N: int,  # noqa: N803
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: int = 4,
+    weight_prepacked: int = 0,
+) -> Tensor:
+    """At `accuracy_level` 4 the model allows `a` to be quantized to int8."""
+    if bits not in (2, 4, 8) or weight_prepacked:
+        raise UnsupportedError("the weights must have 2, 4 or 8 bits, and not be prepacked")
+    dtype = floating(a, scales, bias)
+    expect(dtype is not FLOAT64 and a.rank and a.shape[-1] == K, f"{a} does not fit K = {K}")
+    expect(block_size > 0 == block_size % kernels.GROUP, f"block_size cannot be {block_size}")
+    blocks, rows, shape = -(-K // block_size), product(a.shape[:-1]), (*a.shape[:-1], N)
+    if b.is_empty:
+        return biased(known.constant(0, dtype).broadcast_to(shape), bias)
+    expect(b.dtype is UINT8, f"the packed weights must be uint8, but they are {b}")
+    codes, scales = reshape(b, [N, blocks, block_size * bits // 8]), reshape(scales, [N, blocks])
+    if zero_points is None:
+        zeros = known.constant(1 << (bits - 1), FLOAT32).broadcast_to([N, blocks])
+    elif zero_points.dtype is UINT8:
+        zeros = _unpacked(reshape(zero_points, [N, -(-blocks * bits // 8)]), bits, blocks)
+    else:
+        zeros = reshape(zero_points, [N, blocks])
+    left = reshape(cast(a, FLOAT32), [rows, K])
+    if block_of_row is None:
+        left = lengthened(left, 1, blocks * block_size).split_axis(1, [blocks, block_size])
+        out = _product(left, codes, scales, zeros, bits, accuracy_level == 4)
+    else:
+        expect(block_of_row.rank == 1 and block_of_row.size >= K, f"g_idx must have {K} values")
+        weights = elementwise(
+            lambda code, scale, zero: (code.astype(FLOAT32) - zero.astype(FLOAT32)) * scale,
+            _unpacked(reshape(codes, [N, codes.size // N]), bits, K),
+            *(gather(x, block_of_row.slice(0, 0, K), axis=1) for x in (scales, zeros)),
+            dtype=FLOAT32,
+        )
+        out = matmul(left, weights.permute([1, 0]))
+    return reshape(cast(biased(out, bias and cast(bias, FLOAT32)), dtype), shape)
+
+
+@operator("com.microsoft.GatherBlockQuantized")
+def gather_block_quantized(
+    data: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    """An index that is out of range gives zeros."""
+    axis, blocked = data.axis(gather_axis), data.axis(quantize_axis)
+    if axis == blocked:
+        raise UnsupportedError("gather_axis and quantize_axis must differ")
+    expect(bits in (2, 4, 8), f"bits must be 2, 4 or 8, but it is {bits}")
+    expect(
+        all(x.rank == data.rank for x in (scales, zero_points or scales)),
+        f"the scales {scales} and the zero points must have the rank of {data}",
+    )
+
+    def valid(index: Value, length: Value) -> Value:
+        return (index.astype(INT64) >= -length) & (index.astype(INT64) < length)
+
+    length = data.shape[axis]
+    safe = elementwise(lambda i, n: where(valid(i, n), i, 0), indices, length)
+
+    def picked(x: Tensor) -> Tensor:
+        return gather(
+            x.broadcast_to((*x.shape[:axis], length, *x.shape[axis + 1 :])), safe, axis=axis
+        )
+
+    codes, scales, zeros = picked(data), picked(scales), zero_points and picked(zero_points)
+    if data.dtype is UINT8:
+        middle = known.constant(1 << (bits - 1), UINT8)
+        codes, zeros = (
+            _unpacked(codes, bits),
+            _unpacked(zeros, bits, scales.shape[-1]) if zeros else middle,
+        )
+    blocked += (indices.rank - 1) * (blocked > axis)
+    block_size = block_size or int(codes.shape[blocked])
+    scales = scales.broadcast_to(
+        [ceil_div(n, block_size) if a == blocked else n for a, n in enumerate(codes.shape)]
+    )
+    out = dequantize(codes, scales, zeros, axis=blocked, block_size=block_size)
+    return elementwise(
+        lambda v, i, n: where(valid(i, n), v, 0), out, along(indices, axis, out.rank), length
+    )
