@@ -32,7 +32,7 @@ def fill(out: Operand) -> None:
     (*_, group), target = out.shape, out.tensors[0]
     dense = target.rank > 1 and same(target.strides[-1], 1) and same(target.strides[-2], group)
     if dense and isinstance(group, int) and group <= SMALL_STRIDE:
-        launch(kernels.interleaving, out)
+        launch(kernels.interleaving, out, group)
         return
     for leaf in out.leaves:
         unit = [axis for axis, stride in enumerate(leaf.strides[:-1]) if same(stride, 1)]

@@ -46,11 +46,10 @@ def elementwise(out: Fused) -> None:
             out.target[*row, span] = out[*row, span]
 
 
-def interleaving(out: Fused) -> None:
+def interleaving(out: Fused, group: int) -> None:
     """The same for a dense target with a very short last axis: lanes run along the one before."""
     assert out.target is not None
-    *outer, length, group = out.shape
-    assert isinstance(group, int)
+    *outer, length, _ = out.shape
     lanes, cost = _lanes(out), minimum(length, _CHUNK) * group * _cost(out)
     for *row, chunk in parallel([*outer, ceil_div(length, _CHUNK)], cost):
         for span in spans(chunk * _CHUNK, minimum(chunk * _CHUNK + _CHUNK, length), lanes):
