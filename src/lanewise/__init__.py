@@ -20,6 +20,7 @@ from lanewise.errors import (
     LimitError,
     UnsupportedError,
 )
+from lanewise.interpreter import Interpreter
 from lanewise.session import (
     ExecutionMode,
     ExecutionOrder,
@@ -51,6 +52,7 @@ __all__ = [
     "GraphOptimizationLevel",
     "IOBinding",
     "InferenceSession",
+    "Interpreter",
     "InvalidInputError",
     "InvalidModelError",
     "LanewiseError",

@@ -1,0 +1,312 @@
+"""TFLite and Circle models, through LiteRT's interface."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lanewise.dtypes import BY_NAME, Array
+from lanewise.errors import (
+    InvalidInputError,
+    InvalidModelError,
+    LimitError,
+    UnsupportedError,
+    quote,
+)
+from lanewise.formats import files
+from lanewise.graph.model import Graph, Model, Port
+from lanewise.ops import registry
+from lanewise.runtime.runner import Resources, Runner
+from lanewise.runtime.settings import Settings
+
+if TYPE_CHECKING:
+    from lanewise.formats.tflite_file import Signature, Subgraph
+
+Details = dict[str, Any]
+
+
+class _Entry:
+    """A subgraph that can be invoked, with the arrays of its inputs and outputs."""
+
+    def __init__(self, source: Subgraph, model: Model, settings: Settings) -> None:
+        registry.check(model.graph)
+        self.source, self.model, self.settings = source, model, settings
+        self.resources = Resources(model.constants, settings)
+        self.variables: dict[str, str] = dict(model.metadata["state"])
+        self.inputs: dict[int, Array] = {}
+        self.arguments: list[Array] = []  # the inputs, and then the variables before the last run
+        self.results: list[Array] = []  # the outputs, and then the variables after it
+        self.places = {index: place for place, index in enumerate(source.outputs)}
+        self.resize({index: source.tensors[index].declared.shape for index in source.inputs})
+
+    def checked(self, index: Any) -> int:
+        count = len(self.source.tensors)
+        if not isinstance(index, int | np.integer) or not 0 <= index < count:
+            raise InvalidInputError(
+                f"there is no tensor {index!r}: indices run from 0 to {count - 1}"
+            )
+        return int(index)
+
+    def label(self, index: int) -> str:
+        return f"tensor {index} {quote(self.source.tensors[index].name)}"
+
+    def _zeros(self, index: int, shape: Sequence[int]) -> Array:
+        dtype = BY_NAME[self.source.tensors[index].declared.dtype]
+        if (
+            np.prod([max(size, 1) for size in shape], dtype=float) * dtype.itemsize
+            > self.settings.memory_limit
+        ):
+            raise LimitError(f"{self.label(index)}: {dtype}{list(shape)} does not fit in memory")
+        return np.zeros(shape, dtype.numpy)
+
+    def _runner(self, outputs: Sequence[Port]) -> Callable[..., list[Array]]:
+        graph = self.model.graph
+        arrays = zip(graph.inputs, self.arguments, strict=False)
+        inputs = [replace(port, shape=array.shape) for port, array in arrays]
+        return Runner(
+            Graph((*inputs, *self.model.overridable), tuple(outputs), graph.nodes), self.resources
+        ).run
+
+    def resize(self, shapes: dict[int, tuple[int, ...]]) -> None:
+        """Each set of shapes gets a program of its own, in which every size is a constant."""
+        self.inputs.update({index: self._zeros(index, shape) for index, shape in shapes.items()})
+        initial = [self.model.constants[name].array for name in self.variables]
+        self.arguments[:] = [*(self.inputs[index] for index in self.source.inputs), *initial]
+        self.results = []
+        self.run = self._runner([*self.model.graph.outputs, *map(Port, self.variables.values())])
+
+    def step(self, state: dict[str, Array]) -> None:
+        """Run once, from the variables in `state`, and update them."""
+        if not state.keys() >= self.variables.keys():
+            state.update({n: self.model.constants[n].array for n in self.variables.keys() - state})
+        self.arguments[len(self.source.inputs) :] = map(state.__getitem__, self.variables)
+        self.results = self.run(*self.arguments)
+        state.update(zip(self.variables, self.results[len(self.source.outputs) :], strict=True))
+
+    def assign(self, index: Any, value: Any) -> None:
+        index, value = self.checked(index), np.asarray(value)
+        if index not in self.inputs:
+            raise InvalidInputError(f"{self.label(index)} is not an input, so it cannot be set")
+        array = self.inputs[index]
+        if value.dtype.name != array.dtype.name or value.shape != array.shape:
+            raise InvalidInputError(
+                f"{self.label(index)} must be {array.dtype}{list(array.shape)}, "
+                f"but the value is {value.dtype.name}{list(value.shape)}"
+            )
+        array[...] = value
+
+    @property
+    def is_resized(self) -> bool:
+        return any(a.shape != self.source.tensors[i].declared.shape for i, a in self.inputs.items())
+
+    def array(self, index: Any) -> Array:
+        """An input or output itself. Any other tensor is computed from the last run's arguments."""
+        index = self.checked(index)
+        if index in self.inputs:
+            return self.inputs[index]
+        if index in self.places and self.results:
+            return self.results[self.places[index]]
+        if index in self.places:
+            return self._zeros(index, self.shape(index))
+        if not (name := self.model.metadata["values"][index]):
+            raise InvalidInputError(f"{self.label(index)} holds no data")
+        if name in self.model.constants and name not in self.variables:
+            return self.model.constants[name].array.copy()
+        return self._runner([Port(name)])(*self.arguments)[0]
+
+    def shape(self, index: int) -> tuple[int, ...]:
+        if index in self.inputs:
+            return tuple(self.inputs[index].shape)
+        if index in self.places and (self.results or self.is_resized):
+            return tuple((self.results or self.run(*self.arguments))[self.places[index]].shape)
+        return self.source.tensors[index].declared.shape
+
+    def details(self, index: int) -> Details:
+        tensor = self.source.tensors[index]
+        kind, _, scales, zero_points, axis = tensor.declared
+        return {
+            "name": tensor.name,
+            "index": index,
+            "shape": np.array(self.shape(index), np.int32),
+            "shape_signature": np.array(tensor.signature, np.int32),
+            "dtype": BY_NAME[kind].numpy.type if kind in BY_NAME else np.object_,
+            "quantization": (scales[0], zero_points[0]) if len(scales) == 1 else (0.0, 0),
+            "quantization_parameters": {
+                "scales": np.array(scales, np.float32),
+                "zero_points": np.resize(zero_points, len(scales)).astype(np.int32),
+                "quantized_dimension": axis,
+                "block_size": 0,
+            },
+            "sparsity_parameters": {},
+        }
+
+
+class SignatureRunner:
+    """Call it with one array for each of the signature's inputs, by name."""
+
+    def __init__(self, entry: _Entry, signature: Signature, state: dict[str, Array]) -> None:
+        self._entry, self._signature, self._state = entry, signature, state
+
+    def __call__(self, /, **inputs: Any) -> dict[str, Array]:
+        entry, indices = self._entry, self._signature.inputs
+        if inputs.keys() != indices.keys():
+            wanted, given = (", ".join(map(quote, names)) for names in (indices, inputs))
+            raise InvalidInputError(f"the signature's inputs are {wanted}, but it got {given}")
+        arrays = {indices[name]: np.asarray(value) for name, value in inputs.items()}
+        if shapes := {
+            i: a.shape for i, a in arrays.items() if a.shape != entry.inputs.get(i, a).shape
+        }:
+            entry.resize(shapes)
+        for index, array in arrays.items():
+            entry.assign(index, array)
+        entry.step(self._state)
+        return {name: entry.array(index).copy() for name, index in self._signature.outputs.items()}
+
+    def get_input_details(self) -> dict[str, Details]:
+        return {name: self._entry.details(i) for name, i in self._signature.inputs.items()}
+
+    def get_output_details(self) -> dict[str, Details]:
+        return {name: self._entry.details(i) for name, i in self._signature.outputs.items()}
+
+
+class Interpreter:
+    """Runs a TFLite or Circle model. Use each interpreter from one thread at a time.
+
+    LiteRT's other `experimental_` arguments choose between its kernels, and have no effect here.
+    """
+
+    def __init__(
+        self,
+        model_path: str | os.PathLike[str] | None = None,
+        model_content: bytes | None = None,
+        num_threads: int | None = None,
+        *,
+        experimental_delegates: Sequence[object] | None = None,
+        **experimental: object,
+    ) -> None:
+        from lanewise.formats import tflite_file  # its bindings are slow to import
+
+        if unknown := [name for name in experimental if not name.startswith("experimental_")]:
+            raise InvalidInputError(f"Interpreter has no argument {quote(unknown[0])}")
+        if experimental_delegates:
+            raise UnsupportedError("delegates are not supported: Lanewise runs on the CPU")
+        source = model_content if model_path is None else model_path
+        if source is None or (model_path is not None and model_content is not None):
+            raise InvalidInputError("give either model_path or model_content")
+        content, _ = files.content_of(source)
+        if files.format_of(content) == "onnx":
+            raise InvalidModelError("this is not a TFLite or Circle model")
+        self._file = tflite_file.unpack(content, files.format_of(content))
+        self._settings = Settings(0 if num_threads in (None, -1) else num_threads or 0)
+        self._entries: dict[int, _Entry] = {}
+        self._state: dict[str, Array] = {}
+        self._main = self._entry(0)
+        self._inputs = self._main.inputs
+
+    def _entry(self, subgraph: int) -> _Entry:
+        from lanewise.formats import tflite_reader
+
+        if subgraph not in self._entries:
+            if subgraph not in range(self.num_subgraphs()):
+                raise InvalidInputError(f"there is no subgraph {subgraph!r}")
+            model = tflite_reader.read(self._file, subgraph)
+            self._entries[subgraph] = _Entry(self._file.subgraphs[subgraph], model, self._settings)
+        return self._entries[subgraph]
+
+    def allocate_tensors(self) -> None:
+        """Nothing needs it: the first `invoke` with new shapes plans and compiles."""
+
+    def set_tensor(self, tensor_index: int, value: Any) -> None:
+        """Copy `value` into an input. Its dtype and shape must be the input's."""
+        try:
+            array = self._inputs[tensor_index]
+            if value.dtype is array.dtype and value.shape == array.shape:
+                array[...] = value
+                return
+        except (KeyError, TypeError, AttributeError):
+            pass
+        self._main.assign(tensor_index, value)
+
+    def invoke(self) -> None:
+        main = self._main
+        if main.variables:
+            main.step(self._state)
+        else:
+            main.results = main.run(*main.arguments)
+
+    def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Array:
+        """A copy of any tensor. One that is no input or output is computed on demand."""
+        entry = self._entry(subgraph_index) if subgraph_index else self._main
+        try:
+            return entry.results[entry.places[tensor_index]].copy()
+        except (LookupError, TypeError):
+            return entry.array(tensor_index).copy()
+
+    def tensor(self, tensor_index: int) -> Callable[[], Array]:
+        """A function that gives the tensor without a copy. Writing to an input's array sets it."""
+        index = self._main.checked(tensor_index)
+        return lambda: self._main.array(index).view()
+
+    def resize_tensor_input(
+        self, input_index: int, tensor_size: Sequence[int], strict: bool = False
+    ) -> None:
+        """With `strict`, only the dimensions that are -1 in the shape signature may change."""
+        main, size = self._main, np.asarray(tensor_size)
+        index = main.checked(input_index)
+        if index not in main.inputs:
+            raise InvalidInputError(f"{main.label(index)} is not an input, so it cannot be resized")
+        if (
+            size.ndim != 1
+            or len(size) > 32
+            or (size.size and (size.dtype.kind not in "iu" or size.min() < 0))
+        ):
+            raise InvalidInputError(f"{main.label(index)} cannot take the shape {size.tolist()}")
+        shape, signature = tuple(size.tolist()), main.source.tensors[index].signature
+        allowed = (mark in (-1, n) for mark, n in zip(signature, shape, strict=False))
+        if strict and not (len(shape) == len(signature) and all(allowed)):
+            raise InvalidInputError(
+                f"{main.label(index)} has the shape signature {list(signature)}, "
+                f"which does not allow {list(shape)}"
+            )
+        if shape != main.inputs[index].shape:
+            main.resize({index: shape})
+
+    def reset_all_variables(self) -> None:
+        """Go back to the state before the first `invoke`."""
+        self._state.clear()
+
+    def num_subgraphs(self) -> int:
+        return len(self._file.subgraphs)
+
+    def get_input_details(self) -> list[Details]:
+        return [self._main.details(index) for index in self._main.source.inputs]
+
+    def get_output_details(self) -> list[Details]:
+        return [self._main.details(index) for index in self._main.source.outputs]
+
+    def get_tensor_details(self, subgraph_index: int = 0) -> list[Details]:
+        entry = self._entry(subgraph_index)
+        return [entry.details(index) for index in range(len(entry.source.tensors))]
+
+    def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
+        return {
+            key: {"inputs": sorted(signature.inputs), "outputs": sorted(signature.outputs)}
+            for key, signature in sorted(self._file.signatures.items())
+        }
+
+    def get_signature_runner(self, signature_key: str | None = None) -> SignatureRunner:
+        """The key may be left out if the model has one signature. All share the variables."""
+        signatures = self._file.signatures
+        if signature_key is None and len(signatures) == 1:
+            (signature_key,) = signatures
+        if signature_key not in signatures:
+            known = ", ".join(map(quote, signatures)) or "none"
+            raise InvalidInputError(
+                f"there is no signature {quote(signature_key)}; the model has {known}"
+            )
+        signature = signatures[signature_key]
+        return SignatureRunner(self._entry(signature.subgraph), signature, self._state)

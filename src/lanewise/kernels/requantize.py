@@ -1,0 +1,53 @@
+"""Multiplication of integers by a real number, as TFLite Micro rounds it.
+
+It rounds twice: the product with a 31-bit factor half up, and then the shift half away from zero.
+Both roundings are additions before one shift, so they merge with the bias and the zero point into
+one `addend`. What is left of the second is to lower negative values by one before the shift.
+"""
+
+from lanewise.dtypes import INT32, INT64
+from lanewise.jit import Number, Value, as_value, clamp, shuffle, target
+
+
+def _high_word(x: Value, factor: Value, addend: Value) -> Value:
+    """Bits 32 to 63 of x * factor + addend."""
+    lanes = x.lanes
+    if lanes < 4 or not target().has("sse4.1"):
+        return ((x.astype(INT64) * factor.astype(INT64) + addend) >> 32).astype(INT32)
+    # x86 multiplies the even lanes where they stand, which is cheaper than widening them.
+    pairs, factors = x.view(INT64), factor.broadcast(lanes).view(INT64)
+    addend = addend.broadcast(lanes)
+    even = (pairs << 32 >> 32) * (factors << 32 >> 32) + addend[0::2]
+    odd = _odd_lanes(x) * _odd_lanes(factor.broadcast(lanes)) + addend[1::2]
+    high = [lanes + lane if lane & 1 else lane + 1 for lane in range(lanes)]
+    return shuffle(even.view(INT32), odd.view(INT32), high)
+
+
+def _odd_lanes(x: Value) -> Value:
+    return shuffle(x, x, [lane | 1 for lane in range(x.lanes)]).view(INT64) << 32 >> 32
+
+
+def rescale_positive(x: Value, factor: Value, addend: Value, shift: Value) -> Value:
+    """For int32. A negative result may be one too high, which a ReLU hides."""
+    return _high_word(x, factor, addend) >> shift
+
+
+def rescale(
+    x: Value, left: Number, factor: Value, addend: Value, negative_below: Number, shift: Value
+) -> Value:
+    """For int32 that has room to be shifted left."""
+    return (_high_word(x << left, factor, addend) - (x < negative_below).astype(INT32)) >> shift
+
+
+def rescale_wide(
+    x: Value, factor: Value, addend: Value, negative_below: Number, shift: Value
+) -> Value:
+    """In int64, where nothing overflows."""
+    x = x.astype(INT64)
+    lowered = (x < negative_below).astype(INT64) << 31
+    return (x * factor.astype(INT64) + addend - lowered) >> shift.astype(INT64)
+
+
+def offset_and_clamp(x: Value, offset: Number, low: Number, high: Number) -> Value:
+    offset, low, high = (as_value(n, x.dtype).astype(x.dtype) for n in (offset, low, high))
+    return clamp(x + offset, low, high)

@@ -1,0 +1,1 @@
+"""TFLite's builtin operators. Integer results are TFLite Micro's, bit for bit."""

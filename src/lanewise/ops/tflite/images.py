@@ -1,0 +1,152 @@
+"""Pooling and resizing of [batch, height, width, channels]."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lanewise.dtypes import FLOAT32, INT32, INT64, Array
+from lanewise.graph import known
+from lanewise.graph.compute import cast, elementwise
+from lanewise.graph.tensor import Tensor
+from lanewise.jit import Value, maths, where
+from lanewise.kernels import folds
+from lanewise.kernels.fixed_point import rounding_shift
+from lanewise.ops.checks import expect, floating
+from lanewise.ops.reductions import fold_axes
+from lanewise.ops.resampling import resample
+from lanewise.ops.tflite.builtin import Declared, Stored, builtin, onnx
+from lanewise.ops.tflite.layers import NCHW, NHWC, auto_pad
+from lanewise.ops.tflite.scaling import activated, numbers, round_half_away, saturated
+from lanewise.ops.windows import Window
+
+
+def _counts(x: Tensor, window: Window) -> Array:
+    """How many of each window's positions lie inside `x`: one number, or [height, width]."""
+    inside = []
+    for axis, size in enumerate(x.shape[2:]):
+        starts = np.arange(int(window.output[axis])) * window.strides[axis] - int(
+            window.pads[axis][0]
+        )
+        inside.append(
+            np.minimum(starts + int(window.kernel[axis]), int(size)) - np.maximum(starts, 0)
+        )
+    counts = np.outer(*inside)
+    return np.asarray(counts.max(initial=1) if len(np.unique(counts)) < 2 else counts)
+
+
+def _average(x: Tensor, *, kernel_shape: tuple[int, int], **geometry: Any) -> Tensor:
+    if x.dtype.is_float:
+        return onnx("AveragePool", x, kernel_shape=kernel_shape, **geometry)
+    window = Window.over(x, kernel_shape, **geometry)
+    counts = _counts(x, window)
+    expect(counts.max() << x.dtype.bits <= 1 << 31, f"a window's sum over {x} may not fit in int32")
+    windows = window.view(window.padded(x, known.constant(0, x.dtype)))
+    sums = fold_axes(windows, [4, 5], folds.SUM, INT32, into_dtype=INT32).permute(range(4))
+
+    def divide(total: Value, half: Value, reciprocal: Value, shift: Value) -> Value:
+        """Halves round away from zero."""
+        size = (abs(total) + half).astype(INT64) * reciprocal >> shift
+        return where(total < 0, -size.astype(INT32), size.astype(INT32))
+
+    shifts = 31 + np.frexp(counts - 1)[1].astype(np.int64)  # enough for an exact quotient
+    reciprocals = numbers(-(-(1 << shifts) // counts), INT64)
+    return elementwise(divide, sums, numbers(counts // 2), reciprocals, numbers(shifts, INT64))
+
+
+def _root_mean_square(x: Tensor, **geometry: Any) -> Tensor:
+    squares = elementwise(lambda v: v * v, x, dtype=floating(x))
+    return elementwise(maths.sqrt, _average(squares, **geometry))
+
+
+def _pool(name: str, function: Callable[..., Tensor]) -> None:
+    @builtin(name)
+    def lower(
+        x: Stored,
+        *,
+        out: Declared,
+        padding: str,
+        stride_h: int,
+        stride_w: int,
+        filter_height: int,
+        filter_width: int,
+        activation: str,
+    ) -> Tensor:
+        expect(x.rank == 4, f"it needs a tensor of rank 4, but got {x}")
+        pooled = function(
+            x.permute(NCHW),
+            kernel_shape=(filter_height, filter_width),
+            strides=(stride_h, stride_w),
+            auto_pad=auto_pad(padding),
+        ).permute(NHWC)
+        return (
+            activated(pooled, activation)
+            if x.dtype.is_float
+            else saturated(pooled, out, activation)
+        )
+
+
+_pool("AVERAGE_POOL_2D", _average)
+_pool("MAX_POOL_2D", lambda x, **geometry: onnx("MaxPool", x, **geometry))
+_pool("L2_POOL_2D", _root_mean_square)
+
+
+def _spans(x: Stored, size: Stored, align_corners: bool) -> list[tuple[int, int, int, int]]:
+    """For the height and the width: the axis, its new length, and the ratio of old to new."""
+    lengths = [int(length) for length in known.sizes(size, "the size")]
+    fits = x.rank == 4 and not x.is_empty and len(lengths) == 2 and min(lengths) > 0
+    expect(fits, f"{x} cannot be resized to {lengths}")
+    inner = [int(align_corners and length > 1) for length in lengths]
+    return [
+        (axis, length, int(x.shape[axis]) - less, length - less)
+        for axis, length, less in zip((1, 2), lengths, inner, strict=True)
+    ]
+
+
+def _resampled(x: Tensor, axis: int, positions: Any, weights: Any = None) -> Tensor:
+    """Both tables are [taps, new length]."""
+    shape = [len(positions), *(-1 if a == axis else 1 for a in range(4))]
+    inside = numbers(np.clip(positions, 0, int(x.shape[axis]) - 1).reshape(shape))
+    return resample(
+        x, axis, inside, None if weights is None else known.constant(weights.reshape(shape))
+    )
+
+
+@builtin("RESIZE_NEAREST_NEIGHBOR")
+def resize_nearest(
+    x: Stored, size: Stored, *, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Tensor:
+    result: Tensor = x
+    for axis, length, old, new in reversed(_spans(x, size, align_corners)):
+        places = (np.arange(length, dtype=np.float32) + half_pixel_centers / 2) * (
+            np.float32(old) / new
+        )
+        result = _resampled(
+            result, axis, [round_half_away(places) if align_corners else np.floor(places)]
+        )
+    return result
+
+
+@builtin("RESIZE_BILINEAR")
+def resize_bilinear(
+    x: Stored, size: Stored, *, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Tensor:
+    result: Tensor = x
+    for axis, length, old, new in reversed(_spans(x, size, align_corners)):
+        places: Array
+        if x.dtype.is_float:
+            one, dtype, shift = 1, FLOAT32, half_pixel_centers / 2
+            places = (np.arange(length, dtype=np.float32) + shift) * (np.float32(old) / new) - shift
+        else:  # with ten fraction bits along each axis
+            one, dtype, step = (
+                1024,
+                INT32 if x.dtype.bits == 8 else INT64,
+                (1024 * old + new // 2) // new,
+            )
+            places = np.arange(length) * step + half_pixel_centers * (step // 2 - 512)
+        below, fraction = np.divmod(places, one)
+        weights = np.array([one - fraction, fraction], dtype.numpy)
+        result = _resampled(result, axis, [below, below + 1], weights)
+    if x.dtype.is_float:
+        return cast(result, x.dtype)
+    return elementwise(lambda v: rounding_shift(v, 20), result, dtype=x.dtype)

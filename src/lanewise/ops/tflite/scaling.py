@@ -1,0 +1,243 @@
+"""Moves integers between scales, and applies the activations that are fused into builtins."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lanewise.dtypes import FLOAT32, INT32, INT64, Array, DType
+from lanewise.errors import InvalidModelError, UnsupportedError
+from lanewise.graph import known
+from lanewise.graph.compute import cast, elementwise
+from lanewise.graph.tensor import Tensor
+from lanewise.jit import Value, clamp, maths, where
+from lanewise.kernels import requantize as kernels
+from lanewise.ops.checks import expect
+from lanewise.ops.tflite.builtin import Declared, Stored
+
+_RANGES = {
+    "NONE": (-math.inf, math.inf),
+    "RELU": (0.0, math.inf),
+    "RELU6": (0.0, 6.0),
+    "RELU_0_TO_1": (0.0, 1.0),
+    "RELU_N1_TO_1": (-1.0, 1.0),
+}
+UNBOUNDED = 1 << 31
+
+
+def round_half_away(x: Any) -> Array:
+    whole = np.trunc(x)
+    return np.asarray(whole + np.trunc(2 * (x - whole)))
+
+
+class Multiplier(NamedTuple):
+    """Real numbers as factor * 2^(exponent - 31), in int64 arrays."""
+
+    factor: Array
+    exponent: Array
+
+    @classmethod
+    def of(cls, real: Any) -> "Multiplier":
+        real = np.asarray(real, np.float64)
+        if not np.all(np.abs(real) < 2.0**30):
+            raise InvalidModelError(f"its scales have a ratio of {np.abs(real).max()}")
+        fraction, exponent = np.frexp(real)
+        factor = round_half_away(fraction * 2.0**31).astype(np.int64)
+        carry = factor >> 31 == 1
+        factor, exponent = factor >> carry, (exponent + carry).astype(np.int64)
+        vanishes = (exponent < -31) | (factor == 0)
+        return cls(np.where(vanishes, 0, factor), np.where(vanishes, -1, exponent))
+
+    @property
+    def left(self) -> Array:
+        return np.asarray(np.maximum(self.exponent, 0))
+
+    @property
+    def right(self) -> Array:
+        return np.asarray(np.maximum(-self.exponent, 0))
+
+    @property
+    def rounding(self) -> Array:
+        """What both roundings add to the product."""
+        return np.asarray((1 << 30 >> self.left) + ((1 << self.right >> 1) << 31))
+
+    def times(self, x: Any) -> Array:
+        """The same as `requantize`, for tables."""
+        lowered = ((x < 0) & (self.right > 0)).astype(np.int64) << 31
+        return np.asarray((x * self.factor + self.rounding - lowered) >> (31 - self.exponent))
+
+
+def _filled_in(
+    function: Callable[..., Value], fixed: tuple[int | None, ...], *values: Value
+) -> Value:
+    rest = iter(values)
+    return function(*(next(rest) if number is None else number for number in fixed))
+
+
+def apply(function: Callable[..., Value], *arguments: Tensor | int, dtype: DType) -> Tensor:
+    """`elementwise`, where Python integers are compiled into the kernel."""
+    fixed = tuple(None if isinstance(a, Tensor) else a for a in arguments)
+    tensors = (a for a in arguments if isinstance(a, Tensor))
+    return elementwise(functools.partial(_filled_in, function, fixed), *tensors, dtype=dtype)
+
+
+def numbers(values: Any, dtype: DType = INT32) -> Tensor:
+    """A layer's own numbers, kept out of its kernel so that similar layers share one."""
+    return known.constant(np.asarray(values).astype(dtype.numpy), dtype)
+
+
+def _unless_usual(values: Any, usual: int, dtype: DType = INT32) -> Tensor | int:
+    return usual if np.all(values == usual) else numbers(values, dtype)
+
+
+def _range(activation: str) -> tuple[float, float]:
+    if activation not in _RANGES:
+        raise UnsupportedError(f"the fused activation {activation} is not supported")
+    return _RANGES[activation]
+
+
+def activated(x: Tensor, activation: str) -> Tensor:
+    """For values that are not quantized."""
+    if activation == "NONE":
+        return x
+    if activation == "TANH" and x.dtype.is_float:
+        return elementwise(maths.tanh, x)
+    low, high = _range(activation)
+    if not x.dtype.is_float:
+        low, high = int(max(low, x.dtype.lowest)), int(min(high, x.dtype.largest))
+    return elementwise(lambda v: clamp(v, low, high), x)
+
+
+def limits(out: Declared, activation: str) -> tuple[int, int]:
+    """The lowest and highest stored value that the activation lets through."""
+    expect(out.type.is_integer and out.type.bits <= 32, f"its output cannot be {out.dtype}")
+    ends = np.array(_range(activation), np.float32) / (1 if activation == "NONE" else out.scale32)
+    steps = round_half_away(np.clip(ends, -(2.0**33), 2.0**33)).astype(np.int64) + out.zero
+    low, high = np.clip(steps, out.type.lowest, out.type.largest).tolist()
+    return low, high
+
+
+def saturated(x: Tensor, out: Declared, activation: str = "NONE", offset: int = 0) -> Tensor:
+    """x + offset, clamped into the output's type. Its whole range often takes no instruction."""
+    (low, high), dtype = limits(out, activation), out.type
+    ends = _unless_usual(low, int(dtype.lowest)), _unless_usual(high, int(dtype.largest))
+    return apply(kernels.offset_and_clamp, x, _unless_usual(offset, 0), *ends, dtype=dtype)
+
+
+def requantize(
+    x: Tensor,
+    by: Multiplier,
+    out: Declared,
+    activation: str = "NONE",
+    *,
+    bias: Any = 0,
+    bound: int = UNBOUNDED,
+) -> Tensor:
+    """(x + bias) * by + the zero point, clamped. `x` is int32, and no larger than `bound`.
+
+    The multiplier and the bias may have a value for each position along the last axis.
+    """
+    (factor, exponent), left, right = by, by.left, by.right
+    bias = np.asarray(bias, np.int64)
+    addend, factors = bias * factor + by.rounding, numbers(factor)
+    negative_below = np.where(right > 0, np.minimum(-bias, UNBOUNDED - 1), -UNBOUNDED)
+    # How large the high word can get, before the zero point.
+    reach = (np.abs(bias) + float(bound)) * factor * 2.0 ** (left - 31) + 2.0 ** (right - 1) + 2
+    rectified = limits(out, activation)[0] >= out.zero and np.all(right > 0)
+    for folded in (out.zero, 0):
+        top, total = reach + abs(folded) * 2.0**right, addend + (folded << (31 - exponent))
+        if rectified and np.all(top < 2**32):
+            constants = factors, numbers(total, INT64), numbers(right - 1)
+            y = apply(kernels.rescale_positive, x, *constants, dtype=INT32)
+        elif np.all(top < 2**31) and np.all(bound << left < 2**30):
+            y = apply(
+                kernels.rescale,
+                *(x, _unless_usual(left + 1, 1), factors, numbers(total << (left + 1), INT64)),
+                *(_unless_usual(negative_below, 0), numbers(right)),
+                dtype=INT32,
+            )
+        else:
+            continue
+        return saturated(y, out, activation, out.zero - folded)
+    wide = factors, numbers(addend, INT64), numbers(negative_below, INT64), numbers(31 - exponent)
+    return saturated(apply(kernels.rescale_wide, x, *wide, dtype=INT64), out, activation, out.zero)
+
+
+def requantize_sums(
+    x: Tensor,
+    by: Multiplier,
+    out: Declared,
+    activation: str = "NONE",
+    *,
+    bias: Tensor | None = None,
+    bound: int = UNBOUNDED,
+) -> Tensor:
+    """The same for sums of products. Those in int64 are rounded once, with a 15-bit factor."""
+    if bias is not None and (x.dtype is INT64 or not known.is_constant(bias)):
+        x, bias, bound = elementwise(lambda s, b: s + b.astype(s.dtype), x, bias), None, UNBOUNDED
+    if x.dtype is INT32:
+        offsets = 0 if bias is None else known.array(bias)
+        return requantize(x, by, out, activation, bias=offsets, bound=min(bound, UNBOUNDED))
+    expect(np.all(by.exponent < 15), "its output's scale is far too small for its inputs")
+    factor, shift = np.minimum((by.factor + (1 << 15)) >> 16, 0x7FFF), 15 - by.exponent
+    constants = numbers(factor), numbers(1 << (shift - 1), INT64), -(1 << 63), numbers(shift)
+    y = apply(kernels.rescale_wide, x, *constants, dtype=INT64)
+    return saturated(y, out, activation, out.zero)
+
+
+def centred(x: Stored) -> Tensor:
+    """x minus its zero point, as int32."""
+    return apply(lambda v, zero: v.astype(INT32) - zero, x, _unless_usual(x.q.zero, 0), dtype=INT32)
+
+
+def extent(x: Stored) -> int:
+    """The largest size of an element of `centred(x)`."""
+    return int(max(x.q.zero - x.dtype.lowest, x.dtype.largest - x.q.zero))
+
+
+def rescaled(x: Stored, real: Any, out: Declared, activation: str = "NONE") -> Tensor:
+    by, zero = Multiplier.of(real), x.q.zero
+    return requantize(
+        cast(x, INT32),
+        by,
+        out,
+        activation,
+        bias=-zero,
+        bound=1 << x.dtype.bits - (x.dtype.kind == "int"),
+    )
+
+
+def dequantize(x: Stored) -> Tensor:
+    """Real values, from any type and from one scale or one for each channel."""
+    if x.dtype.is_float:
+        return cast(x, FLOAT32)
+    q, shape = x.q, [1] * x.rank
+    if len(q.scales) > 1:
+        shape[x.axis(q.axis)] = len(q.scales)
+    scales = q.channel_scales(int(x.shape[q.axis]) if len(q.scales) > 1 else 1).reshape(shape)
+    zeros = np.reshape(q.zero_points, shape) if len(set(q.zero_points)) > 1 else q.zero
+
+    def real(value: Value, zero: Value, scale: Value) -> Value:
+        return (value.astype(INT32) - zero).astype(FLOAT32) * scale
+
+    return elementwise(real, x, numbers(zeros), numbers(scales, FLOAT32), dtype=FLOAT32)
+
+
+def quantize(x: Tensor, out: Declared) -> Tensor:
+    """Halves round away from zero. NaN gives the zero point."""
+
+    def steps(value: Value, scale: Value) -> Value:
+        exact = clamp(where(value == value, value / scale, 0), -(2.0**30), 2.0**30)
+        whole = exact.astype(INT32)
+        return whole + (2 * (exact - whole.astype(FLOAT32))).astype(INT32)
+
+    whole = elementwise(steps, cast(x, FLOAT32), numbers(out.scale, FLOAT32), dtype=INT32)
+    return saturated(whole, out, offset=out.zero)
+
+
+def in_floats(function: Callable[..., Tensor], out: Declared, *inputs: Stored) -> Tensor:
+    """A float operator on any tensors: for the quantized forms that TFLite Micro lacks."""
+    result = function(*(dequantize(x) if x.q.is_quantized else x for x in inputs))
+    return quantize(result, out) if out.is_quantized and result.dtype.is_float else result
