@@ -1,9 +1,9 @@
 """The multiply-accumulate step of a matrix product, chosen by dtypes and target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from lanewise.dtypes import INT8, INT16, INT32, UINT8, DType
-from lanewise.jit import Pointer, Span, Value, call, fma, target
+from lanewise.dtypes import INT8, INT16, INT32, UINT8, UINT32, DType, integer
+from lanewise.jit import Pointer, Span, Value, call, concat, constant, fma, target
 from lanewise.jit.memory import opaque
 from lanewise.jit.targets import Target
 
@@ -13,7 +13,7 @@ class Dot:
     """One step adds `depth` products to each of an accumulator's `lanes` columns.
 
     Its right operand is `lanes` groups of `depth` values; its left is one group, for all lanes.
-    This base class multiplies one pair at a time, in `total`, and so fits every dtype.
+    This base class multiplies in `total`, and so fits every dtype and target.
     """
 
     left: DType  # as the operands lie in memory
@@ -23,15 +23,33 @@ class Dot:
     depth: int = 1
     left_shift: int = 0  # the step sees each left value plus this
     temporaries: int = 2  # registers that it needs beside the right operands
+    feature: str = ""  # of the target, which a subclass needs
+    shapes: tuple[
+        tuple[int, int], ...
+    ] = ()  # if set, the tiles (rows, vectors) for many rows and one
+    unroll: int = 1  # steps in one turn of a loop, where the loop's own instructions count
+
+    def here(self) -> "Dot":
+        """The same step for the kernel being traced: constants are folded on the host."""
+        return self if not self.feature or target().has(self.feature) else Dot(**vars(self))
+
+    def fitted(self, run: int) -> "Dot":
+        """The step for operands that are contiguous for only `run` values at a time."""
+        return self
 
     def load_left(self, at: Pointer) -> Value:
-        return at[0].astype(self.total).broadcast(self.lanes)
+        if self.depth == 1:
+            return at[0].astype(self.total).broadcast(self.lanes)
+        return concat([at[Span(0, self.depth)].astype(self.total) + self.left_shift] * self.lanes)
 
     def load_right(self, at: Pointer) -> Value:
-        return at[Span(0, self.lanes)].astype(self.total)
+        return at[Span(0, self.lanes * self.depth)].astype(self.total)
 
     def step(self, total: Value, left: Value, right: Value) -> Value:
-        return fma(left, right, total)
+        if self.depth == 1:
+            return fma(left, right, total)
+        products = left * right
+        return sum((products[first :: self.depth] for first in range(self.depth)), total)
 
     def _group(self, at: Pointer) -> Value:
         """Four bytes in every lane."""
@@ -85,6 +103,45 @@ class Pairs(Dot):
         return add_pairs(total, left, right)
 
 
+@dataclass(frozen=True)
+class Halves(Dot):
+    """Arm's DSP extension: a word's even and odd bytes are widened, and multiplied in pairs."""
+
+    def load_left(self, at: Pointer) -> Value:
+        word = at[Span(0, 4)].view(UINT32)
+        widen = "llvm.arm.sxtb16" if at.dtype is INT8 else "llvm.arm.uxtb16"
+        return concat([call(widen, INT32, 1, w) for w in (word, word >> 8 | word << 24)])
+
+    load_right = load_left
+
+    def step(self, total: Value, left: Value, right: Value) -> Value:
+        for half in (0, 1):
+            total = call("llvm.arm.smlad", INT32, 1, left[half], right[half], total)
+        return total
+
+
+@dataclass(frozen=True)
+class Across(Dot):
+    """Helium's VMLADAVA adds all of a vector's products to a general register."""
+
+    def fitted(self, run: int) -> Dot:
+        """Loads can widen four or eight bytes to fill a register, which pads the weights less."""
+        return replace(self, depth=4 if run <= 4 else 8 if 0 < run % 16 <= 8 and run < 64 else 16)
+
+    def load_left(self, at: Pointer) -> Value:
+        group = self.load_right(at)
+        return group + self.left_shift if self.left_shift else group
+
+    def load_right(self, at: Pointer) -> Value:
+        return at[Span(0, self.depth)].astype(integer(128 // self.depth))
+
+    def step(self, total: Value, left: Value, right: Value) -> Value:
+        unsigned = subtract = exchange = constant(0, INT32)
+        return call(
+            "llvm.arm.mve.vmldava", INT32, 1, unsigned, subtract, exchange, total, left, right
+        )
+
+
 def pair_lanes(on: Target) -> int:
     """The int32 lanes of `add_pairs`, or 0 if the target has no such instruction."""
     return min(
@@ -99,11 +156,18 @@ def plain(on: Target, left: DType, right: DType, total: DType) -> Dot:
 def fastest(on: Target, left: DType, right: DType, total: DType) -> Dot:
     """The best step for a constant right operand, which is packed to suit it."""
     lanes, in_bytes = on.lanes(total), left in (INT8, UINT8)
-    if total is INT32 and right is INT8:
-        if in_bytes and (on.has("avx512vnni") or (on.has("avxvnni") and lanes <= 8)):
-            return Quads(left, right, total, lanes, 4, 128 * (left is INT8))
-        if in_bytes and on.has("dotprod"):
-            return Quads(left, right, total, lanes, 4, -128 * (left is UINT8))
-        if (in_bytes or left is INT16) and pair_lanes(on):
-            return Pairs(INT16, right, total, pair_lanes(on), 2)
+    if total is not INT32 or right is not INT8:
+        return plain(on, left, right, total)
+    dtypes, to_signed = (left, right, total), -128 * (left is UINT8)
+    if in_bytes and (on.has("avx512vnni") or (on.has("avxvnni") and lanes <= 8)):
+        return Quads(*dtypes, lanes, 4, 128 * (left is INT8))
+    if in_bytes and on.has("dotprod"):
+        return Quads(*dtypes, lanes, 4, to_signed, feature="dotprod")
+    if in_bytes and on.has("mve"):
+        return Across(*dtypes, 1, 16, to_signed, feature="mve", shapes=((1, 4),), unroll=4)
+    if in_bytes and on.has("dsp"):
+        return Halves(*dtypes, 1, 4, feature="dsp", shapes=((2, 2), (1, 4)), unroll=4)
+    if (in_bytes or left is INT16) and pair_lanes(on):
+        feature = {4: "sse2", 8: "avx2", 16: "avx512bw"}[pair_lanes(on)]
+        return Pairs(INT16, right, total, pair_lanes(on), 2, feature=feature)
     return plain(on, left, right, total)

@@ -1,0 +1,54 @@
+"""`lanewise export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from lanewise.cli import output
+from lanewise.cli.arguments import Json, ModelFile
+from lanewise.errors import InvalidInputError, quote
+from lanewise.export import export_model, targets
+
+
+def _dimension(item: str) -> tuple[str, int]:
+    name, _, size = item.rpartition("=")
+    if not (name and size.isdecimal() and len(size) < 20):
+        raise InvalidInputError(f"--dim takes NAME=SIZE, but got {quote(item)}")
+    return name, int(size)
+
+
+def export(
+    model: ModelFile,
+    target: Annotated[str, Option(help=f"One of {', '.join(targets.NAMES)}.")] = "host",
+    name: Annotated[str, Option(help="Of the files, and the prefix of the C names.")] = "net",
+    folder: Annotated[
+        Path, Option("--output", "-o", metavar="DIR", help="Where to write.")
+    ] = Path(),
+    dimensions: Annotated[
+        list[str] | None,
+        Option("--dim", metavar="NAME=SIZE", help="Fixes a dimension, by name or as INPUT:AXIS."),
+    ] = None,
+    float_abi: Annotated[
+        str | None, Option(help="hard, softfp or soft. By default, what is usual on the target.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Compile a model to an object file and a C header."""
+    sizes = dict(map(_dimension, dimensions or ()))
+    with output.working("Compiling"):
+        done = export_model(
+            model, folder, target=target, name=name, dimensions=sizes, float_abi=float_abi
+        )
+    memory = {"flash": done.flash_bytes, "arena": done.arena_bytes, "stack": done.stack_bytes}
+    if as_json:
+        output.show_json(
+            {"object": str(done.object_path), "header": str(done.header_path)}
+            | {"target": target, "float_abi": done.float_abi, "compiler_flags": done.compiler_flags}
+            | {f"{kind}_bytes": size for kind, size in memory.items()}
+        )
+        return
+    output.show(f"Wrote {done.object_path} and {done.header_path}")
+    flags = f" ({done.compiler_flags})" if done.compiler_flags else ""
+    output.show(f"Target {target}, float ABI {done.float_abi}{flags}")
+    output.show_table(["memory", ">bytes"], [(kind, f"{n:,}") for kind, n in memory.items()])

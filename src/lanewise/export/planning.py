@@ -1,0 +1,155 @@
+"""Plans a model as one program whose every size is fixed, or says what prevents that."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import NoReturn
+
+import numpy as np
+
+from lanewise.dtypes import BY_NAME, STRING, DType
+from lanewise.errors import InvalidInputError, LimitError, UnsupportedError, quote
+from lanewise.graph.constants import Constant
+from lanewise.graph.model import Graph, Model, Port
+from lanewise.graph.tensor import Tensor
+from lanewise.jit.targets import Target
+from lanewise.ops import registry
+from lanewise.runtime.planner import Argument, Declared, Planner
+from lanewise.runtime.program import Program
+from lanewise.runtime.settings import Settings, available_memory
+from lanewise.runtime.stages import Pattern, Stage, StagePlanner
+
+_WHY = "an exported model is one native program with fixed shapes"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An input or output. Its real values are `scale * (stored - zero_point)`, if it has those."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    scale: float | None = None
+    zero_point: int | None = None
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Planned:
+    """The program's inputs and outputs are the model's, and then one for each of `variables`."""
+
+    program: Program
+    inputs: tuple[Parameter, ...]
+    outputs: tuple[Parameter, ...]
+    variables: tuple[Constant, ...]  # their initial values
+
+
+def _refuse_reading(_offset: int) -> NoReturn:
+    raise UnsupportedError(f"it needs an input's values in advance, but {_WHY}")
+
+
+class _BlindPlanner(Planner):
+    """There is no call to take an input's values from, and no guard to check them later."""
+
+    def input(self, argument: Argument, declared: Declared | None = None) -> Tensor:
+        tensor = super().input(argument, declared)
+        tensor.buffer.example = _refuse_reading
+        return tensor
+
+
+def _parameter(model: Model, name: str, dtype: DType, shape: tuple[int, ...]) -> Parameter:
+    if dtype is STRING:
+        raise UnsupportedError(f"{quote(name)} holds strings, which an exported model cannot")
+    scales, zero_points = model.metadata.get("quantization", {}).get(name, ((), ()))
+    if len(scales) != 1 or not dtype.is_integer or not 0 < scales[0] < math.inf:
+        return Parameter(name, dtype, shape)
+    return Parameter(name, dtype, shape, float(scales[0]), int(zero_points[0]))
+
+
+def _inputs(model: Model, dimensions: Mapping[str, int]) -> tuple[Parameter, ...]:
+    known: dict[str, None] = {}
+    missing: dict[str, None] = {}
+
+    def size_of(port: Port, axis: int, declared: int | str | None) -> int:
+        if isinstance(declared, int):
+            return declared
+        names = [f"{port.name}:{axis}", *filter(None, [declared])]
+        known.update(dict.fromkeys(names))
+        sizes = [int(dimensions[name]) for name in names if name in dimensions]
+        sizes += model.metadata.get("shapes", {}).get(port.name, ())[axis : axis + 1]
+        if not sizes:
+            missing[names[-1]] = None
+        return sizes[0] if sizes else 0
+
+    for name, size in dimensions.items():
+        if not isinstance(size, Integral) or size < 0:
+            raise InvalidInputError(f"dimension {quote(name)} must be a size, but it is {size!r}")
+    inputs = []
+    for port in model.graph.inputs:
+        if port.dtype is None or port.shape is None or port.containers:
+            raise UnsupportedError(f"input {quote(port.name)} is not a tensor of known rank")
+        shape = tuple(size_of(port, axis, size) for axis, size in enumerate(port.shape))
+        inputs.append(_parameter(model, port.name, port.dtype, shape))
+    if unknown := [name for name in dimensions if name not in known]:
+        names = ", ".join(map(quote, known)) or "none"
+        raise InvalidInputError(f"the model has no dimension {quote(unknown[0])}; it has {names}")
+    if missing:
+        raise InvalidInputError(
+            f"these dimensions need a size (--dim NAME=SIZE): {', '.join(map(quote, missing))}"
+        )
+    return tuple(inputs)
+
+
+def _example(parameter: Parameter) -> Argument:
+    if parameter.bytes > available_memory():
+        name, shape = quote(parameter.name), list(parameter.shape)
+        raise LimitError(f"input {name} of the shape {shape} does not fit in memory")
+    return np.zeros(parameter.shape, parameter.dtype.numpy)
+
+
+def _no_subprogram(_body: Graph) -> NoReturn:
+    raise UnsupportedError(f"it runs a subgraph from Python, but {_WHY}")
+
+
+def plan(model: Model, target: Target, dimensions: Mapping[str, int]) -> Planned:
+    registry.check(model.graph)
+    inputs = _inputs(model, dimensions)
+    state = {old: new for old, new in model.metadata.get("state", ()) if old != new}
+    variables = tuple(model.constants[name] for name in state)
+    fed = [
+        *inputs,
+        *(Parameter(n, v.dtype, v.shape) for n, v in zip(state, variables, strict=True)),
+    ]
+    graph = replace(
+        model.graph,
+        inputs=tuple(Port(p.name, p.dtype, p.shape) for p in fed),
+        outputs=(*model.graph.outputs, *map(Port, state.values())),
+    )
+    planner = _BlindPlanner(Settings(threads=1), {}, target)
+    planner.plan.subprogram = _no_subprogram
+    stage = Stage(tuple((p.name, Pattern(p.shape)) for p in fed))
+    with planner.plan.active():
+        program, then = StagePlanner(planner, graph, model.constants, stage).plan(
+            [_example(parameter) for parameter in fed]
+        )
+    if then is not None:
+        if then.stage is None:
+            raise UnsupportedError(f"an output is a sequence or an optional, but {_WHY}")
+        needs = "runs in Python" if then.host else "needs computed values for a shape or a branch"
+        raise UnsupportedError(f"{then.label}: it {needs}, but {_WHY}")
+    outputs = [
+        _parameter(model, port.name, BY_NAME[out.dtype], tuple(program.slots[s] for s in out.shape))
+        for port, out in zip(graph.outputs, program.outputs, strict=True)
+    ]
+    count = len(model.graph.outputs)
+    for before, after in zip(fed[len(inputs) :], outputs[count:], strict=True):
+        if (before.dtype, before.shape) != (after.dtype, after.shape):
+            raise UnsupportedError(
+                f"variable {quote(before.name)} changes from {before.dtype}{list(before.shape)} "
+                f"to {after.dtype}{list(after.shape)}, but {_WHY}"
+            )
+    return Planned(program, inputs, tuple(outputs[:count]), variables)

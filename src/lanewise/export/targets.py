@@ -1,0 +1,84 @@
+"""The processors that a model can be exported for."""
+
+from dataclasses import dataclass, replace
+
+from lanewise.errors import InvalidInputError, quote
+from lanewise.jit.targets import X86_LEVELS, Target, host
+
+
+@dataclass(frozen=True)
+class Platform:
+    """A target with one float ABI, and the flags that make a C compiler agree with it."""
+
+    target: Target
+    flags: str = ""
+
+
+def _application(triple: str, cpu: str, features: tuple[str, ...], size: int) -> Platform:
+    registers = 16 if cpu == "x86-64" and size < 64 else 32
+    return Platform(
+        Target(
+            f"{triple}-unknown-linux-gnu", cpu, frozenset(features), size, registers, threaded=False
+        )
+    )
+
+
+def _bare(triple: str, cpu: str, features: str, registers: int, abi: str = "") -> Target:
+    names = frozenset(features.split())
+    vector_bytes = 16 if "mve" in names else 0
+    return Target(
+        triple, cpu, names, vector_bytes, registers, 32, False, frozenset(), abi, "static"
+    )
+
+
+def _cortex(cpu: str, architecture: str, integer: str, floating: str = "") -> dict[str, Platform]:
+    """With GNU's flavour of the ABI, LLVM calls memcpy by that name and not as __aeabi_memcpy."""
+
+    def platform(abi: str) -> Platform:
+        triple = f"{architecture}-unknown-none-gnueabi{'hf' if abi == 'hard' else ''}"
+        features = f"{integer} {'soft-float' if abi == 'soft' else floating}"
+        target = _bare(triple, cpu, features, 8 if "mve" in features or not floating else 14)
+        if abi == "soft":
+            target = replace(target, disabled=frozenset({"fpregs"}))
+        return Platform(target, f"-mcpu={cpu} -mthumb -mfloat-abi={abi}")
+
+    return {abi: platform(abi) for abi in (("hard", "softfp", "soft") if floating else ("soft",))}
+
+
+def _riscv(extensions: str, abi: str) -> Platform:
+    target = _bare("riscv32-unknown-none-elf", "generic-rv32", " ".join(extensions), 24, abi)
+    return Platform(target, f"-march=rv32i{extensions} -mabi={abi}")
+
+
+# For each name, its float ABIs. The first is the default.
+_PLATFORMS = {
+    **{
+        name: {"hard": _application("x86_64", "x86-64", *level)}
+        for name, level in X86_LEVELS.items()
+    },
+    "aarch64": {"hard": _application("aarch64", "generic", ("neon",), 16)},
+    "aarch64-dotprod": {"hard": _application("aarch64", "generic", ("neon", "dotprod"), 16)},
+    "cortex-m0plus": _cortex("cortex-m0plus", "thumbv6m", "strict-align"),
+    "cortex-m4": _cortex("cortex-m4", "thumbv7em", "dsp", "vfp4d16sp"),
+    "cortex-m7": _cortex("cortex-m7", "thumbv7em", "dsp", "fp-armv8d16"),
+    "cortex-m55": _cortex("cortex-m55", "thumbv8.1m.main", "dsp", "mve mve.fp"),
+    "riscv32": {
+        "soft": _riscv("mc", "ilp32"),
+        "softfp": _riscv("mfc", "ilp32"),
+        "hard": _riscv("mfc", "ilp32f"),
+    },
+}
+NAMES = ("host", *_PLATFORMS)
+
+
+def find(name: str, float_abi: str | None) -> tuple[Platform, str]:
+    """The platform, and the name of its float ABI."""
+    if name not in NAMES:
+        raise InvalidInputError(f"there is no target {quote(name)}; use {', '.join(NAMES)}")
+    choices = _PLATFORMS.get(name) or {"hard": Platform(replace(host(), threaded=False))}
+    float_abi = next(iter(choices)) if float_abi is None else float_abi
+    if float_abi not in choices:
+        raise InvalidInputError(
+            f"{name} has no float ABI {quote(float_abi)}; use {', '.join(choices)}"
+        )
+    return choices[float_abi], float_abi
