@@ -9,6 +9,7 @@ import lanewise as lw
 from lanewise.dtypes import BY_NAME, FLOAT32
 from lanewise.graph import compute, known
 from lanewise.graph.compute import cast, elementwise
+from lanewise.jit import clamp
 from lanewise.ops.arithmetic import add, divide, multiply
 
 
@@ -155,3 +156,14 @@ def test_short_axes_are_interleaved_and_taken_apart(group, dtype, rng):
     np.testing.assert_array_equal(interleaved, planes[:group].T)
     np.testing.assert_array_equal(apart, pixels.reshape(-1, group).T)
     np.testing.assert_array_equal(pair, planes[:2].T)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16])
+def test_a_narrowed_tail_of_one_lane_stores_one_element(dtype):
+    def body(x, out):
+        elementwise(lambda v: clamp(v, 0, 255), x.slice(0, 0, 17), into=out.slice(0, 0, 17))
+        return []
+
+    out = np.full(40, 7, dtype)
+    function(body).call(np.arange(40, dtype=np.int32) * 20, out)
+    np.testing.assert_array_equal(out, [min(20 * i, 255) for i in range(17)] + [7] * 23)

@@ -170,7 +170,13 @@ class Pointer:
         if span.count is None or span.width == 1:
             current().emit(f"store {bits.typed}, {self.address.typed}, {self._align}")
         elif self._masks(span):
-            self._store_masked(bits, span.mask)
+            mask = span.mask
+            if self._stored.bits < 32 and target().triple.startswith("x86"):
+                # Given a mask that it can see has one lane, LLVM 22 stores a whole word.
+                mask = opaque(range(span.width), INT32, span.width) < as_value(span.count).astype(
+                    INT32
+                )
+            self._store_masked(bits, mask)
         else:
             staging = scratch(self._stored, span.width)
             staging[Span(0, span.width)] = bits
@@ -221,15 +227,16 @@ def scratch(dtype: DType, count: int) -> Pointer:
     return Pointer(_stack_slot(array, max(8, target().vector_bytes)), dtype)
 
 
-def opaque(number: float, dtype: DType, lanes: int) -> Value:
+def opaque(number: int | range, dtype: DType, lanes: int) -> Value:
     """A constant that the optimiser cannot see through."""
     value, function = constant(number, dtype, lanes), current().open_functions[-1]
-    name = f"%opaque.{dtype}.{lanes}.{number}"
-    load = f"{name} = load volatile {value.type}, ptr {name}.at, align 8"
+    name = f'%"opaque {dtype} {lanes} {number}"'
+    slot = f'%"slot {dtype} {lanes} {number}"'
+    load = f"{name} = load volatile {value.type}, ptr {slot}, align 8"
     if load not in function.prologue:
         function.prologue += [
-            f"{name}.at = alloca {value.type}, align 8",
-            f"store volatile {value.typed}, ptr {name}.at, align 8",
+            f"{slot} = alloca {value.type}, align 8",
+            f"store volatile {value.typed}, ptr {slot}, align 8",
             load,
         ]
     return Value(dtype, lanes, name, function)
