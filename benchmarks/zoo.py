@@ -171,13 +171,11 @@ def _model(source: tuple[Any, ...], make: Callable[..., Feeds], *sizes: tuple[in
 
 
 def _tflite_feeds(locate: Callable[[], Path]) -> Feeds:
-    import tflite
+    from lanewise import Interpreter
 
-    graph = tflite.Model.GetRootAs(locate().read_bytes()).Subgraphs(0)
-    tensor, types = graph.Tensors(graph.Inputs(0)), tflite.TensorType
-    dtype, peak = {types.INT8: ("i1", 120), types.INT16: ("i2", 3e4)}.get(tensor.Type(), ("f4", 1))
-    values = (smooth(*tensor.ShapeAsNumpy()) * peak).astype(dtype)
-    return {(tensor.Name() or b"").decode(): values}
+    (port,) = Interpreter(locate()).get_input_details()
+    peak = {np.int8: 120, np.int16: 30_000}.get(port["dtype"], 1)
+    return {port["name"]: (smooth(*port["shape"]) * peak).astype(port["dtype"])}
 
 
 def _tflite(*source: Any) -> Model:

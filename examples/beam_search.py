@@ -1,7 +1,7 @@
 """Continues a text by beam search, on DistilGPT2 with a key-value cache.
 
 pip install huggingface_hub onnxscript tokenizers torch transformers
-python -m examples.beam_search "The lighthouse keeper"
+python -m examples.beam_search "The best way to learn a language is"
 
 Run it from the repository's root. The first run exports the model from PyTorch.
 """
@@ -25,6 +25,8 @@ def beam_search(session, prompt: list[int], steps: int, width: int = 4) -> list[
     scores = np.zeros(1, np.float32)
     for _ in range(steps):
         logits, *present = session.run(None, {"input_ids": new_tokens, **cache})
+        # A small model soon repeats itself, so no token may come twice.
+        np.put_along_axis(logits, texts, -np.inf, axis=1)
         log_probabilities, candidates = lw.log_softmax_top_k(logits, width)
         scores, best = lw.top_k((scores[:, None] + log_probabilities).ravel(), width)
         parents, new_tokens = best // width, candidates.ravel()[best, None]
@@ -40,4 +42,4 @@ def main(prompt: str) -> None:
 
 
 if __name__ == "__main__":
-    main(" ".join(sys.argv[1:]) or "The lighthouse keeper")
+    main(" ".join(sys.argv[1:]) or "The best way to learn a language is")

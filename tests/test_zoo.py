@@ -6,6 +6,7 @@ from helpers import peer
 
 import lanewise as lw
 from benchmarks import zoo
+from lanewise.cli.peers import onnxruntime_tensors
 from lanewise.runtime import native
 
 pytestmark = pytest.mark.slow
@@ -42,12 +43,29 @@ def described(session):
     return [(port.name, port.type) for port in (*session.get_inputs(), *session.get_outputs())]
 
 
-@pytest.mark.parametrize("name", [name for name in zoo.ONNX if name != "minilm-int8"])
+@pytest.mark.parametrize(
+    "name", [name for name in zoo.ONNX if name not in ("minilm-int8", "piper")]
+)
 def test_each_case_agrees(name):
     ours, theirs = sessions(name)
     assert described(ours) == described(theirs)
     for case in zoo.ONNX[name].cases:
         assert_agree(ours, theirs, zoo.ONNX[name].feeds(case))
+
+
+def test_piper_agrees_up_to_its_vocoder_and_about_as_onnxruntime_does_with_itself_after():
+    # The vocoder amplifies last-bit differences: onnxruntime's waveforms with and without its
+    # optimisations are up to 2e-4 apart.
+    (ours, theirs), squares = sessions("piper"), np.zeros(2)
+    latent = "/dec/conv_pre/Conv_output_0"
+    for length in (24, 80, 160):
+        feeds = zoo.phonemes(length)
+        plain = onnxruntime_tensors(zoo.ONNX["piper"].path, feeds, [latent])
+        assert error(ours.run([latent], feeds)[0], plain[latent]) <= 1e-4
+        (mine,), (other,) = ours.run(None, feeds), theirs.run(None, feeds)
+        squares += [np.sum((waveform - other) ** 2) for waveform in (mine, plain["output"])]
+    between, within = np.sqrt(squares)
+    assert between <= 5 * within
 
 
 def padded_sentences(rng, batch, length):

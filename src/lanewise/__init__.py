@@ -1,5 +1,6 @@
 """Lanewise runs ONNX and TFLite models on CPUs, with kernels compiled from Python."""
 
+from lanewise import dropin
 from lanewise.arrays.calls import get_num_threads, set_num_threads
 from lanewise.arrays.ranges import arange
 from lanewise.arrays.reductions import argmax, logsumexp, reduce_max, reduce_prod
@@ -66,6 +67,7 @@ __all__ = [
     "arange",
     "argmax",
     "disable_telemetry_events",
+    "dropin",
     "enable_telemetry_events",
     "get_all_providers",
     "get_available_providers",

@@ -13,7 +13,7 @@ ModelFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, TFLite or C
 Inputs = Annotated[
     list[str] | None,
     Argument(
-        metavar="[NAME=FILE]...",
+        metavar="NAME=FILE",
         help="A .npy, .npz, ONNX .pb or image file, or a value as in rate=16000 or k=[3]. "
         "Without NAME, a file goes by the names in it, or to the first input that is left.",
     ),

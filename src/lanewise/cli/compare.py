@@ -72,7 +72,7 @@ def _peer_tensors(peer: peers.Peer, loaded: LoadedModel, path: Path, feeds: Any)
     with new_process() as process:
         if peer == "onnxruntime":
             return peers.ask(process, peer, peers.onnxruntime_tensors, path, feeds, names)
-        values = loaded.model.metadata["values"].items()
+        values = enumerate(loaded.model.metadata["values"])
         indices = {name: index for index, name in values if name in names}
         return peers.ask(process, peer, peers.litert_tensors, path, feeds, indices)
 
@@ -90,7 +90,7 @@ def compare(
     threads: arguments.Threads = 0,
     as_json: arguments.Json = False,
 ) -> None:
-    """Run beside onnxruntime or LiteRT, and name the first tensor at which the two part.
+    """Name the first tensor at which onnxruntime or LiteRT differs.
 
     Inputs that are not given are generated. Exits with 3 if an output differs.
     """

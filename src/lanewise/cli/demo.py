@@ -30,7 +30,7 @@ def _drawn(picture: Array) -> list[str]:
 def demo(
     seed: Annotated[int, Option(min=0, help="Another seed scribbles other digits.")] = 0,
 ) -> None:
-    """Read some scribbled digits with the small classifier that ships with Lanewise."""
+    """Read scribbled digits with a model that ships with Lanewise."""
     rng = np.random.default_rng(seed)
     digits = rng.permutation(10)[: 2 * _ACROSS]
     feeds = {"pictures": np.stack([scribble(digit, rng) for digit in digits])}

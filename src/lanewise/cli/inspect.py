@@ -121,7 +121,7 @@ def inspect(
     ] = None,
     as_json: arguments.Json = False,
 ) -> None:
-    """Show a model's inputs, outputs, operators and sizes, and what is unsupported.
+    """Show a model's inputs, operators, sizes and what is unsupported.
 
     The arena's size and the steps are those of one run. Inputs that are not given are generated.
     """

@@ -26,6 +26,15 @@ def _from_python(value: Any, dtype: DType, name: str) -> Array:
     return array if dtype.is_float or np.array_equal(array, given) else given
 
 
+def _broken_rule(declared: Sequence[int | str | None], shape: Sequence[int], name: str) -> str:
+    if len(declared) != len(shape):
+        return f"{name} must have rank {len(declared)}, but it has rank {len(shape)}"
+    for axis, (wanted, size) in enumerate(zip(declared, shape, strict=True)):
+        if isinstance(wanted, int) and wanted != size:
+            return f"axis {axis} of {name} must have length {wanted}, but it has {size}"
+    return ""
+
+
 def _tensor(port: Port, value: Any, name: str) -> Array:
     if port.dtype is STRING:
         try:
@@ -36,20 +45,13 @@ def _tensor(port: Port, value: Any, name: str) -> Array:
         array = _from_python(value, port.dtype, name)
     else:
         array = np.asarray(value)
-    if port.dtype is not None and array.dtype.name != port.dtype.numpy.name:
+    # A dtype's name leaves out the byte order, but takes microseconds to make.
+    if port.dtype and array.dtype != port.dtype.numpy and array.dtype.name != port.dtype.name:
         given = array.dtype.name if array.dtype != object or array.ndim else type(value).__name__
         raise InvalidInputError(f"{name} must be {port.dtype}, but it is {given}")
-    if port.shape is not None:
+    if port.shape is not None and (rule := _broken_rule(port.shape, array.shape, name)):
         shapes = f"its shape is {shape_text(array.shape)}, the model's {shape_text(port.shape)}"
-        if len(port.shape) != array.ndim:
-            raise InvalidInputError(
-                f"{name} must have rank {len(port.shape)}, but it has rank {array.ndim}: {shapes}"
-            )
-        for axis, (wanted, size) in enumerate(zip(port.shape, array.shape, strict=True)):
-            if isinstance(wanted, int) and wanted != size:
-                raise InvalidInputError(
-                    f"axis {axis} of {name} must have length {wanted}, but it has {size}: {shapes}"
-                )
+        raise InvalidInputError(f"{rule}: {shapes}")
     # A copy costs less than planning the model again for each new pattern of strides.
     return np.require(as_native(array), requirements="C")
 
