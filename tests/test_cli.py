@@ -254,4 +254,5 @@ def test_every_verb_works_from_a_wheel_with_no_peer(tmp_path):
     assert "Runs per second" in run(lanewise, "bench", digits, "--seconds", "0.1")
     assert "Gemm" in run(lanewise, "profile", digits, "--seconds", "0.1")
     assert "pip install onnxruntime" in run(lanewise, "compare", digits, status=1)
+    assert "net.h" in run(lanewise, "export", digits, "--dim", "batch=1")
     assert "Removed" in run(lanewise, "cache", "clear")

@@ -43,9 +43,7 @@ def described(session):
     return [(port.name, port.type) for port in (*session.get_inputs(), *session.get_outputs())]
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in zoo.ONNX if name not in ("minilm-int8", "piper")]
-)
+@pytest.mark.parametrize("name", sorted(zoo.ONNX.keys() - {"minilm-int8", "piper"}))
 def test_each_case_agrees(name):
     ours, theirs = sessions(name)
     assert described(ours) == described(theirs)
@@ -65,7 +63,7 @@ def test_piper_agrees_up_to_its_vocoder_and_about_as_onnxruntime_does_with_itsel
         (mine,), (other,) = ours.run(None, feeds), theirs.run(None, feeds)
         squares += [np.sum((waveform - other) ** 2) for waveform in (mine, plain["output"])]
     between, within = np.sqrt(squares)
-    assert between <= 5 * within
+    assert between <= 3 * within
 
 
 def padded_sentences(rng, batch, length):
