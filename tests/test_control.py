@@ -147,3 +147,10 @@ def test_random_operators_follow_their_distributions_and_seeds():
     runs = zip(first, sampler.run(None, feeds), session(text).run(None, feeds), strict=True)
     for once, again, anew in runs:
         assert np.array_equal(once, anew) and not np.array_equal(once, again)
+
+
+@pytest.mark.parametrize("node", ["y = Add(x, x)", "y = EyeLike(x)", "y = CumSum(x, zero)"])
+def test_strings_are_not_numbers(node):
+    with pytest.raises(lw.LanewiseError, match="string"):
+        text = f"g (string[1, 1] x) => (string[1, 1] y) {{ {node} }}"
+        session(text, zero=0).run(None, {"x": [["a"]]})

@@ -14,10 +14,12 @@ from lanewise.dtypes import (
     FLOAT32,
     FLOAT64,
     INT32,
+    STRING,
     UINT32,
     DType,
     integer,
 )
+from lanewise.errors import InvalidInputError
 from lanewise.jit.lanes import is_nan, minimum
 from lanewise.jit.module import target
 from lanewise.jit.values import Value, where
@@ -69,6 +71,8 @@ def _decode_float(code: Value, dtype: DType) -> Value:
 def encode(value: Value, dtype: DType) -> Value:
     """The bits of `value` as `dtype`: floats round to nearest even, integers wrap."""
     stored = stored_as(dtype)
+    if (dtype is STRING) != (value.dtype is STRING):
+        raise InvalidInputError(f"an operator cannot make {dtype} of {value.dtype} values")
     if dtype is BOOL or dtype.compute is dtype:
         return value.astype(dtype).astype(stored)
     if dtype.is_integer:
