@@ -13,6 +13,7 @@ from lanewise.graph.operands import (
     ordered,
     rebuild,
     substitute,
+    tensors_of,
     viewed,
 )
 from lanewise.graph.plan import Step
@@ -65,6 +66,11 @@ def _reindexed(operand: Operand, old: Tensor, new: Tensor, skip: bool = False) -
     if None in moved.values():
         return None
     return operand.viewed(lambda tensor: moved[id(tensor)] or tensor)
+
+
+def _narrows(operand: Operand) -> bool:
+    sizes = (t.dtype.itemsize for t in operand.leaves if t.buffer.writers and _covers(t))
+    return operand.dtype.itemsize < max(sizes, default=0)
 
 
 def _with_operands(step: Step, changed: dict[int, Operand]) -> Step:
@@ -192,6 +198,18 @@ class _Fusion:
             self._take(position)
             self._put(earlier, _with_operands(self._take(earlier), {id(results[0]): fused}))
 
+    def _can_have_gaps(self, read: Tensor, written: Tensor, users: Collection[int]) -> bool:
+        """Whether all who use `read` could work on `written`, say the inside of a padded tensor."""
+        items = [item for user in users for item in self.steps[user].items]
+        by_address = tensors_of([item for item in items if not isinstance(item, Operand)])
+        views = [tensor for tensor in tensors_of(items) if tensor.buffer is read.buffer]
+        return (
+            read.memory_order == written.memory_order
+            and any(same(stride, 1) for stride in written.strides)
+            and all(tensor.buffer is not read.buffer for tensor in by_address)
+            and all(reindex(written, read, view) for view in views)
+        )
+
     def elide(self, position: int) -> None:
         """Drop a plain copy by having its source live where it would be copied to."""
         copying: Operand = self.steps[position].arguments[0]
@@ -204,17 +222,22 @@ class _Fusion:
             self._is_temporary(buffer)
             and home.address is None
             and _covers(read)
-            and all(map(same, read.strides, written.strides))
             and not self._mutated_before(home, position)
             and self._ready_at([read], position)
             and (home not in self.first_mutation or max(users) == position)
         ):
             return
 
+        alike = all(map(same, read.strides, written.strides))
+        if not (alike or self._can_have_gaps(read, written, users)):
+            return
+
         def rehome(tensor: Tensor) -> Tensor:
             if tensor.buffer is not buffer:
                 return tensor
-            return replace(tensor, buffer=home, offset=tensor.offset + written.offset)
+            if alike:
+                return replace(tensor, buffer=home, offset=tensor.offset + written.offset)
+            return (reindex(written, read, tensor) or tensor).view(tensor.dtype)
 
         self._take(position)
         for user in users - {position}:
@@ -227,10 +250,14 @@ class _Fusion:
 
 def fuse(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
     fusion = _Fusion(steps, outputs)
-    for position in reversed(fusion.fills()):
-        fusion.inline(position, into_fills=True)
-    for position in fusion.fills():
-        fusion.append(position)
+    # A step that narrows stays with its producer if it can, so that less reaches memory.
+    narrowing = {position for position in fusion.fills() if _narrows(steps[position].arguments[0])}
+    for held in (narrowing, set()) if narrowing else (narrowing,):
+        for position in reversed(fusion.fills()):
+            if position not in held:
+                fusion.inline(position, into_fills=True)
+        for position in fusion.fills():
+            fusion.append(position)
     for position in reversed(fusion.fills()):
         fusion.inline(position, into_fills=False)
     for position in fusion.fills():

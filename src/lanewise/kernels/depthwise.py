@@ -1,5 +1,7 @@
 """Convolution of each channel with a filter of its own. Lanes run along the channels."""
 
+import itertools
+import math
 from collections.abc import Sequence
 
 from lanewise.dtypes import INT16, INT32, DType
@@ -22,6 +24,7 @@ from lanewise.kernels.dots import add_pairs, pair_lanes
 from lanewise.kernels.views import Fused, View
 
 _UNROLLED_TAPS = 7
+_LEAST_RUN = 5  # pixels that share each weight, even with few registers
 _STRETCH = 256  # pixels of a row that one task takes
 
 
@@ -29,7 +32,9 @@ def depthwise(windows: View, weights: View, out: Fused) -> None:
     """out[pixel, c] = the sum over taps of windows[pixel, taps, c] * weights[taps, c]."""
     *outer, width, channels = out.shape
     lanes = target().lanes(out.dtype)
-    run = min(target().registers // 4, width if isinstance(width, int) else _STRETCH)
+    run = min(
+        max(target().registers // 4, _LEAST_RUN), width if isinstance(width, int) else _STRETCH
+    )
     if isinstance(width, int):
         run = -(-width // -(-width // run))  # even runs leave the fewest pixels over
     stretch = _STRETCH // run * run
@@ -55,7 +60,10 @@ def _run(
     pixel_stride, tap_stride, lane_stride = (windows.strides[a] for a in (len(pixel) - 1, -2, -1))
     totals = [Variable(0, dtype, span.width) for _ in range(count)]
     unrolled = isinstance(taps, int) and taps <= _UNROLLED_TAPS
-    for outer in grid(outer_taps):
+    # On a microcontroller, a loop's own instructions and registers count.
+    fixed = [size for size in weights.shape[:-1] if isinstance(size, int)]
+    few = target().registers < 16 and len(fixed) > len(outer_taps) and math.prod(fixed) <= 9
+    for outer in itertools.product(*map(range, fixed[:-1])) if few else grid(outer_taps):
         line = windows.at([*pixel, *outer, 0, span])
         for tap in range(taps) if isinstance(taps, int) and unrolled else loop(taps):
             weight = weights[*outer, tap, span]

@@ -29,6 +29,7 @@ from lanewise.kernels.tile import Tile
 from lanewise.kernels.views import Fused, Strided, View
 
 _SLICE_BYTES = 400_000  # of a panel, to stay in the second-level cache while all rows use it
+_SMALL_STACK_SUMS = 128  # that wait for the epilogue in an exported model
 _FLOAT_TERMS = 256  # a longer running sum loses too much to rounding
 
 
@@ -67,20 +68,31 @@ class Streamed:
 
 
 def product(
-    left: View, right: View, out: Fused, *, batch_rank: int, tile: Tile, streamed: bool
+    left: View,
+    right: View,
+    out: Fused,
+    *,
+    batch_rank: int,
+    depth_rank: int,
+    tile: Tile,
+    streamed: bool,
 ) -> None:
     """out[batch, rows, n] = sum over depth of left[batch, rows, depth] * right[batch, depth, n].
 
     The last axis of `right` holds its panels, and the last of `left` counts steps of the dot.
+    `left` may hold the rows in fewer axes than `out`.
     """
-    dot, first_depth, cached = tile.dot, len(out.shape) - 1, target().threaded
-    batch_shape, row_shape = out.shape[:batch_rank], out.shape[batch_rank:-1]
+    dot, first_depth, cached = tile.dot, len(left.shape) - depth_rank, target().threaded
+    batch_shape, row_shape = out.shape[:batch_rank], left.shape[batch_rank:first_depth]
     rows, tiles = volume(row_shape), ceil_div(volume(row_shape), tile.rows)
     (length, *inner), strides = left.shape[first_depth:], left.strides[first_depth:]
     slab = volume(inner) * (dot.depth * tile.width)  # a panel's elements for each of `length`
     # A task is one panel by one block of rows. Tall blocks read a large right operand less often.
     tall = streamed or (cached and not isinstance(right.shape[-1], int))
-    block_tiles = 32 if tall else 6 if cached else 1
+    few = max(1, _SMALL_STACK_SUMS // (tile.rows * tile.width))
+    block_tiles = (
+        32 if tall else 6 if cached else min(few, tiles) if isinstance(tiles, int) else few
+    )
     blocks = ceil_div(tiles, block_tiles)
     slice_length = _slice_length(length, slab, tile) if cached else length
     row_cost = length * slab // (8 * dot.depth) + 2 * tile.width

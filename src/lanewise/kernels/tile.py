@@ -1,15 +1,28 @@
 """The register tile at the heart of every matrix product."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from lanewise.jit import Int, Pointer, Span, Value, Variable, ceil_div, grid
+from lanewise.jit import Int, Pointer, Span, Value, Variable, ceil_div, grid, loop
 from lanewise.jit.targets import Target
 from lanewise.kernels.dots import Dot
 from lanewise.kernels.views import Strided
 
 _MOST_ROWS = 10  # each row takes a general register for its pointer
 _INEFFICIENCY = {1: 1.5, 2: 1.08, 3: 1.02, 4: 1.0}  # a narrow tile loads more for each product
+
+
+def _steps(shape: Sequence[Int], unroll: int) -> Iterator[list[Int]]:
+    """Like `grid`, with up to `unroll` steps of a fixed last axis in one turn of the loop."""
+    *outer, length = shape
+    if unroll == 1 or not isinstance(length, int):
+        yield from grid(shape)
+        return
+    whole = length - length % unroll
+    for index in grid(outer):
+        for first in loop(0, whole, unroll):
+            yield from ([*index, first + step] for step in range(unroll))
+        yield from ([*index, step] for step in range(whole, length))
 
 
 @dataclass(frozen=True)
@@ -24,8 +37,13 @@ class Tile:
     rows: int
 
     @classmethod
-    def for_columns(cls, on: Target, dot: Dot, columns: int | None) -> "Tile":
+    def for_columns(
+        cls, on: Target, dot: Dot, columns: int | None, one_row: bool = False
+    ) -> "Tile":
         """The shape that wastes least. `columns` is None if it changes between calls."""
+        if dot.shapes:
+            rows, vectors = dot.shapes[-1 if one_row else 0]
+            return cls(dot, min(vectors, columns or vectors), rows)
         widest = 4 if on.registers >= 32 else 2
         needed = widest if columns is None else -(-columns // dot.lanes)
         vectors = min(range(1, widest + 1), key=lambda v: -(-needed // v) * v * _INEFFICIENCY[v])
@@ -59,14 +77,14 @@ class Tile:
         `stream_stride`, each vector of the panel has all its depth in a row, that far from the
         next one's. `prefetch` is an address, and how far it moves at each step.
         """
-        dot, zero = self.dot, [[0] * self.vectors] * len(rows)
+        dot, zero = self.dot.here(), [[0] * self.vectors] * len(rows)
         totals = [[Variable(x, dot.total, dot.lanes) for x in row] for row in initial or zero]
         group = dot.lanes * dot.depth
         if panel_stride is None:
             panel_stride = group * (self.vectors if stream_stride is None else 1)
         apart = group if stream_stride is None else stream_stride
         position, ahead = Variable(0), Variable(0)
-        for index in grid(depth.shape):
+        for index in _steps(depth.shape, dot.unroll):
             offset, here = depth.locate(index)[0], panel + position
             right = [dot.load_right(here + v * apart) for v in range(self.vectors)]
             for row, row_totals in zip(rows, totals, strict=True):

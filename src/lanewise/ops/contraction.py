@@ -13,7 +13,7 @@ import numpy as np
 from lanewise.dtypes import INT8, UINT8, Array, DType
 from lanewise.graph.compute import cast, copy, elementwise
 from lanewise.graph.constants import aligned_zeros
-from lanewise.graph.dims import Dim, ceil_div, product
+from lanewise.graph.dims import Dim, ceil_div, product, same
 from lanewise.graph.known import array, constant, derive, is_constant
 from lanewise.graph.operands import Operand, merged, mutable, result, source
 from lanewise.graph.plan import current, defer, empty, launch
@@ -91,11 +91,14 @@ def _lower(left: Tensor, right: Tensor, out: Operand, batch_rank: int, **how: An
     row_rank = rows.rank - 1 - batch_rank
     rows, panels, out = merged((rows, panels, out), 0, batch_rank)
     batch_rank = rows.rank - 1 - row_rank
+    rows = merged(rows, batch_rank, rows.rank - 1)
     left = rows.restride((*rows.shape[:-1], *depth[0]), (*rows.strides[:-1], *depth[1]))
     right = right.restride(
         (*panels.shape[:batch_rank], right.shape[-1]), (*panels.strides[:batch_rank], 1)
     )
-    launch(kernels.product, left, right, out, batch_rank=batch_rank, **how)
+    launch(
+        kernels.product, left, right, out, batch_rank=batch_rank, depth_rank=len(depth[0]), **how
+    )
 
 
 def contract(
@@ -109,7 +112,10 @@ def contract(
         return copy(constant(0, dot.total), out)
     flops = 2 * left.size * columns
     (left,) = merge_axes([left], lead)
-    tile = Tile.for_columns(current().target, dot, None if isinstance(columns, Dim) else columns)
+    one_row = same(product(left.shape[batch_rank:lead]), 1)
+    tile = Tile.for_columns(
+        current().target, dot, None if isinstance(columns, Dim) else columns, one_row
+    )
     run = left.shape[-1]
     fixed = is_constant(right)
     streamed = (

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lanewise.dtypes import INT16, INT32, DType
 from lanewise.graph.compute import cast, copy, elementwise, reshape
 from lanewise.graph.dims import product, same
-from lanewise.graph.known import constant
+from lanewise.graph.known import array, constant, is_constant
 from lanewise.graph.operands import result
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor, merge_axes
@@ -35,6 +35,8 @@ def _depthwise(
     taps = w.select(1, 0).move_axis(0, -1)
     if zeros is not None:
         wide = INT16 if x.dtype.bits == w.dtype.bits == 8 else total
+        centred = is_constant(zeros.right) and not array(zeros.right).any()
+        wide = w.dtype if centred and not dots.pair_lanes(current().target) else wide
         taps = elementwise(
             lambda t, z: t.astype(wide) - z.astype(wide), taps, zeros.right, dtype=wide
         )
@@ -72,6 +74,7 @@ def convolve(
 
     if dot.depth > 1:
         (left,) = merge_axes([rows_and_depth(padded)], count + 2)
+        dot = dot.fitted(int(left.shape[-1]))
         if not same(left.strides[-1], 1) and not same(left.shape[-1], 1):
             dot = dots.plain(current().target, dot.left, w.dtype, total)  # no run to take in groups
         elif left.shape[-1] % dot.depth:
