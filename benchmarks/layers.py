@@ -69,6 +69,8 @@ CASES = {
     "MaxPool 3x3 by 2": lambda: ([_normal(1, 64, 112, 112)], _window(3, 2, 1)),
     "MaxPool 2x2 by 2": lambda: ([_normal(*IMAGE)], _window(2, 2, 0)),
     "MaxPool 5x5": lambda: ([_normal(1, 256, 20, 20)], _window(5, 1, 2)),
+    "MaxPool 3x3 by 2, NHWC": lambda: ([_normal(1, 112, 112, 64)], _window(3, 2, 1) | {"nhwc": 1}),
+    "MaxPool 5x5, NHWC": lambda: ([_normal(1, 20, 20, 256)], _window(5, 1, 2) | {"nhwc": 1}),
     "AveragePool 3x3": lambda: ([_normal(*IMAGE)], _window(3, 1, 1)),
     "AveragePool 7x7 by 7": lambda: ([_normal(*IMAGE)], _window(7, 7, 0)),
     "GlobalAveragePool": lambda: ([_normal(1, 2048, 7, 7)], {}),
@@ -131,8 +133,16 @@ def _setup(runtime: str, case: str, threads: int) -> harness.Call:
     named = {f"x{number}": x for number, x in enumerate(inputs)}
     feeds = {key: x for key, x in named.items() if isinstance(x, np.ndarray)}
     used = ["" if x is None else key for key, x in named.items()]
+    if attributes.pop("nhwc", 0):  # as between convolutions
+        nodes = [
+            helper.make_node("Transpose", used, ["a"], perm=[0, 3, 1, 2]),
+            helper.make_node(name, ["a"], ["b"], **attributes),
+            helper.make_node("Transpose", ["b"], outputs, perm=[0, 2, 3, 1]),
+        ]
+    else:
+        nodes = [helper.make_node(name, used, outputs, domain=domain, **attributes)]
     graph = helper.make_graph(
-        [helper.make_node(name, used, outputs, domain=domain, **attributes)],
+        nodes,
         "layer",
         [
             helper.make_tensor_value_info(key, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)

@@ -166,7 +166,7 @@ def test_pooling_in_boxes(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_non_max_suppression(seed):
     rng = np.random.default_rng(seed)
-    count = pick(rng, 1, 7, 300)
+    count = [300, 1, 9000, 7][seed % 4]
     scores = rng.integers(0, 20, (2, 3, count)).astype(np.float32)  # with ties
     limits = np.array([pick(rng, 0, 4, 2**62)]), np.float32([rng.random()])
     least = pick(rng, None, np.float32([9]), np.float32([99]))

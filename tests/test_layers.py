@@ -92,3 +92,18 @@ def test_normalisations_give_their_sums(rng):
         outputs=3,
         fixed=range(2, 7),
     )
+
+
+def test_each_row_is_multiplied_by_its_group(rng):
+    x, weights, groups = normal(rng, 23, 9), normal(rng, 5, 9, 85), rng.integers(0, 4, (23, 2))
+    (got,) = run("GroupedMatMul", x, weights, groups, opset=29)
+    np.testing.assert_allclose(
+        got, np.einsum("mk,mskn->msn", x.astype(float), weights[groups]), atol=1e-5
+    )
+    with pytest.raises(lw.InvalidInputError, match="group index is negative"):
+        run("GroupedMatMul", x, weights, groups - 1, opset=29)
+
+
+def test_unpooling_puts_the_winners_back(rng):
+    x, window = normal(rng, 2, 3, 6, 8), {"kernel_shape": [2, 2], "strides": [2, 2]}
+    agree("MaxUnpool", *run("MaxPool", x, outputs=2, **window), **window)

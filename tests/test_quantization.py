@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from single_node import agree, codes, normal, pick, run
+from onnx.reference import ReferenceEvaluator
+from single_node import agree, codes, normal, one_node, pick, run
 
 import lanewise as lw
 
@@ -139,3 +140,39 @@ def test_scales_must_fit(rng):
         run("QuantizeLinear", normal(rng, 2, 3), scales(rng, 2))
     with pytest.raises(lw.InvalidInputError, match=r"zero points of shape \[2, 2\]"):
         run("QuantizeLinear", normal(rng, 2, 3), scales(rng, 2, 3), block_size=2)
+
+
+GGUF = {"q4_0": (32, 18), "q4_k": (256, 144)}
+MORE_GGUF = {
+    "q1_0": (128, 18),
+    "q2_0": (64, 18),
+    "q4_1": (32, 20),
+    "q5_0": (32, 22),
+    "q5_1": (32, 24),
+    "q8_0": (32, 34),
+    "q8_1": (32, 36),
+    "q2_k": (256, 84),
+    "q3_k": (256, 110),
+    "q5_k": (256, 176),
+    "q6_k": (256, 210),
+    "q8_k": (256, 292),
+    "iq4_nl": (32, 18),
+    "iq4_xs": (256, 136),
+    "tq1_0": (256, 54),
+    "tq2_0": (256, 66),
+    "mxfp4": (32, 17),
+    "nvfp4": (64, 36),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [*GGUF, *(pytest.param(n, marks=pytest.mark.slow) for n in MORE_GGUF)]
+)
+def test_packed_blocks_decode_as_in_the_standard(name, rng):
+    values, size = (GGUF | MORE_GGUF)[name]
+    count = 32768 // values
+    options = {"format": f"gguf:{name}", "shape": [count, values], "opset": 29}
+    content, feeds = one_node("DequantizePacked", [codes(rng, np.uint8, count * size)], **options)
+    with np.errstate(all="ignore"):
+        (expected,) = ReferenceEvaluator(content).run(None, feeds)
+    np.testing.assert_array_equal(lw.InferenceSession(content).run(None, feeds)[0], expected)

@@ -2,18 +2,24 @@
 
 import itertools
 import math
+from collections.abc import Callable
 
 from lanewise.dtypes import FLOAT32, INT32
 from lanewise.jit import (
     Int,
+    Span,
     Value,
     Variable,
+    any_lane,
     as_value,
+    ceil_div,
     clamp,
     fma,
     fold_lanes,
     grid,
     intrinsic,
+    iota,
+    is_nan,
     loop,
     maths,
     maximum,
@@ -30,6 +36,9 @@ from lanewise.jit import (
 from lanewise.kernels.views import Fused, View
 
 _MOST_SAMPLES = 1 << 12  # along one side of a bin
+LEVELS = 3  # of a tournament
+_FAN = 16
+_OUT = INT32.lowest  # the key of a box that takes no part
 
 
 def _checked_image(number: Value, count: Int) -> Value:
@@ -128,10 +137,49 @@ def _overlap(a: list[Value], b: list[Value]) -> Value:
     return sides[0] * sides[1] / (first + second - sides[0] * sides[1])
 
 
+class _Tournament:
+    """Boxes from the best score down: each level holds the largest keys of the one below.
+
+    A key is an int32 that is ordered like its score. Of equal ones, the first comes first.
+    """
+
+    def __init__(self, keys: View, count: Int) -> None:
+        self._keys, self._sizes = keys, [count]
+        for level in range(1, LEVELS):
+            self._sizes.append(ceil_div(self._sizes[-1], _FAN))
+            for group in loop(self._sizes[-1]):
+                self._update(level, group)
+
+    def _group(self, level: int, number: Int) -> Value:
+        span = Span(number * _FAN, _FAN, minimum(self._sizes[level] - number * _FAN, _FAN))
+        return span.keep(self._keys[level, span], _OUT)
+
+    def _update(self, level: int, group: Int) -> None:
+        self._keys[level, group] = fold_lanes(self._group(level - 1, group), maximum)
+
+    def pop(self, if_none: Callable[[], None]) -> Value:
+        best, found = Variable(_OUT, INT32), Variable(0)
+        for group in loop(ceil_div(self._sizes[-1], _FAN)):
+            top = fold_lanes(self._group(LEVELS - 1, group), maximum)
+            found.set(where(top > best, group, found))
+            best.set(maximum(best.get(), top))
+        with when(best == _OUT):
+            if_none()
+        path = [found.get()]
+        for level in reversed(range(LEVELS)):
+            lanes = where(self._group(level, path[0]) == best, iota(_FAN), _FAN)
+            path.insert(0, path[0] * _FAN + fold_lanes(lanes, minimum).astype(target().index))
+        self._keys[0, path[0]] = _OUT
+        for level in range(1, LEVELS):
+            self._update(level, path[level])
+        return path[0]
+
+
 def suppress(
     picks: View,
     counts: View,
-    work: View,
+    keys: View,
+    chosen: View,
     boxes: View,
     scores: View,
     most: Int,
@@ -142,42 +190,28 @@ def suppress(
 ) -> None:
     """For each image and class, list in `picks` the boxes that no better pick overlaps.
 
-    `work` is [threads, 6, boxes]: the corners, score and number of each candidate. One pass
-    strikes out what the last pick overlaps, by making its score NaN, and finds the next pick.
+    Each thread has `keys` [LEVELS, boxes] for its tournament, and the corners of the `chosen`.
     """
-    lanes, index, total = target().lanes(FLOAT32), target().index, scores.shape[2]
-    for image, class_ in parallel(scores.shape[:2], total * 64):
-        mine, candidates, picked = worker(), Variable(0), Variable(0)
-        for box in loop(total):
-            score = scores[image, class_, box]
-            with when(score == score if least is None else score > least[()]):
-                corners = _corners([boxes[image, box, i] for i in range(4)], centred)
-                for row, value in enumerate(
-                    [*corners, score, as_value(box).astype(INT32).view(FLOAT32)]
-                ):
-                    work[mine, row, candidates] = value
-                candidates += 1
-        last = [Variable(0, FLOAT32) for _ in range(4)]
-        none = INT32.largest
+    lanes, total = target().lanes(FLOAT32), scores.shape[2]
+    for image, class_ in parallel(scores.shape[:2], total + most * 256):
+        mine, picked = worker(), Variable(0)
+        for span in spans(0, total, lanes):
+            score = scores[image, class_, span] + 0.0  # no negative zero
+            bits, passes = score.view(INT32), ~is_nan(score) if least is None else score > least[()]
+            keys[mine, 0, span] = where(passes, bits ^ ((bits >> 31) & INT32.largest), _OUT)
+        ranking = _Tournament(View(keys.shape[1:], keys.strides[1:], keys.at(mine)), total)
         with repeat(lambda: picked < most) as stop:
-            best, place = Variable(-math.inf, FLOAT32, lanes), Variable(none, INT32, lanes)
-            for span in spans(0, candidates.get(), lanes):
-                overlap = _overlap([work[mine, i, span] for i in range(4)], [*last])
-                work[mine, 4, span] = score = where(
-                    overlap > iou[()], math.nan, work[mine, 4, span]
-                )
-                better = span.mask & ((score > best) | ((score == best) & (place == none)))
-                best.set(where(better, score, best))
-                place.set(where(better, span.positions(INT32), place))
-            top = best == fold_lanes(best.get(), maximum)
-            winner = fold_lanes(where(top, place, none), minimum).astype(index)
-            with when(winner == none):
-                stop()
-            picks[image, class_, picked] = work[mine, 5, winner].view(INT32)
-            work[mine, 4, winner] = math.nan
-            for row, corner in enumerate(last):
-                corner.set(work[mine, row, winner])
-            picked += 1
+            box = ranking.pop(stop)
+            corners = _corners([boxes[image, box, i] for i in range(4)], centred)
+            covered = Variable(False, lanes=lanes)
+            for span in spans(0, picked.get(), lanes):
+                overlap = _overlap([chosen[mine, i, span] for i in range(4)], corners)
+                covered.set(covered | (span.mask & (overlap > iou[()])))
+            with when(~any_lane(covered.get())):
+                picks[image, class_, picked] = box
+                for i, corner in enumerate(corners):
+                    chosen[mine, i, picked] = corner
+                picked += 1
         counts[image, class_] = picked.get()
 
 

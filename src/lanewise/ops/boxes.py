@@ -80,7 +80,8 @@ def non_max_suppression(
     expect(count < 1 << 30, f"{count} boxes are too many")
     limit = smaller(larger(known.scalar(most or 0, "max_output_boxes_per_class"), 0), count)
     picks, counts = empty(INT32, (images, classes, limit + 2)), empty(INT32, (images, classes))
-    workspace = picks, counts, empty(FLOAT32, (threads(), 6, count))
+    keys = empty(INT32, (threads(), kernels.LEVELS, count))
+    workspace = picks, counts, keys, empty(FLOAT32, (threads(), 4, limit + 2))
     arguments = *map(mutable, workspace), boxes, scores, limit, iou, least
     launch(kernels.suppress, *arguments, centred=bool(center_point_box))
     rows, length = empty(INT64, (images * classes * limit, 3)), empty(INT64, ())

@@ -1,16 +1,19 @@
-"""Pooling: a reduction over the last axes of a view that lists every window."""
+"""Pooling."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from lanewise.dtypes import INT64
 from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise, iota, reshape
 from lanewise.graph.dims import Size, product
+from lanewise.graph.operands import result
+from lanewise.graph.plan import empty, launch
 from lanewise.graph.tensor import Tensor
-from lanewise.jit import Value, is_nan, maximum, minimum, nan_maximum, where
+from lanewise.jit import Int, Value, is_nan, maximum, nan_maximum, where
+from lanewise.kernels import pooling as kernels
 from lanewise.ops.arithmetic import absolute, multiply, power
 from lanewise.ops.checks import expect, floating, numeric
 from lanewise.ops.gathers import along
@@ -20,24 +23,52 @@ from lanewise.ops.scatter import scatter_elements
 from lanewise.ops.windows import Window, per_axis
 
 Ints: TypeAlias = Sequence[int] | None
+_Pair: TypeAlias = Callable[[Value, Value], Value]
 
-_FEW_TAPS = 9  # a window up to this size is one elementwise step, with an input for each element
+_FEW_TAPS = 9  # larger windows are pooled one axis at a time
 
 
-def _pool(
-    x: Tensor,
-    window: Window,
-    border: float,
-    pair: Callable[[Value, Value], Value],
-    reduce: Reduction,
-) -> Tensor:
-    padded = window.padded(x, known.constant(border, x.dtype))
-    windows, axes = window.view(padded), range(x.rank, x.rank + len(window.kernel))
-    if product(window.kernel) > _FEW_TAPS:
-        return reduce(windows, axes, keepdims=0)
-    taps = [windows]
-    for size in reversed(window.kernel):
-        taps = [tap.select(-1, position) for tap in taps for position in range(size)]
+def _slides(window: Window) -> dict[int, kernels.Slide]:
+    geometry = zip(window.kernel, window.strides, window.dilations, window.pads, strict=True)
+    return {
+        axis: kernels.Slide(int(size), stride, dilation, before)
+        for axis, (size, stride, dilation, (before, _)) in enumerate(geometry, 2)
+    }
+
+
+def _only(window: Window, x: Tensor, axis: int) -> Window:
+    """The windows over `x` that slide along one spatial axis, and leave the others as they are."""
+
+    def alone(values: Sequence[Any], otherwise: object) -> tuple[Any, ...]:
+        return tuple(value if a == axis else otherwise for a, value in enumerate(values))
+
+    output = tuple(window.output[a] if a == axis else size for a, size in enumerate(x.shape[2:]))
+    kernel, strides = alone(window.kernel, 1), alone(window.strides, 1)
+    return Window(kernel, strides, window.dilations, alone(window.pads, (0, 0)), output)
+
+
+def _pool(x: Tensor, window: Window, identity: float, pair: _Pair, reduce: Reduction) -> Tensor:
+    """First along the axes that leave vectors whole, and then along the innermost in memory."""
+    order = x.memory_order
+    slides, inner = _slides(window), order[-1]
+    across = [axis for axis in slides if axis != inner]
+    for axes in [across] if product(window.kernel) <= _FEW_TAPS else [[axis] for axis in across]:
+        if axes:
+            shape = [window.output[a - 2] if a in axes else size for a, size in enumerate(x.shape)]
+            out = empty(x.dtype, shape, order)
+            moves = [slides[a] if a in axes else kernels.Slide(pools=False) for a in order[:-1]]
+            launch(
+                kernels.pool, result(out.permute(order)), x.permute(order), moves, pair, identity
+            )
+            x = out
+    if inner not in slides:
+        return x
+    line = _only(window, x, inner - 2)
+    windows = line.view(line.padded(x, known.constant(identity, x.dtype), order))
+    windows = windows.permute([*range(x.rank), x.rank + inner - 2])
+    if windows.shape[-1] > _FEW_TAPS:
+        return reduce(windows, [-1], keepdims=0)
+    taps = [windows.select(-1, tap) for tap in range(windows.shape[-1])]
     return elementwise(lambda *values: functools.reduce(pair, values), *taps)
 
 
@@ -97,11 +128,10 @@ def max_pool(
 
 def _covered(window: Window, axis: int, low: Size, high: Size) -> Tensor:
     """For each window along an axis, how many of its elements lie in [low, high)."""
-    gap, size = window.dilations[axis], int(window.kernel[axis])
+    slide = _slides(window)[axis + 2]._replace(before=0)
 
-    def count(start: Value, *ends: Value) -> Value:
-        first, stop = (minimum((maximum(end - start, 0) + (gap - 1)) // gap, size) for end in ends)
-        return stop - first
+    def count(start: Value, first: Value, stop: Value) -> Int:
+        return slide.taps_below(start, stop) - slide.taps_below(start, first)
 
     starts = iota(window.output[axis], -window.pads[axis][0], window.strides[axis])
     return along(elementwise(count, starts, low, high), axis, len(window.kernel))

@@ -15,20 +15,16 @@ from lanewise.ops.checks import expect, floating
 from lanewise.ops.gathers import along, gather
 from lanewise.ops.lengths import lengthened
 from lanewise.ops.microsoft.fused import biased
+from lanewise.ops.packed_blocks import fields
 from lanewise.ops.products import matmul
 from lanewise.ops.quantization import dequantize
 from lanewise.ops.registry import operator
 
 
-def _unpacked(x: Tensor, bits: int, count: Size | None = None) -> Tensor:
-    """The first `count` fields of the bytes along the last axis, from the lowest bits up."""
-    shifts = known.constant(range(0, 8, bits), UINT8)
-    fields = elementwise(lambda byte, by: (byte >> by) & ((1 << bits) - 1), x.unsqueeze(-1), shifts)
-    fields = reshape(fields, (*x.shape[:-1], x.shape[-1] * shifts.size))
-    expect(
-        count is None or count <= fields.shape[-1], f"{x} does not hold {count} zero points a row"
-    )
-    return fields if count is None else fields.slice(x.rank - 1, 0, count)
+def _unpacked(x: Tensor, bits: int, count: Size) -> Tensor:
+    """The first `count` fields along the last axis."""
+    expect(count * bits <= x.shape[-1] * 8, f"the rows of {x} do not hold {count} values")
+    return fields(x, bits).slice(x.rank - 1, 0, count)
 
 
 def _product(
@@ -155,7 +151,7 @@ def gather_block_quantized(
     if data.dtype is UINT8:
         middle = known.constant(1 << (bits - 1), UINT8)
         codes, zeros = (
-            _unpacked(codes, bits),
+            fields(codes, bits),
             _unpacked(zeros, bits, scales.shape[-1]) if zeros else middle,
         )
     blocked += (indices.rank - 1) * (blocked > axis)
