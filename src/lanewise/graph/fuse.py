@@ -17,44 +17,41 @@ from lanewise.graph.operands import (
     viewed,
 )
 from lanewise.graph.plan import Step
-from lanewise.graph.tensor import COUNTER, Buffer, Tensor, merge_axes
+from lanewise.graph.tensor import COUNTER, Buffer, Tensor, dense_strides, merge_axes
 
 _MOST_PARTS = 48  # of one fused expression: beyond this, registers and compile time run out
 
 
-def _dense_order(view: Tensor) -> list[int] | None:
-    """The axes that have a stride, outermost first, if they cover the buffer exactly."""
-    order = [axis for axis in view.memory_order if not same(view.strides[axis], 0)]
-    covered: Size = 1
-    for axis in reversed(order):
-        if not same(view.strides[axis], covered):
-            return None
-        covered = covered * view.shape[axis]
-    return order if same(covered, view.buffer.size) and same(view.offset, 0) else None
-
-
 def _covers(view: Tensor) -> bool:
     """Whether the view holds each element of its buffer once."""
-    return same(view.size, view.buffer.size) and _dense_order(view) is not None
+    whole = same(view.size, view.buffer.size) and same(view.offset, 0)
+    return whole and not view.is_empty and view.permute(view.memory_order).is_contiguous
 
 
 def reindex(tensor: Tensor, old: Tensor, new: Tensor) -> Tensor | None:
     """Given `tensor` indexed like `old`, the same indexed like `new`, if strides can say it.
 
-    `old` and `new` are views of one buffer, and `old` covers it.
+    `old` and `new` are views of one buffer, and `old` covers it. Each axis of `new` must move along
+    one axis of `old`, without a carry into the next.
     """
-    in_memory_order = merge_axes([tensor.permute(old.memory_order)])[0]
-    if in_memory_order.rank == 1:
-        step = in_memory_order.strides[0]
-        return tensor.restride(new.shape, [s * step for s in new.strides], new.offset * step)
     if old.key == new.key:
         return tensor
-    order = _dense_order(new)
-    reshaped = order and in_memory_order.try_reshape([new.shape[axis] for axis in order])
-    if not order or not reshaped:
-        return None
-    strides = dict(zip(order, reshaped.strides, strict=True))
-    return tensor.restride(new.shape, [strides.get(axis, 0) for axis in range(new.rank)])
+    runs = merge_axes([tensor.permute(old.memory_order)])[0]
+    strides: list[Size] = [0] * new.rank
+    pending = [axis for axis in range(new.rank) if not same(new.strides[axis], 0)]
+    rest, shift = new.offset, 0 * new.offset
+    for number, unit in enumerate(dense_strides(runs.shape)):
+        low = high = start = rest // unit
+        rest, shift = rest - start * unit, shift + start * runs.strides[number]
+        for axis in list(pending):
+            step = new.strides[axis] // unit
+            if same(step * unit, new.strides[axis]):
+                pending.remove(axis)
+                strides[axis], reach = step * runs.strides[number], step * (new.shape[axis] - 1)
+                low, high = (low, high + reach) if step > 0 else (low + reach, high)
+        if number and not (low >= 0 and high < runs.shape[number]):
+            return None
+    return tensor.restride(new.shape, strides, shift)
 
 
 def _reindexed(operand: Operand, old: Tensor, new: Tensor, skip: bool = False) -> Operand | None:
@@ -168,35 +165,36 @@ class _Fusion:
         return _with_operands(reader, changed)
 
     def append(self, position: int) -> None:
-        """Make an elementwise step the epilogue of the kernel that last wrote an input of it."""
+        """Make an elementwise step the epilogue of the last kernel to write a whole input of it."""
         consumer: Operand = self.steps[position].arguments[0]
         assert consumer.target is not None
-        read = max(consumer.leaves, key=lambda t: max(self.writers[t.buffer], default=-1))
-        buffer = read.buffer
-        if not (
-            self._is_temporary(buffer)
-            and len(self.writers[buffer]) == len(self.readers[buffer]) == 1
-            and all(t.key == read.key for t in consumer.leaves if t.buffer is buffer)
-            and not self._mutated_before(consumer.target.buffer, position)
-            and _covers(read)
-        ):
+        whole = [t for t in consumer.leaves if self._is_temporary(t.buffer) and _covers(t)]
+        if not whole or self._mutated_before(consumer.target.buffer, position):
             return
-        (earlier,) = self.writers[buffer]
-        host = self.steps[earlier]
-        results = [o for o in host.items if isinstance(o, Operand) and o.target in host.writes]
+        read = max(whole, key=lambda t: max(self.writers[t.buffer]))
+        buffer, earlier = read.buffer, max(self.writers[read.buffer])
+        host, others = self.steps[earlier], [t for t in consumer.leaves if t.key != read.key]
+        results = [o for o in host.items if isinstance(o, Operand) and o.target is not None]
         results = [o for o in results if o.tensors[0].buffer is buffer]
-        if len(results) != 1 or earlier > position:
+        if not len(self.writers[buffer]) == len(self.readers[buffer]) == len(results) == 1:
+            return
+        # The kernel stays where it is, or else waits for the step's other inputs.
+        stays = self._ready_at(others, earlier)
+        can_wait = len(host.writes) == 1 and self._ready_at(host.reads, earlier)
+        if earlier > position or any(t.buffer is buffer for t in others) or not (stays or can_wait):
             return
         written = results[0].tensors[0]
-        moved = _reindexed(consumer, read, written, skip=True)
-        if moved is None or written.dtype is not read.dtype or not _covers(written):
+        if written.dtype is not read.dtype or not _covers(written):
             return
-        inner = results[0].expression
+        moved, inner = _reindexed(consumer, read, written, skip=True), results[0].expression
+        if moved is None:
+            return
         expression = substitute(moved.expression, lambda t: inner if t.buffer is buffer else t)
         if len(ordered(expression)) <= _MOST_PARTS:
             fused = Operand(results[0].dtype, expression, moved.target)
             self._take(position)
-            self._put(earlier, _with_operands(self._take(earlier), {id(results[0]): fused}))
+            step = _with_operands(self._take(earlier), {id(results[0]): fused})
+            self._put(earlier if stays else position, step)
 
     def _can_have_gaps(self, read: Tensor, written: Tensor, users: Collection[int]) -> bool:
         """Whether all who use `read` could work on `written`, say the inside of a padded tensor."""

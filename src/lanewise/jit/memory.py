@@ -115,11 +115,13 @@ class Pointer:
             return self[0].broadcast(span.width)
         if span.count is None and is_static(stride, -1):
             return self[Span(1 - span.width, span.width)][::-1]
-        if (
-            span.count is None
-            and isinstance(stride, int)
-            and 1 < stride <= min(SMALL_STRIDE, span.width)
-        ):
+        near = isinstance(stride, int) and 1 < stride <= min(SMALL_STRIDE, span.width)
+        if near and isinstance(stride, int) and span.count is not None and self._masks(span):
+            covered = self[
+                Span(0, span.width * (2 if stride == 2 else 4), (span.count - 1) * stride + 1)
+            ]
+            return covered[: span.width * stride : stride]
+        if near and isinstance(stride, int) and span.count is None:
             # Whole vectors, the last of them moved back to end on the last lane.
             reach, width = (span.width - 1) * stride + 1, span.width
             starts = [

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.dtypes import INT64
+from lanewise.dtypes import FLOAT32, INT64
 from lanewise.graph.compute import elementwise, pad
 from lanewise.graph.dims import same
 from lanewise.graph.known import array, constant, from_sizes, is_constant
 from lanewise.graph.tensor import Tensor
-from lanewise.jit import Value, where
+from lanewise.jit import Value, maths, where
 from lanewise.ops.gathers import gather
 from lanewise.ops.layer_normalization import normalise
 from lanewise.ops.scaled_attention import LARGEST_HEAD, attend
@@ -109,6 +109,16 @@ def _normalisation(origin: Origin) -> tuple[Tensor, ...] | None:
                 if (mean := _mean(centre)) and mean[0] is y and mean[1] == axes:
                     return normalise(y.tensor, axes, epsilon=epsilon.number)
             return normalise(x.tensor, axes, epsilon=epsilon.number, centre=False)
+    return None
+
+
+@_rule("Erf")
+def _erf_of_quotient(origin: Origin) -> tuple[Tensor, ...] | None:
+    """As in GELU. A product is much cheaper than the division, and erf hides the difference."""
+    for x, divisor in origin.inputs[0].either_order("Div")[:1]:
+        if 1e-3 < abs(divisor.number or 0) < 1e3 and x.tensor.dtype is FLOAT32:
+            factor = constant(1 / array(divisor.tensor), FLOAT32)
+            return (elementwise(lambda v, by: maths.erf(v * by), x.tensor, factor),)
     return None
 
 
