@@ -22,6 +22,8 @@ from lanewise.profiling.contestant import Call, new_process, set_up, take_turn
 from lanewise.profiling.report import duration
 
 OURS = "lanewise"
+# Portable reference kernels: where no tuned peer runs a case, a ratio would only flatter us.
+UNTUNED = {"tflite-micro"}
 # Given the number of threads, makes the call to time. It is pickled, so it must be a module's
 # function, or a `functools.partial` of one. It imports its own runtime.
 Setup = Callable[[int], Call]
@@ -41,8 +43,10 @@ class Result:
     @property
     def speedup(self) -> float | None:
         """Lanewise's speed over that of the fastest peer."""
-        peers = [seconds for name, seconds in self.seconds.items() if name != OURS]
-        return min(peers) / self.seconds[OURS] if peers and OURS in self.seconds else None
+        peers = {name: seconds for name, seconds in self.seconds.items() if name != OURS}
+        if OURS not in self.seconds or peers.keys() <= UNTUNED:
+            return None
+        return min(peers.values()) / self.seconds[OURS]
 
 
 class Race:
@@ -124,7 +128,8 @@ def summary(results: Sequence[Result]) -> str:
         return f"No case has a time for both Lanewise and a peer.{failures}"
     return (
         f"Geometric mean over the fastest peer: {statistics.geometric_mean(ratios):.2f}x in "
-        f"{len(ratios)} cases, from {min(ratios):.2f}x to {max(ratios):.2f}x. "
+        f"{len(ratios)} cases, from {min(ratios):.2f}x to {max(ratios):.2f}x, with a median of "
+        f"{statistics.median(ratios):.2f}x. "
         f"Lanewise is slower in {sum(ratio < 1 for ratio in ratios)}.{failures}"
     )
 
@@ -140,9 +145,10 @@ def machine() -> str:
     return f"{processor}, {platform.system()}; {', '.join(versions)}."
 
 
-def save(results: Sequence[Result], path: Path) -> None:
+def save(results: Sequence[Result], path: Path, verdict: str = "") -> None:
     """Write `path` as Markdown, and the same figures beside it as JSON."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"{machine()}\n\n{summary(results)}\n\n{table(results)}\n", "utf-8")
+    parts = machine(), verdict or summary(results), table(results)
+    path.write_text("\n\n".join(parts) + "\n", "utf-8")
     figures = {"machine": machine(), "results": [asdict(result) for result in results]}
     path.with_suffix(".json").write_text(json.dumps(figures, indent=1) + "\n", "utf-8")

@@ -18,6 +18,8 @@ _open = functools.lru_cache(1)(contestants.open_model)
 
 
 def _setup(runtime: str, path: Path, feeds: zoo.Feeds, threads: int) -> harness.Call:
+    # Pickling made copies of the dtypes. Ordinary arrays have NumPy's own.
+    feeds = {name: array.view(array.dtype.name) for name, array in feeds.items()}
     return functools.partial(_open(runtime, path, threads), feeds)
 
 
@@ -46,6 +48,15 @@ def race(options: argparse.Namespace) -> list[harness.Result]:
                     setups = {r: functools.partial(_setup, r, path, feeds) for r in runtimes}
                     contest.run(f"{name}:{case}" if name in zoo.ONNX else name, threads, setups)
     return contest.results
+
+
+def _verdict(results: list[harness.Result]) -> str:
+    """A summary for each format, since one mean would hide how they differ."""
+    formats = {
+        "ONNX": [result for result in results if result.case not in zoo.TFLITE],
+        "TFLite": [result for result in results if result.case in zoo.TFLITE],
+    }
+    return "\n".join(f"- {name}. {harness.summary(part)}" for name, part in formats.items() if part)
 
 
 def profile(options: argparse.Namespace) -> None:
@@ -83,11 +94,11 @@ def main() -> None:
         profile(options)
         return
     results = race(options)
-    print(harness.summary(results))
+    print(verdict := _verdict(results))
     if options.out:
         from benchmarks import chart
 
-        harness.save(results, options.out)
+        harness.save(results, options.out, verdict)
         chart.save(results, options.out.with_suffix(".svg"))
 
 
