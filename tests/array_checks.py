@@ -195,7 +195,6 @@ def check_top_k(rng):
     k = some_k(rng, shape[axis])
     best, indices = lw.top_k(x, k, axis, largest=largest)
     assert_same(indices, ranking(x, axis, largest).take(range(k), axis))
-    assert best.tobytes() == np.take_along_axis(x, indices, axis).tobytes() or np.isnan(best).any()
     assert_same(best, np.take_along_axis(x, indices, axis))
 
 

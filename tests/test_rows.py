@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+from array_checks import log_softmax64
 from helpers import function, session
 
 from lanewise.ops import reductions, softmax
+from lanewise.ops.arithmetic import add
 from lanewise.ops.layer_normalization import normalise
+from lanewise.ops.scatter import scatter_elements
 
-# Along rows, turned, across rows, shared by threads, and with several axes.
+# Along rows, stacked, turned, across rows, shared by threads, and with several axes.
 LAYOUTS = [
     ((3, 203), (1,)),
     ((37, 11), (1,)),
@@ -16,15 +19,11 @@ LAYOUTS = [
     ((300, 5), (0,)),
     ((70001,), (0,)),
     ((3001, 21), (0,)),
+    ((5001, 3), (0,)),
     ((5, 7, 70), (0, 2)),
     ((9, 4, 3), (0, 2)),
     ((6, 1), (1,)),
 ]
-
-
-def log_softmax64(x, axes):
-    shifted = x.astype(np.float64) - x.max(axes, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axes, keepdims=True))
 
 
 @pytest.mark.parametrize(("shape", "axes"), LAYOUTS)
@@ -59,3 +58,38 @@ def test_fixed_shapes_with_fused_neighbours(shape, rng):
     }}""")
     x = rng.normal(size=shape).astype(np.float32)
     np.testing.assert_allclose(model.run(None, {"x": x})[0], log_softmax64(2 * x, 1) * x, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int32])
+@pytest.mark.parametrize("shape", [(4099, 3), (20, 30)])
+def test_every_reduction(shape, dtype, rng):
+    x = (rng.uniform(-1, 2, shape) * (50 if dtype is np.int32 else 1)).astype(dtype)
+    wide = x.astype(np.float64)
+    expected = {
+        reductions.reduce_min: wide.min(0),
+        reductions.reduce_sum: wide.sum(0),
+        reductions.reduce_mean: wide.mean(0),
+        reductions.reduce_l1: abs(wide).sum(0),
+        reductions.reduce_l2: np.sqrt((wide * wide).sum(0)),
+        reductions.reduce_sum_square: (wide * wide).sum(0),
+        reductions.reduce_log_sum: np.log(wide.sum(0)),
+    }
+    results = function(lambda t: [rule(t, [0], keepdims=0) for rule in expected]).call(x)
+    for got, wanted in zip(results, expected.values(), strict=True):
+        np.testing.assert_allclose(
+            got, wanted.astype(dtype), 1e-3 if dtype is np.float16 else 1e-13
+        )
+
+
+def test_a_scatter_into_a_dead_tensor_does_not_copy_it():
+    def body(x, indices, updates):
+        return scatter_elements(add(x, x), indices, updates)
+
+    compiled = function(body)
+    assert compiled.call(np.arange(4), np.array([3, 0]), np.array([7, 9]))[0].tolist() == [
+        9,
+        2,
+        4,
+        7,
+    ]
+    assert len(compiled.programs[0][2].steps) == 2

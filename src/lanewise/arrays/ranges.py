@@ -87,17 +87,16 @@ def arange(
     >>> arange(1, 0, -0.25, dtype=np.float32)
     array([1.  , 0.75, 0.5 , 0.25], dtype=float32)
     """
-    is_small = type(start) is type(limit) is type(delta) is int and 0 <= start <= limit < _SMALL
-    if is_small and dtype is None and out is None and 0 < delta < _SMALL:
-        return _count_up()(start, delta, (limit - start + delta - 1) // delta)[0]
+    if type(start) is int and type(limit) is int and type(delta) is int and dtype is out is None:
+        if delta > 0 and 0 <= start <= limit and limit + delta < _SMALL:
+            return _count_up()(start, delta, (limit - start + delta - 1) // delta)[0]
+        dtype = INT64.name
     bounds = _number(start, "start"), _number(limit, "limit"), _number(delta, "delta")
     if dtype is not None or out is not None:
         kind = _dtype(as_array(out, "out").dtype if dtype is None else dtype)
-    elif type(start) is type(limit) is type(delta) is int:
-        kind = INT64
     else:
-        is_plain = {*map(type, bounds)} <= {int, float}
-        kind = FLOAT64 if is_plain else _dtype(np.result_type(*bounds))
+        is_python = {*map(type, bounds)} <= {int, float}
+        kind = FLOAT64 if is_python else _dtype(np.result_type(*bounds))
     numbers = _floats(*bounds) if kind.is_float else _integers(kind, *bounds)
     return (
         native(_arange, kind)(*numbers)[0] if out is None else into(out, _arange, [kind], *numbers)

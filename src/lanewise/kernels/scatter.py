@@ -1,6 +1,11 @@
-"""The kernel behind ScatterElements and ScatterND."""
+"""The kernel behind ScatterElements and ScatterND.
+
+Updates to one place must apply in order. So threads share the places, not the updates: each looks
+at every index, and applies the updates that land in its own part of the output.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lanewise.dtypes import INT64, UINT64
@@ -9,12 +14,17 @@ from lanewise.jit import (
     Pointer,
     Span,
     Value,
+    Variable,
     any_lane,
     as_value,
+    call,
+    constant,
     either,
     grid,
+    intrinsic,
     is_static,
     loop,
+    mask_bits,
     maximum,
     minimum,
     parallel,
@@ -25,15 +35,18 @@ from lanewise.jit import (
     target,
     volume,
     when,
-    where,
 )
 from lanewise.kernels.folds import Fold
 from lanewise.kernels.rows import Row
 from lanewise.kernels.views import Fused, View
 
 _MESSAGE = "index {} is out of range for axis {}, which has length {}"
-_BATCH, _UNROLL = 128, 4
-_WIDE = 16  # the length of a slice from which threads gain by sharing the destinations
+_BATCH_BITS = 8
+_BATCH = 1 << _BATCH_BITS  # updates whose places are worked out together
+_UNROLL = 4
+_AHEAD = 8  # slices that are prefetched
+_WIDE = 16  # threads gain if slices are this long,
+_LARGE = 1 << 17  # or if the output has this many elements, which one core's cache does not hold
 
 
 class Axis(NamedTuple):
@@ -55,49 +68,118 @@ def _checked(index: Value, axis: Axis) -> Value:
 
 
 def check_indices(indices: Row, *, axis: Axis) -> None:
-    extremes = Fold(
-        lambda dtype, _: (0, 0),
-        lambda a, b: (minimum(a[0], b[0]), maximum(a[1], b[1])),
-    )
+    extremes = Fold(lambda *_: (0, 0), lambda a, b: (minimum(a[0], b[0]), maximum(a[1], b[1])))
     for extreme in indices.fold_with(extremes, indices):
         _checked(extreme, axis)
 
 
-def _shares(outer: Sequence[Int], work: Int, parts: Int) -> Iterator[tuple[list[Int], Int, Int]]:
-    """Threads take whole outer positions or, given several `parts`, a range of those each."""
-    if is_static(parts, 1):
-        for index in parallel(outer, work):
-            yield index, 0, 1
-        return
-    for first, last in parallel_ranges(parts, work // parts):
-        yield [0] * len(outer), first, last
+@dataclass(frozen=True)
+class _Share:
+    """The updates that one thread applies: those whose first index is `owned`, or else all."""
+
+    out: View
+    indices: Sequence[Fused]
+    updates: Fused
+    axes: Sequence[Axis]
+    combine: Callable[[Value, Value], Value] | None
+    owned: tuple[Int, Int] | None
+
+    def _locate(self, at: Sequence[Int], span: Span) -> tuple[Value, Value]:
+        """The offsets that the indices give, and which of them are this thread's."""
+        offset, is_mine = as_value(0), span.mask
+        for number, (listing, axis) in enumerate(zip(self.indices, self.axes, strict=True)):
+            place = _checked(span.keep(listing[*at, span], 0), axis)
+            offset += place * axis.stride
+            if self.owned and number == 0:
+                is_mine &= (place >= self.owned[0]) & (place < self.owned[1])
+        return offset, is_mine
+
+    def _apply(self, row: Pointer, at: Sequence[Int], span: Span) -> None:
+        there = View(self.out.shape[-1:], self.out.strides[-1:], row)
+        new = self.updates[*at, span]
+        there[span] = self.combine(there[span], new) if self.combine else new
+
+    def _spans(self) -> Iterator[Span]:
+        width, lanes = self.updates.shape[-1], target().lanes(self.out.dtype)
+        if isinstance(width, int):
+            lanes = min(lanes, 1 << (width - 1).bit_length())
+        return spans(0, width, lanes)
+
+    def _list(self, index: Sequence[Int], start: Int, count: Int, words: Pointer) -> Int:
+        """Write this thread's part of a batch as offset * _BATCH + number, and tell how many."""
+        steps = [leaf.strides[len(index)] for listing in self.indices for leaf in listing.leaves]
+        is_dense = all(is_static(step, 1) or is_static(step, 2) for step in steps)
+        listed = Variable(0)
+        for span in spans(0, count, target().lanes(INT64) if is_dense else 1):
+            offsets, is_mine = self._locate(index, span.at(start + span.start))
+            word = offsets.astype(INT64) << _BATCH_BITS | span.positions(INT64)
+            if not self.owned:
+                words[Span(span.start, span.width)] = word
+                continue
+            if span.width > 1:
+                name, rest = "llvm.experimental.vector.compress", constant(0, INT64, span.width)
+                word = call(name, INT64, span.width, word, is_mine, rest)
+            words[Span(listed.get(), span.width)] = word
+            kept = is_mine if span.width == 1 else intrinsic("ctpop", mask_bits(is_mine))
+            listed += kept.astype(listed.dtype)
+        return listed.get() if self.owned else count
+
+    def slices(self, index: Sequence[Int]) -> None:
+        """Apply the updates along the axis after `index`. Each has one index for all its slice."""
+        length, *inner, width = self.updates.shape[len(index) :]
+        is_point, words = is_static(volume([*inner, width]), 1), scratch(INT64, _BATCH)
+        for start in loop(0, length, _BATCH):
+
+            def entry(number: Int, *within: Int) -> tuple[Pointer, list[Int]]:
+                word = words[number]
+                at = [*index, start + (word & (_BATCH - 1)).astype(target().index), *within]
+                return self.out.at(at) + (word >> _BATCH_BITS), at
+
+            count = self._list(index, start, minimum(length - start, _BATCH), words)
+            whole = count & -_UNROLL if is_point else 0
+            for group in loop(0, whole, _UNROLL):
+                for number in range(_UNROLL):
+                    self._apply(*entry(group + number, *[0] * len(inner)), Span(0, 1))
+            for later in loop(whole, count):
+                for within in grid(inner):
+                    row, at = entry(later, *within)
+                    next_row, next_at = entry(minimum(later + _AHEAD, count - 1), *within)
+                    for span in self._spans():
+                        if span.width > 1:
+                            (next_row + span.start * self.out.strides[-1]).prefetch()
+                            for view in self.updates.views:
+                                view.at([*next_at, span]).prefetch()
+                        self._apply(row, at, span)
+
+    def elements(self, at: Sequence[Int]) -> None:
+        """Apply one row of updates, which have an index each. Often those are all the same."""
+        for span in self._spans():
+            differ = as_value(False)
+            for listing in self.indices:
+                differ |= any_lane((listing[*at, span] != listing[*at, span.start]) & span.mask)
+            for one_by_one in either(differ):
+                count = span.width if span.count is None else span.count
+                for column in loop(span.start, span.start + (count if one_by_one else 1)):
+                    offset, is_mine = self._locate(at, Span(column, 1))
+                    with when(is_mine):
+                        part = Span(column, 1) if one_by_one else span
+                        self._apply(self.out.at(at) + offset, at, part)
 
 
-def _points(
-    out: Pointer,
-    index: Sequence[Int],
-    indices: Sequence[Fused],
-    updates: Fused,
-    axes: Sequence[Axis],
-    combine: Callable[[Value, Value], Value] | None,
-) -> None:
-    """Updates of single elements. A batch's offsets are checked and computed in the lanes first."""
-    length, lanes, word = updates.shape[len(index)], target().lanes(INT64), target().index
-    offsets = scratch(word, _BATCH)
-    for start in loop(0, length, _BATCH):
-        count = minimum(length - start, _BATCH)
-        for span in spans(0, count, lanes):
-            given = [listing[*index, span.at(start + span.start)] for listing in indices]
-            offset = as_value(0)
-            for place, axis in zip(given, axes, strict=True):
-                offset += _checked(span.keep(place, 0), axis) * axis.stride
-            offsets[span] = offset
-        whole = count & -_UNROLL
-        for first, stop, unroll in ((0, whole, _UNROLL), (whole, count, 1)):
-            for group in loop(first, stop, unroll):
-                for at in (group + n for n in range(unroll)):
-                    there, new = out + offsets[at], updates[*index, start + at]
-                    there[0] = combine(there[0], new) if combine else new
+def _shares(
+    shape: Sequence[Int], rank: int, axes: Sequence[Axis], threads: Int
+) -> Iterator[tuple[list[Int], tuple[Int, Int] | None]]:
+    """Threads take whole positions of the first `rank` axes or, without any, a range of places."""
+    outer, work = shape[:rank], 2 * volume(shape[rank:])
+    can_share = is_static(volume(outer), 1) and bool(axes) and target().threaded
+    size = volume([shape[-1], *(axis.length for axis in axes)])
+    pays = as_value(shape[-1] >= _WIDE) | (size >= _LARGE)
+    for is_shared in either(pays & (threads > 1) if can_share else False):
+        if not is_shared:
+            yield from ((index, None) for index in parallel(outer, work))
+            continue
+        for first, last in parallel_ranges(threads, work // threads):
+            yield [0] * rank, (axes[0].length * first // threads, axes[0].length * last // threads)
 
 
 def scatter(
@@ -110,53 +192,15 @@ def scatter(
     ranks: Sequence[int],
     combine: Callable[[Value, Value], Value] | None,
 ) -> None:
-    """Apply the updates in order. All operands have their shape: [*outer, *listed, *inner].
+    """All operands have the updates' shape: [*outer, *listed, *inner]; `ranks` has the first two.
 
     Only updates that differ in `listed` may meet. `out` has no stride along those axes: there,
     each of the `indices` gives a position along one of the `axes`.
     """
-    outer, listed = updates.shape[: ranks[0]], updates.shape[ranks[0] : sum(ranks)]
-    *inner, width = updates.shape[sum(ranks) :]
-    lanes = target().lanes(out.dtype)
-    if isinstance(width, int):
-        lanes = min(lanes, 1 << (width - 1).bit_length())
-    repeated = all(is_static(leaf.strides[-1], 0) for i in indices for leaf in i.leaves)
-    alone = is_static(volume(outer), 1) and bool(axes) and not is_static(width, 1)
-    parts = where(as_value(width) >= _WIDE, threads, 1) if alone and target().threaded else 1
-
-    for index, first, last in _shares(outer, volume(updates.shape[ranks[0] :]) * 2, parts):
-        # Each thread looks at every update, and applies those that land in its own range.
-        owned = [axes[0].length * part // parts for part in (first, last)] if alone else []
-
-        def destination(at: Sequence[Int]) -> Iterator[Pointer]:
-            places = [_checked(i[at], axis) for i, axis in zip(indices, axes, strict=True)]
-            pointer = out.at(at[:-1])
-            for place, axis in zip(places, axes, strict=True):
-                pointer += place * axis.stride
-            with when((places[0] >= owned[0]) & (places[0] < owned[1]) if owned else True):
-                yield pointer
-
-        def apply(row: Pointer, at: Sequence[Int], span: Span) -> None:
-            there, new = View((width,), out.strides[-1:], row), updates[*at, span]
-            there[span] = combine(there[span], new) if combine else new
-
-        if is_static(volume([*inner, width]), 1) and not is_static(listed[-1], 1) and axes:
-            for rest in grid(listed[:-1]):
-                _points(out.at(index), [*index, *rest], indices, updates, axes, combine)
-            continue
-        for rest in grid([*listed, *inner]):
-            at = [*index, *rest]
-            if repeated:
-                for row in destination([*at, 0]):
-                    for span in spans(0, width, lanes):
-                        apply(row, at, span)
-                continue
-            # Indices that were repeated along the last axis and then stored are common.
-            for span in spans(0, width, lanes):
-                (listing,) = indices
-                differ = any_lane((listing[*at, span] != listing[*at, span.start]) & span.mask)
-                for one_by_one in either(differ):
-                    count = span.width if span.count is None else span.count
-                    for column in loop(span.start, span.start + (count if one_by_one else 1)):
-                        for row in destination([*at, column]):
-                            apply(row, at, Span(column, 1) if one_by_one else span)
+    outer, inner = ranks[0], sum(ranks)
+    steps = (step for i in indices for leaf in i.leaves for step in leaf.strides[inner:])
+    by_slices = all(is_static(step, 0) for step in steps)
+    for index, owned in _shares(updates.shape, outer, axes, threads):
+        share = _Share(out, indices, updates, axes, combine, owned)
+        for rest in grid(updates.shape[outer : inner - 1 if by_slices else -1]):
+            (share.slices if by_slices else share.elements)([*index, *rest])

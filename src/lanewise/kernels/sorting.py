@@ -101,12 +101,12 @@ class Items:
             plane[span] = word
 
     def put(self, span: Span, key: Value, position: Value) -> None:
-        """Lanes past a tail are written too, as the worst of items."""
-        is_packed = len(self._planes) == 1
-        item = (
-            (packed(key, position),) if is_packed else (key.astype(INT64), ~position.astype(INT64))
-        )
-        self._store(Span(span.start, span.width), tuple(span.keep(w, INT64.lowest) for w in item))
+        """Lanes past a tail are written too, with arbitrary items."""
+        whole = Span(span.start, span.width)
+        if len(self._planes) == 1:
+            self._store(whole, (packed(key, position),))
+        else:
+            self._store(whole, (key.astype(INT64), ~position.astype(INT64)))
 
     def key(self, at: Int) -> Value:
         word = self._planes[0][at]
@@ -116,18 +116,32 @@ class Items:
         word = self._planes[-1][at]
         return (~word if len(self._planes) == 2 else position_in(word)).astype(target().index)
 
-    def _pass(self, start: Int, stop: Value, distance: Value, *, mirrored: bool) -> None:
-        """Order units that lie `distance` apart, or opposite in a run of twice that length."""
-        unit, front = self.unit, Variable(start)
-        turn = unit - 1 if mirrored else 0
-        with repeat(lambda: front < stop):
-            back = front ^ (2 * distance - unit if mirrored else distance)
+    def _mirror(self, stop: Value, run: Value) -> None:
+        """Order the items of each two runs from their outer ends inwards."""
+        unit = self.unit
+        for front in _fronts(0, stop, run, unit):
+            back = front ^ (2 * run - unit)
             with when(back < stop):
-                here, there = Span(front.get(), unit), Span(back, unit)
-                better, worse = _ordered(self._load(here), _flipped(self._load(there), turn))
+                here, there = Span(front, unit), Span(back, unit)
+                better, worse = _ordered(self._load(here), _flipped(self._load(there), unit - 1))
                 self._store(here, better)
-                self._store(there, _flipped(worse, turn))
-            front.set(((front | distance) + unit) & ~distance)
+                self._store(there, _flipped(worse, unit - 1))
+
+    def _halve(self, start: Int, stop: Value, end: Value, distance: Variable, levels: int) -> None:
+        """Order units `distance` apart, then half as far, and so on, in one trip through memory.
+
+        The unit at `end` is all worst, and stands in for those beyond it.
+        """
+        least = distance >> (levels - 1)
+        for front in _fronts(start, stop, 2 * distance - least, self.unit):
+            places = [Span(minimum(front + n * least, end), self.unit) for n in range(1 << levels)]
+            units = [self._load(place) for place in places]
+            for bit in _halvings(len(units)):
+                for n in (n for n in range(len(units)) if not n & bit):
+                    units[n], units[n | bit] = _ordered(units[n], units[n | bit])
+            for place, item in zip(places, units, strict=True):
+                self._store(place, item)
+        distance.set(least >> 1)
 
     def _within_units(self, start: Int, stop: Value, steps: Sequence[int]) -> None:
         for at in loop(start, stop, self.unit):
@@ -136,31 +150,32 @@ class Items:
                 item = _exchange(item, bits)
             self._store(Span(at, self.unit), item)
 
-    def pad(self, count: Value) -> None:
-        """Fill the last unit with the worst of items. This needs room for one unit more."""
-        self._store(Span(count, self.unit), (constant(INT64.lowest, INT64),) * len(self._planes))
-
     def sort(self, count: Value) -> None:
-        """Put the best first. The last unit must be padded."""
-        unit = self.unit
+        """Put the best first. This needs room for two units more."""
+        unit, end = self.unit, (count + (self.unit - 1)) & -self.unit
+        for at in (count, end):
+            self._store(Span(at, unit), (constant(INT64.lowest, INT64),) * len(self._planes))
         sizes = [unit, *_halvings(unit)][-2::-1]
         self._within_units(0, count, [b for n in sizes for b in (n - 1, *_halvings(n // 2))])
         run = Variable(unit)  # the length of the sorted runs, which are merged in pairs
         with repeat(lambda: run < count):
-            self._pass(0, count, run.get(), mirrored=True)
-            for distance in _down(run >> 1, _CACHED):
-                self._pass(0, count, distance, mirrored=False)
+            self._mirror(count, run.get())
+            far = Variable(run >> 1)
+            with repeat(lambda: far >= _CACHED):
+                self._halve(0, count, end, far, 2)
             for start in loop(0, count, _CACHED):
-                stop = minimum(count, start + _CACHED)
-                for distance in _down(minimum(run >> 1, _CACHED // 2), unit):
-                    self._pass(start, stop, distance, mirrored=False)
+                stop, near = minimum(count, start + _CACHED), Variable(far.get())
+                with repeat(lambda: near > unit):
+                    self._halve(start, stop, end, near, 2)
+                with when(near == unit):
+                    self._halve(start, stop, end, near, 1)
                 self._within_units(start, stop, _halvings(unit))
             run += run
 
 
-def _down(first: Value, last: int) -> Iterator[Value]:
-    """The powers of two from `first` down to `last`."""
-    power = Variable(first)
-    with repeat(lambda: power >= last):
-        yield power.get()
-        power.set(power >> 1)
+def _fronts(start: Int, stop: Value, bits: Value, unit: int) -> Iterator[Value]:
+    """The units in a range whose positions have none of `bits`."""
+    front = Variable(start)
+    with repeat(lambda: front < stop):
+        yield front.get()
+        front.set(((front | bits) + unit) & ~bits)

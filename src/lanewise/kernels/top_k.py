@@ -91,7 +91,6 @@ def _select(
                 count += 1
                 bits.set(bits & (bits - 1))
             position += step
-        items.pad(count.get())
 
 
 def few(x: Row, *places: Row, largest: bool) -> None:

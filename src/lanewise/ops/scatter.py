@@ -10,7 +10,7 @@ from lanewise.graph.compute import cast, copy, elementwise
 from lanewise.graph.dims import Size
 from lanewise.graph.operands import Mutable, Operand, merged, mutable, source
 from lanewise.graph.plan import defer, launch, threads
-from lanewise.graph.tensor import Tensor
+from lanewise.graph.tensor import Tensor, dense_strides
 from lanewise.jit import Value, maximum, where
 from lanewise.kernels import scatter as kernels
 from lanewise.kernels.folds import larger, smaller
@@ -33,7 +33,6 @@ def _lower(
     indices: Sequence[Operand],
     updates: Operand,
     axes: Sequence[kernels.Axis],
-    *,
     listed: range,
     reduction: str,
 ) -> None:
@@ -86,8 +85,8 @@ class Scatter:
             [source(index.broadcast_to(shape)) for index in self.indices],
             source(self.updates),
         )
-        settings = {"listed": self.listed, "reduction": reduction, "flops": self.updates.size}
-        defer(_lower, mutable(out.restride(shape, strides)), *operands, self._axes(out), **settings)  # type: ignore[arg-type]
+        places = mutable(out.restride(shape, strides))
+        defer(_lower, places, *operands, self._axes(out), self.listed, reduction)
         return out
 
     def _total(self, function: Callable[[Value], Value], dtype: DType) -> Tensor:
@@ -151,6 +150,9 @@ def by_tuples(data: Tensor, indices: Tensor, updates: Tensor) -> Scatter:
         updates.shape == shape,
         f"data {data} and indices {indices} need updates of shape {list(shape)}, not {updates}",
     )
+    if indices.is_contiguous:  # with the depth as a constant, loads need not gather
+        fixed = (*indices.shape[:-1], depth)
+        indices = indices.restride(fixed, dense_strides(fixed))
     ones = [1] * (data.rank - depth)
     columns = [indices.slice(-1, n, 1).split_axis(-1, ones) for n in range(depth)]
     return Scatter(data, updates, columns, range(depth), range(indices.rank - 1))
