@@ -11,6 +11,7 @@ from lanewise.jit import (
     Value,
     Variable,
     ceil_div,
+    either,
     fma,
     grid,
     loop,
@@ -21,6 +22,7 @@ from lanewise.jit import (
     volume,
 )
 from lanewise.kernels.dots import add_pairs, pair_lanes
+from lanewise.kernels.product import CACHED_ELEMENTS
 from lanewise.kernels.views import Fused, View
 
 _UNROLLED_TAPS = 7
@@ -40,6 +42,9 @@ def depthwise(windows: View, weights: View, out: Fused) -> None:
     stretch = _STRETCH // run * run
     cost = minimum(width, stretch) * channels * (volume(weights.shape[:-1]) // 2 + 2)
     short = isinstance(width, int) and width <= stretch
+    large = (
+        target().threaded and volume(out.shape) * out.views[0].dtype.itemsize > 8 * CACHED_ELEMENTS
+    )
     for *row, part in parallel([*outer, 1 if short else ceil_div(width, stretch)], cost):
         start = part * stretch
         stop = width if short else minimum(start + stretch, width)
@@ -47,9 +52,20 @@ def depthwise(windows: View, weights: View, out: Fused) -> None:
         for count, (first, last) in {1: (runs_stop, stop), run: (start, runs_stop)}.items():
             for x in loop(first, last, count):
                 for span in spans(0, channels, lanes):
+                    for is_large in either(count > 1 and large):
+                        if is_large:
+                            _prefetch(windows, out, [*row, x + 2 * run], run, span)
                     totals = _run(windows, weights, [*row, x], count, span, out.dtype)
                     for number, total in enumerate(totals):
                         out[*row, x + number, span] = total
+
+
+def _prefetch(windows: View, out: Fused, pixel: Sequence[Int], count: int, span: Span) -> None:
+    """Fetch what a later run writes, and the last row that it reads, which no other has."""
+    last_row = [size - 1 for size in windows.shape[len(pixel) : -2]]
+    for view, index in ((windows, [*pixel, *last_row, 0, span]), (out.views[0], [*pixel, span])):
+        for number in range(count):
+            (view.at(index) + number * view.strides[len(pixel) - 1]).prefetch()
 
 
 def _run(

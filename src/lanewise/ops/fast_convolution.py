@@ -61,7 +61,8 @@ def _axes(window: Window, points: int) -> tuple[Axis, ...]:
 
 def _cost(layout: Layout, window: Window, maps: int) -> float:
     lengths = [_USUAL_LENGTH if isinstance(n, Dim) else n for n in window.output]
-    tiles = math.prod(int(a.tiles(n)) for a, n in zip(layout.axes, lengths, strict=True))  # type: ignore[arg-type]
+    pairs = zip(layout.axes, lengths, strict=True)
+    tiles = math.prod(-(-n // (a.outputs * a.dilation)) * a.dilation for a, n in pairs)
     products = layout.depth * maps * (1.1 * tiles + _PRODUCTS_PER_WEIGHT)
     return layout.points * (products + 14 * tiles * (layout.depth + maps))
 
