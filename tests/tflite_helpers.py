@@ -1,6 +1,5 @@
 """Writes TFLite files, and runs them in Lanewise and in its peers."""
 
-import re
 from dataclasses import dataclass, field
 
 import flatbuffers
@@ -20,9 +19,8 @@ def schema(name):
 def record(table, /, **fields):
     made = schema(table)()
     for name, value in fields.items():
-        name = re.sub("_(.)", lambda match: match[1].upper(), name)
-        assert hasattr(made, name), name
-        setattr(made, name, value)
+        (spelling,) = (known for known in vars(made) if known.lower() == name.replace("_", ""))
+        setattr(made, spelling, value)
     return made
 
 

@@ -224,7 +224,7 @@ class Interpreter:
         """Copy `value` into an input. Its dtype and shape must be the input's."""
         try:
             array = self._inputs[tensor_index]
-            if value.dtype is array.dtype and value.shape == array.shape:
+            if value.dtype == array.dtype and value.shape == array.shape:
                 array[...] = value
                 return
         except (KeyError, TypeError, AttributeError):

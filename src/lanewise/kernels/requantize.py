@@ -5,13 +5,18 @@ Both roundings are additions before one shift, so they merge with the bias and t
 one `addend`. What is left of the second is to lower negative values by one before the shift.
 """
 
-from lanewise.dtypes import INT32, INT64
-from lanewise.jit import Number, Value, as_value, clamp, shuffle, target
+from lanewise.dtypes import INT32, INT64, UINT32
+from lanewise.jit import Number, Value, as_value, call, clamp, shuffle, target, where
 
 
 def _high_word(x: Value, factor: Value, addend: Value) -> Value:
     """Bits 32 to 63 of x * factor + addend."""
     lanes = x.lanes
+    if lanes == 4 and target().has("mve"):  # Helium has each word of a product, but no int64 sum
+        factor, words = factor.broadcast(lanes), addend.broadcast(lanes).view(UINT32)
+        high = call("llvm.arm.mve.vmulh", INT32, lanes, x, factor, as_value(0, INT32))
+        high = high + words[1::2].view(INT32)
+        return where((x * factor).view(UINT32) > ~words[0::2], high + 1, high)
     if lanes < 4 or not target().has("sse4.1"):
         return ((x.astype(INT64) * factor.astype(INT64) + addend) >> 32).astype(INT32)
     # x86 multiplies the even lanes where they stand, which is cheaper than widening them.
@@ -19,8 +24,8 @@ def _high_word(x: Value, factor: Value, addend: Value) -> Value:
     addend = addend.broadcast(lanes)
     even = (pairs << 32 >> 32) * (factors << 32 >> 32) + addend[0::2]
     odd = _odd_lanes(x) * _odd_lanes(factor.broadcast(lanes)) + addend[1::2]
-    high = [lanes + lane if lane & 1 else lane + 1 for lane in range(lanes)]
-    return shuffle(even.view(INT32), odd.view(INT32), high)
+    order = [lanes + lane if lane & 1 else lane + 1 for lane in range(lanes)]
+    return shuffle(even.view(INT32), odd.view(INT32), order)
 
 
 def _odd_lanes(x: Value) -> Value:

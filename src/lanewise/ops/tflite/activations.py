@@ -107,7 +107,7 @@ def _rectifier(name: str) -> None:
             return activated(x, name)
         if name == "RELU6" and x.dtype.kind == "int":  # TFLite Micro keeps the input's scale here
             return saturated(cast(x, INT32), x.q, name)
-        return rescaled(x, x.q.scale32 / out.scale32, out, name)
+        return rescaled(x, x.q.scale / out.scale, out, name)
 
 
 for _name in ("RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1"):
@@ -122,10 +122,10 @@ def by_sign(x: Tensor, positive: Tensor, negative: Tensor, out: Declared) -> Ten
 @builtin("LEAKY_RELU")
 def leaky_relu(x: Stored, *, out: Declared, alpha: float = 0.0) -> Tensor:
     def in_integers(x: Stored) -> Tensor:
-        value, scale = centred(x), x.q.scale32
+        value, scale = centred(x), x.q.scale
         above, below = (
-            requantize(value, Multiplier.of(slope / out.scale32), UNCLAMPED, bound=extent(x))
-            for slope in (scale, scale * np.float32(abs(alpha)))
+            requantize(value, Multiplier.of(slope / out.scale), UNCLAMPED, bound=extent(x))
+            for slope in (scale, scale * abs(alpha))
         )
         return by_sign(value, above, onnx("Neg", below) if alpha < 0 else below, out)
 
@@ -138,7 +138,7 @@ def leaky_relu(x: Stored, *, out: Declared, alpha: float = 0.0) -> Tensor:
 def absolute(x: Stored, *, out: Declared) -> Tensor:
     if not x.q.is_quantized:
         return onnx("Abs", x)
-    by = Multiplier.of(x.q.scale32 / out.scale32)
+    by = Multiplier.of(x.q.scale / out.scale)
     return requantize(onnx("Abs", centred(x)), by, out, bound=extent(x))
 
 
@@ -146,9 +146,9 @@ def absolute(x: Stored, *, out: Declared) -> Tensor:
 def elu(x: Stored, *, out: Declared) -> Tensor:
     if not (x.q.is_quantized and x.dtype is INT8):
         return _real_function(functools.partial(onnx, "Elu"), x, out)
-    real = x.q.scale32 * (_codes(x).astype(np.float32) - x.q.zero)
+    real = np.float32(x.q.scale) * (_codes(x).astype(np.float32) - x.q.zero)
     curve = np.where(real < 0, np.exp(real, dtype=np.float64).astype(np.float32) - 1, real)
-    steps = np.nan_to_num(curve * (1 / out.scale32))
+    steps = np.nan_to_num(curve * (1 / np.float32(out.scale)))
     return _looked_up(x, round_half_away(steps) + out.zero, out)
 
 
@@ -168,10 +168,10 @@ def hard_swish(x: Stored, *, out: Declared) -> Tensor:
         return np.asarray(np.clip(round_half_away(values * 2.0**left), -32768, 32767), np.int64)
 
     # All in int16, with the input in units of 1/128 of its scale.
-    fine, scale = (_codes(x).astype(np.int64) - x.q.zero) << 7, x.q.scale32 / 128
-    factor, exponent = short(scale / np.float32(3 / 32768))
+    fine, scale = (_codes(x).astype(np.int64) - x.q.zero) << 7, x.q.scale / 128
+    factor, exponent = short(scale / (3 / 32768))
     ramp = shifted(times(shifted(fine, max(exponent - 1, 0)), factor), min(exponent, 1))
-    factor, exponent = short(scale / out.scale32)
+    factor, exponent = short(scale / out.scale)
     product = np.trunc(((ramp + 32768) >> 1) * times(fine, factor) / 32768)
     return _looked_up(x, shifted(product, exponent) + out.zero, out)
 
@@ -180,7 +180,7 @@ def hard_swish(x: Stored, *, out: Declared) -> Tensor:
 def rsqrt(x: Stored, *, out: Declared) -> Tensor:
     if not x.q.is_quantized:
         return in_floats(lambda real: elementwise(lambda v: 1 / maths.sqrt(v), real), out, x)
-    factor, exponent = Multiplier.of(1 / float(np.sqrt(x.q.scale32) * out.scale32))
+    factor, exponent = Multiplier.of(1 / (math.sqrt(x.q.scale) * out.scale))
     expect(exponent >= -11, "its output's scale is far too large for its input")
 
     def inverse_root(value: Value, factor: Value, exponent: Value) -> Value:

@@ -75,10 +75,8 @@ def _sum(a: Stored, b: Stored, sign: int, out: Declared, activation: str) -> Ten
     if not out.is_quantized:
         return activated(combine(a, b), activation)
     shift = 15 if same_dtype(a, b) is INT16 else 20
-    real = np.float64 if sign > 0 else np.float32  # in which TFLite Micro divides the scales
-    first, second, last = np.array([a.q.scale, b.q.scale, out.scale], real)
-    common = 2 * max(first, second)
-    reals = float(first / common), float(second / common), float(common / (2**shift * last))
+    common = 2 * max(a.q.scale, b.q.scale)
+    reals = a.q.scale / common, b.q.scale / common, common / (2**shift * out.scale)
     plain = (q._replace(shape=()) for q in (a.q, b.q))
     if shift == 20 and (plane := _plane(*plain, sign, reals, out._replace(shape=()), activation)):
 
@@ -95,7 +93,8 @@ def _sum(a: Stored, b: Stored, sign: int, out: Declared, activation: str) -> Ten
 
 @builtin("ADD")
 def add(a: Stored, b: Stored, *, out: Declared, activation: str = "NONE") -> Tensor:
-    return _sum(a, b, 1, out, activation)
+    # TFLite Micro leaves the activation out of an int32 sum.
+    return _sum(a, b, 1, out, "NONE" if out.type is INT32 else activation)
 
 
 @builtin("SUB")
@@ -148,7 +147,7 @@ def _checked_quotient(a: Value, b: Value, factor: Value, exponent: Value, span: 
 def divide(a: Stored, b: Stored, *, out: Declared, activation: str = "NONE") -> Tensor:
     if not out.is_quantized:
         return activated(arithmetic.divide(a, b), activation)
-    by = map(numbers, Multiplier.of(a.q.scale32 / (b.q.scale32 * out.scale32)))
+    by = map(numbers, Multiplier.of(a.q.scale / (b.q.scale * out.scale)))
     steps = elementwise(_checked_quotient, centred(a), centred(b), *by, dtype=INT64)
     return saturated(steps, out, activation, out.zero)
 

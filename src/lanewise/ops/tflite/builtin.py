@@ -11,6 +11,7 @@ import numpy as np
 
 from lanewise.dtypes import BY_NAME, INT8, INT16, UINT8, Array, DType
 from lanewise.errors import InvalidModelError
+from lanewise.graph.dims import Size
 from lanewise.graph.tensor import Tensor
 from lanewise.ops import registry
 from lanewise.ops.registry import Lowering
@@ -43,11 +44,6 @@ class Declared(NamedTuple):
         return self.scales[0]
 
     @property
-    def scale32(self) -> np.float32:
-        """For the places where TFLite Micro combines scales in float32."""
-        return np.float32(self.scale)
-
-    @property
     def zero(self) -> int:
         zero, dtype = self.zero_points[0], self.type
         if len(set(self.zero_points)) > 1 or not dtype.lowest <= zero <= dtype.largest:
@@ -57,7 +53,7 @@ class Declared(NamedTuple):
             )
         return zero
 
-    def channel_scales(self, channels: int) -> Array:
+    def channel_scales(self, channels: Size) -> Array:
         """One scale, or one for each channel, as float64."""
         scales = np.array(self.scales)
         if len(scales) not in (1, channels) or not np.all((scales >= 0) & np.isfinite(scales)):

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from lanewise.dtypes import INT16, INT32, INT64, DType
+from lanewise.dtypes import FLOAT32, INT16, INT32, INT64, DType
 from lanewise.errors import UnsupportedError
 from lanewise.graph import known
-from lanewise.graph.compute import cast, elementwise, reshape
+from lanewise.graph.compute import cast, reshape
 from lanewise.graph.dims import ceil_div, hint
 from lanewise.graph.tensor import Tensor
+from lanewise.ops.arithmetic import add, multiply
 from lanewise.ops.checks import expect
 from lanewise.ops.convolution import conv, conv_integer
-from lanewise.ops.products import matmul, matmul_integer
+from lanewise.ops.products import matmul_integer, sums_of_products
 from lanewise.ops.tflite.builtin import Declared, Stored, builtin
 from lanewise.ops.tflite.scaling import (
     UNBOUNDED,
@@ -19,6 +20,7 @@ from lanewise.ops.tflite.scaling import (
     activated,
     dequantize,
     extent,
+    numbers,
     requantize_sums,
 )
 from lanewise.ops.transposed_convolution import conv_transpose
@@ -49,9 +51,17 @@ def layer(
     out: Declared,
     activation: str = "NONE",
     bias_type: str = "",
+    *,
+    mixed: bool = False,
 ) -> Tensor:
-    """Sums of products, with the bias, the change of scale and the activation."""
-    if x.dtype.is_float:
+    """Sums of products, with the bias, the change of scale and the activation.
+
+    `mixed` tells that `sums` can multiply floats by integer weights, which are quicker to fetch.
+    """
+    if x.dtype is FLOAT32 and mixed and w.q.is_quantized and not any(w.q.zero_points):
+        y = sums(x, w)
+        y = multiply(y, numbers(w.q.channel_scales(y.shape[-1]), FLOAT32))
+    elif x.dtype.is_float:
         y = sums(x, cast(dequantize(w), x.dtype))
     else:
         expect(x.q.is_quantized and w.q.is_quantized, f"{x} and {w} must both be quantized")
@@ -62,8 +72,8 @@ def layer(
         expect(bias.size == maps, f"the bias {bias} does not fit {maps} output channels")
         offsets = reshape(cast(dequantize(bias), y.dtype) if y.dtype.is_float else bias, [maps])
     if y.dtype.is_float:
-        return activated(elementwise(lambda s, b: s + b, y, offsets) if offsets else y, activation)
-    product = x.q.scale * w.q.channel_scales(int(maps) if len(w.q.scales) > 1 else 1)
+        return activated(add(y, offsets) if offsets else y, activation)
+    product = x.q.scale * w.q.channel_scales(maps)
     fixed = isinstance(w.size, int) and isinstance(maps, int)
     bound = hint(w.size) // max(hint(maps), 1) * extent(x) * extent(w) if fixed else UNBOUNDED
     by = Multiplier.of(product / out.scale)
@@ -156,7 +166,7 @@ def transpose_conv(
 
 
 def _product(a: Tensor, b: Tensor, *zeros: Tensor, **total: Any) -> Tensor:
-    return matmul_integer(a, b, *zeros, **total) if zeros else matmul(a, b)
+    return matmul_integer(a, b, *zeros, **total) if zeros else cast(sums_of_products(a, b), a.dtype)
 
 
 def dense_sums(x: Tensor, w: Tensor, *zeros: Tensor, **total: Any) -> Tensor:
@@ -185,17 +195,17 @@ def fully_connected(
         rows = x if keep_num_dims else reshape(x, (x.size // w.shape[1], w.shape[1]))
         return dense_sums(rows, w, *zeros, **total)
 
-    return layer(sums, x, w, bias, out, activation, quantized_bias_type)
+    return layer(sums, x, w, bias, out, activation, quantized_bias_type, mixed=True)
 
 
 @builtin("BATCH_MATMUL")
 def batch_matmul(
-    a: Stored, b: Stored, *, out: Declared, adj_x: bool = False, adj_y: bool = False
+    a: Stored, b: Stored, *, out: Declared, adjoint_lhs: bool = False, adjoint_rhs: bool = False
 ) -> Tensor:
     expect(min(a.rank, b.rank) >= 2, f"{a} and {b} must have rank 2 or more")
 
     def sums(a: Tensor, b: Tensor, *zeros: Tensor, **total: Any) -> Tensor:
-        a, b = a.move_axis(-1, -2) if adj_x else a, b.move_axis(-1, -2) if adj_y else b
+        a, b = a.move_axis(-1, -2) if adjoint_lhs else a, b.move_axis(-1, -2) if adjoint_rhs else b
         return _product(a, b, *zeros, **total)
 
     return layer(sums, a, b, None, out)

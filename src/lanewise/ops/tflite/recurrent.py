@@ -178,7 +178,7 @@ def svdf(
             x.dtype is features.dtype is INT8 and state.q.is_quantized, "it needs int8 or floats"
         )
         sums = dense_sums(x, features, known.constant(x.q.zero, INT8))
-        by = Multiplier.of(x.q.scale32 * features.q.scale32 / state.q.scale32)
+        by = Multiplier.of(x.q.scale * features.q.scale / state.q.scale)
         newest = requantize_sums(
             sums, by, state.q._replace(zero_points=(0,)), bound=int(x.shape[1]) << 15
         )
@@ -199,5 +199,5 @@ def svdf(
         return activated(add(sums, bias) if bias else sums, activation), reshape(
             history, state.shape
         )
-    by = Multiplier.of(state.q.scale32 * times.q.scale32 / out.scale32)
+    by = Multiplier.of(state.q.scale * times.q.scale / out.scale)
     return requantize_sums(sums, by, out, bias=bias), reshape(history, state.shape)

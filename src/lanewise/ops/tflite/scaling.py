@@ -113,7 +113,7 @@ def activated(x: Tensor, activation: str) -> Tensor:
 def limits(out: Declared, activation: str) -> tuple[int, int]:
     """The lowest and highest stored value that the activation lets through."""
     expect(out.type.is_integer and out.type.bits <= 32, f"its output cannot be {out.dtype}")
-    ends = np.array(_range(activation), np.float32) / (1 if activation == "NONE" else out.scale32)
+    ends = np.array(_range(activation), np.float32) / (1 if activation == "NONE" else out.scale)
     steps = round_half_away(np.clip(ends, -(2.0**33), 2.0**33)).astype(np.int64) + out.zero
     low, high = np.clip(steps, out.type.lowest, out.type.largest).tolist()
     return low, high
