@@ -12,7 +12,7 @@ from numpy import ndarray
 from lanewise.dtypes import BFLOAT16, Array
 from lanewise.errors import InvalidInputError, LanewiseError, printable
 from lanewise.graph.compute import copy
-from lanewise.graph.tensor import Tensor
+from lanewise.graph.tensor import Tensor, dense_strides
 from lanewise.ops.checks import expect
 from lanewise.runtime.planner import compiled
 from lanewise.runtime.settings import Settings
@@ -88,9 +88,11 @@ def native(body: Body, *settings: object) -> Native:
     return _compile(_name(body), functools.partial(body, *settings))
 
 
-def check_out(out: Tensor, like: Tensor) -> None:
+def fitted(out: Tensor, like: Tensor) -> Tensor:
+    """`out` in the very symbols of `like`'s shape, which fusion needs to see them as equal."""
     fits = out.dtype is like.dtype and out.shape == like.shape
     expect(fits, f"out must be {like}, but it is {out}")
+    return out.restride(like.shape, dense_strides(like.shape) if out.is_contiguous else out.strides)
 
 
 @functools.lru_cache(_MOST_FUNCTIONS)
@@ -98,8 +100,7 @@ def _native_into(body: Body, *settings: object) -> Native:
     def write(out: Tensor, *tensors: Tensor) -> list[Tensor]:
         made = body(*settings, *tensors)
         assert isinstance(made, Tensor)
-        check_out(out, made)
-        copy(made, out)
+        copy(made, fitted(out, made))
         return []
 
     return _compile(_name(body), write)

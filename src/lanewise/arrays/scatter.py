@@ -19,14 +19,16 @@ Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 def _apply(
     scatter: Scatter, reduction: str, holds_data: bool, out: Tensor | None = None
 ) -> list[Tensor]:
+    """A new result is in C order from the start, which spares a second copy."""
+    data, is_mean = scatter.data, reduction == "mean"
     if out is None:
-        return [scatter.apply(reduction)]
-    calls.check_out(out, scatter.data)
+        return [scatter.mean() if is_mean else scatter.update(copy(data), reduction)]
+    out = calls.fitted(out, data)
     scatter.check()
-    if reduction == "mean":
-        copy(scatter.apply(reduction), out)
+    if is_mean:
+        copy(scatter.mean(), out)
     else:
-        scatter.update(out if holds_data else copy(scatter.data, out), reduction)
+        scatter.update(out if holds_data else copy(data, out), reduction)
     return []
 
 

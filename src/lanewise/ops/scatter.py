@@ -93,7 +93,7 @@ class Scatter:
         data, updates = (elementwise(function, t, dtype=dtype) for t in (self.data, self.updates))
         return replace(self, updates=updates).update(data, "add")
 
-    def _mean(self) -> Tensor:
+    def mean(self) -> Tensor:
         dtype, one = numeric(self.data), known.constant(1, INT64)
         counting = replace(self, updates=one.broadcast_to(self.updates.shape))
         counts = counting.update(copy(one, like(self.data, INT64)), "add")
@@ -107,7 +107,7 @@ class Scatter:
 
     def apply(self, reduction: str) -> Tensor:
         if reduction == "mean":
-            return self._mean()
+            return self.mean()
         return self.update(copy(self.data, like(self.data)), reduction)
 
 
