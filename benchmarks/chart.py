@@ -27,7 +27,7 @@ def save(results: Sequence[Result], path: Path) -> None:
             axes.plot(ratios[name], [name] * len(ratios[name]), ".", color="0.15", markersize=4)
             place = axes.get_yaxis_transform()
             axes.text(1.01, name, f"{mean:.2f}x", transform=place, verticalalignment="center")
-        limits, ticks = axes.get_xlim(), [0.1, 0.25, 0.5, 1, 1.5, 2, 3, 5, 10, 20, 50]
+        limits, ticks = axes.get_xlim(), [0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 50]
         axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
         axes.set(xlim=limits, ylim=(len(means) - 0.4, -0.6), axisbelow=True)
         axes.set_xlabel("Speed over the fastest peer. Dots: each size and thread count. Bars: mean")

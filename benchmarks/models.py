@@ -2,6 +2,7 @@
 
 python -m benchmarks.models --out build/models.md     # all; also writes .json and .svg
 python -m benchmarks.models 'ocr-*' minilm:1x5 -t 1   # some models, or model:case
+python -m benchmarks.models held-out                  # models that no kernel was tuned on
 python -m benchmarks.models resnet50:1 --profile      # where Lanewise's time goes
 """
 
@@ -26,11 +27,11 @@ def _setup(runtime: str, path: Path, feeds: zoo.Feeds, threads: int) -> harness.
 def chosen(patterns: Sequence[str]) -> Iterator[tuple[str, Path, dict[str, zoo.Feeds]]]:
     """The models that match, each with the inputs of its matching cases."""
     for name, model in zoo.MODELS.items():
-        kind = "onnx" if name in zoo.ONNX else "tflite"
+        kind = next(group for group, members in zoo.GROUPS.items() if name in members)
         cases = [
             case
             for case in model.cases
-            if any(fnmatch.filter([kind, name, f"{name}:{case}"], p) for p in patterns or ["*"])
+            if any(fnmatch.filter([kind, name, f"{name}:{case}"], p) for p in patterns)
         ]
         try:
             if cases:
@@ -46,7 +47,7 @@ def race(options: argparse.Namespace) -> list[harness.Result]:
             for threads in options.threads:
                 for case, feeds in cases.items():
                     setups = {r: functools.partial(_setup, r, path, feeds) for r in runtimes}
-                    contest.run(f"{name}:{case}" if name in zoo.ONNX else name, threads, setups)
+                    contest.run(name if name in zoo.TFLITE else f"{name}:{case}", threads, setups)
     return contest.results
 
 
@@ -82,7 +83,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     add = parser.add_argument
-    add("models", nargs="*", help=f"patterns for onnx, tflite, {', '.join(zoo.ONNX)}, ...")
+    names = ", ".join([*zoo.GROUPS, *zoo.ONNX])
+    add("models", nargs="*", default=["onnx", "tflite"], help=f"patterns for {names}, ...")
     add("-t", "--threads", type=int, nargs="+", default=[1, 2])
     add("--seconds", type=float, default=0.24, help="for each contestant in each case")
     add("--without", nargs="+", default=[], metavar="RUNTIME", help="leave these out")

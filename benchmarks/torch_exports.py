@@ -93,3 +93,32 @@ def distilgpt2(path: Path) -> None:
     cache = {f"past.{name}": (torch.zeros(2, 12, 5, 64), {0: batch, 2: past}) for name in names}
     outputs = ["logits", *(f"present.{name}" for name in names)]
     _export(_Function(model, decode), {"input_ids": ids, **cache}, outputs, path)
+
+
+def _text_encoder(model: torch.nn.Module, path: Path) -> None:
+    ids, axes = torch.ones(2, 5, dtype=torch.int64), {0: Dim("batch"), 1: Dim("length", max=512)}
+    module = _Function(model, lambda m, ids, mask: m(ids, attention_mask=mask).last_hidden_state)
+    inputs = {"input_ids": (ids, axes), "attention_mask": (ids.clone(), axes)}
+    _export(module, inputs, ["last_hidden_state"], path)
+
+
+def distilbert(path: Path) -> None:
+    repository = "distilbert/distilbert-base-uncased"
+    _text_encoder(transformers.AutoModel.from_pretrained(repository), path)
+
+
+def t5_encoder(path: Path) -> None:
+    load = transformers.T5EncoderModel.from_pretrained
+    _text_encoder(load("google-t5/t5-small", attn_implementation="eager"), path)
+
+
+def dinov2(path: Path) -> None:
+    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+    inputs = {"pixel_values": (torch.zeros(2, 3, 224, 224), {0: Dim("batch")})}
+    _export(_Function(model, lambda m, pixels: m(pixels).pooler_output), inputs, ["features"], path)
+
+
+def wav2vec2(path: Path) -> None:
+    model = transformers.AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h")
+    inputs = {"input_values": (torch.zeros(1, 16000), {1: Dim.DYNAMIC})}
+    _export(_Function(model, lambda m, audio: m(audio).logits), inputs, ["logits"], path)

@@ -218,6 +218,21 @@ ONNX = {
     "whisper-decoder": _model((exported, "whisper_decoder"), _transcript, (4,), (64,)),
 }
 
+
+def _masked_ids(batch: int, length: int) -> Feeds:
+    return {name: x for name, x in sentences(batch, length).items() if name != "token_type_ids"}
+
+
+# No kernel is tuned on these, so they show how far the speed carries over. Run on request.
+HELD_OUT = {
+    "distilbert": _model((exported, "distilbert"), _masked_ids, (1, 16), (4, 96)),
+    "t5-encoder": _model((exported, "t5_encoder"), _masked_ids, (1, 16), (4, 96)),
+    "dinov2": _model((exported, "dinov2"), _photos, (1,)),
+    "wav2vec2": _model(
+        (exported, "wav2vec2"), lambda n: {"input_values": voice(n)[None]}, (32000,)
+    ),
+}
+
 _TFLITE_FOLDERS = {
     "mlperf_tiny": "ad01_fp32 ad01_int8 kws_ref_model kws_ref_model_float32 model_ToyCar_quant "
     "model_ToyCar_quant_fullint pretrainedResnet pretrainedResnet_quant str_ww_ref_model "
@@ -235,4 +250,5 @@ TFLITE = {
     for name in ("okay_nabu", "alexa")
 }
 
-MODELS = ONNX | TFLITE
+GROUPS = {"onnx": ONNX, "tflite": TFLITE, "held-out": HELD_OUT}
+MODELS = ONNX | TFLITE | HELD_OUT

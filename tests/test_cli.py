@@ -180,6 +180,11 @@ def test_inspect_says_what_is_unsupported_and_keeps_names_as_text(cli):
     assert "\x1b" not in shown
 
 
+def test_inspect_names_the_operator_that_needs_an_npu(cli):
+    report = cli("inspect --json", shared_file("tflite/tflm/person_detect_vela.tflite"))
+    assert "ethos-u" in report["unsupported"][0]
+
+
 def test_profile_shares_out_the_time_and_writes_a_trace(cli):
     report = cli("profile --json --dim batch=8 --seconds 0 -t 1 --trace t.json", demo.MODEL)
     assert sum(row["share"] for row in report["rows"]) == pytest.approx(1)

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from typer import BadParameter, Option
 
 from lanewise.cli import arguments, inputs, output
-from lanewise.errors import LanewiseError
+from lanewise.errors import LanewiseError, UnsupportedError
 from lanewise.formats import files
 from lanewise.graph.model import Graph, Model, Node
 from lanewise.jit import llvm
@@ -68,7 +68,7 @@ def _overview(model: Model, items: list[str] | None, dimensions: list[str] | Non
     try:
         feeds = inputs.complete(model, items, dimensions)
         steps = _steps(model, feeds)
-    except NotImplementedError as error:
+    except UnsupportedError as error:
         return report | {"unsupported": [str(error)]}
     except LanewiseError as error:
         if items or dimensions:
@@ -125,8 +125,16 @@ def inspect(
 
     The arena's size and the steps are those of one run. Inputs that are not given are generated.
     """
+    try:
+        with output.working("Reading"):
+            read = files.load(model)
+    except UnsupportedError as error:  # what the reader refuses leaves no graph to describe
+        if as_json:
+            output.show_json({"unsupported": [str(error)]})
+        else:
+            output.show(f"Cannot run: {error}")
+        return
     with output.working("Inspecting"):
-        read = files.load(model)
         if after is None and assembly is None:
             report = _overview(read, items, dimensions)
         elif after is Pass.READ and assembly is None:

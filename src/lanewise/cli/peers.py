@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import textwrap
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -45,7 +46,7 @@ def ask(
     except LanewiseError:
         raise
     except Exception as error:  # a peer has exceptions of its own
-        raise LanewiseError(f"{runtime} failed: {' '.join(str(error).split())}") from None
+        raise LanewiseError(f"{runtime} failed: {textwrap.shorten(str(error), 400)}") from None
 
 
 def _module(runtime: str) -> Any:
