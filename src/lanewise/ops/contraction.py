@@ -21,6 +21,7 @@ from lanewise.graph.tensor import Tensor, merge_axes
 from lanewise.kernels import dots
 from lanewise.kernels import product as kernels
 from lanewise.kernels.tile import Tile
+from lanewise.ops.reductions import reduce_sum
 
 _CACHED_BYTES = 100_000  # weights under this size are soon in the cache, if they ever leave it
 
@@ -110,6 +111,14 @@ def contract(
     out = out or empty(dot.total, (*left.shape[:lead], columns))
     if left.is_empty or right.is_empty:
         return copy(constant(0, dot.total), out)
+    if same(columns, 1) and dot.total.is_float and same(left.strides[-1], 1):
+        # A tile would use one lane; a reduction has them all along the depth.
+        vector = right.select(-1, 0)
+        for _ in range(lead - batch_rank):
+            vector = vector.unsqueeze(batch_rank)
+        terms = empty(dot.total, left.shape)
+        elementwise(lambda a, b: a * b.astype(a.dtype), left, vector, into=terms)
+        return copy(reduce_sum(terms, range(lead, left.rank), keepdims=0).unsqueeze(-1), out)
     flops = 2 * left.size * columns
     (left,) = merge_axes([left], lead)
     one_row = same(product(left.shape[batch_rank:lead]), 1)
