@@ -27,13 +27,13 @@ pytestmark = pytest.mark.slow
 REFUSED = set(Path(__file__).with_name("standard_refusals.txt").read_text().split())
 # Sums that cancel to nearly zero cannot be compared to the default absolute tolerance of 1e-7.
 SIGNAL_TOLERANCE = {"test_dft": 1e-3, "test_stft": 1e-3}
-# The standard leaves the generator open, so only dtypes and shapes can be compared.
+# The standard leaves the generator open, so the draws themselves cannot be compared.
 RANDOM = ("test_bernoulli",)
 PARTS, STRIDE = 16, 3
 # The LogSoftmax ones expect more accuracy than their own graphs have, and the other expects the
 # errors of a softmax that is summed in float16. They are judged by evaluating their graphs.
 MISJUDGED = re.compile(
-    r"test_(logsoftmax_small_log_probability_.*|attention_4d_causal_fp16)_expanded"
+    r"test_(logsoftmax_small_log_probability_.*|attention_4d_causal_fp16)_expanded(_ver18)?$"
 )
 
 
@@ -85,7 +85,7 @@ def compare(got, expected, rtol, atol):
     else:
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
         if "float" not in got.dtype.name:
-            assert atol == np.inf or got.tolist() == expected.tolist()
+            assert got.tolist() == expected.tolist()
             return
         if got.dtype.name == "bfloat16":
             rtol = max(rtol, 2**-6)  # two steps, as in the standard's own runner
@@ -100,9 +100,11 @@ def run(case):
             feeds = {port.name: x for port, x in zip(case.model.graph.input, inputs, strict=True)}
             outputs = ReferenceEvaluator(case.model, new_ops=[Softmax]).run(None, feeds)
         got = list(prepared.run(plain(list(inputs))))
-        compare(
-            got, plain(list(outputs)), case.rtol, np.inf if case.name.startswith(RANDOM) else atol
-        )
+        if case.name.startswith(RANDOM):
+            assert (got[0].dtype, got[0].shape) == (outputs[0].dtype, outputs[0].shape)
+            assert np.isin(got[0], (0, 1)).all()
+        else:
+            compare(got, plain(list(outputs)), case.rtol, atol)
 
 
 def test_node(name, pytestconfig):

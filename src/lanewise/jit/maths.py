@@ -21,14 +21,14 @@ _EXP = {
     32: (0.499992307, 0.166671151, 0.0418902726, 0.00831250772),
     64: tuple(1 / math.factorial(n) for n in range(2, 14)),
 }
-# f(x) / x as a ratio of polynomials in x^2, up to where f rounds to 1
+# f(x) / x as a ratio of polynomials in x^2, up to where it has safely passed 1
 _ERF = (
-    3.92,
+    4.2,
     (1.12837915, 0.190406996, 0.0527487992, 0.00376564132, 0.000284883556, 2.05008689e-06),
     (1.0, 0.502076548, 0.114109336, 0.0149692651, 0.00116254195, 3.80917545e-05),
 )
 _TANH = (
-    9.02,
+    10.0,
     (0.999999979, 0.133797194, 0.00349403623, 2.05835074e-05, 1.33191054e-08),
     (1.0, 0.467130346, 0.0258710797, 0.000328309552, 7.76203373e-07),
 )
@@ -157,7 +157,7 @@ def log1p(x: Value) -> Value:
 def _odd_ratio(x: Value, limit: float, above: Sequence[float], below: Sequence[float]) -> Value:
     near = clamp(x, -limit, limit)
     ratio = near * polynomial(near * near, above) / polynomial(near * near, below)
-    return where(abs(x) >= limit, copysign(constant(1, x.dtype), x), clamp(ratio, -1, 1))
+    return clamp(ratio, -1, 1)
 
 
 def tanh(x: Value) -> Value:
