@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lanewise.arrays.calls import Native, as_array, into, native, real
-from lanewise.dtypes import BOOL, BY_NAME, FLOAT64, INT64, Array, DType, from_numpy
+from lanewise.arrays.calls import Native, as_array, into, native
+from lanewise.dtypes import BY_NAME, FLOAT64, INT64, Array, DType, from_numpy
 from lanewise.errors import InvalidInputError, printable
 from lanewise.graph import known
 from lanewise.graph.dims import LARGEST_SIZE
 from lanewise.graph.tensor import Tensor
 from lanewise.ops import ranges
 
+_PYTHON = (int, float)
 _SMALL = 1 << 30
 _dtypes: dict[object, DType] = {}  # NumPy takes microseconds to name a dtype
 
@@ -30,19 +31,19 @@ def _count_up() -> Native:
 
 def _dtype(given: Any) -> DType:
     try:
-        if given not in _dtypes:
-            dtype = BY_NAME.get(given) or from_numpy(np.dtype(given))
-            if dtype is BOOL or not (dtype.is_float or dtype.is_integer):
-                raise TypeError
-            _dtypes[given] = dtype
+        if found := _dtypes.get(given):
+            return found
+        dtype = BY_NAME.get(given) or from_numpy(np.dtype(given))
+        if not (dtype.is_float or dtype.is_integer):
+            raise TypeError
     except (TypeError, ValueError):
         raise InvalidInputError(f"dtype {printable(repr(given))} is no numeric type") from None
-    return _dtypes[given]
+    return _dtypes.setdefault(given, dtype)
 
 
 def _number(bound: Any, name: str) -> Any:
     """A Python number or a NumPy scalar."""
-    if type(bound) in (int, float):
+    if type(bound) in _PYTHON:
         return bound
     array = as_array(bound, name)
     if array.size != 1:
@@ -64,12 +65,17 @@ def _integers(dtype: DType, *bounds: Any) -> tuple[int, int, int]:
 
 
 def _floats(start: Any, limit: Any, delta: Any) -> tuple[float, float, int]:
-    start, limit, delta = real(start, "start"), real(limit, "limit"), real(delta, "delta")
-    if not (math.isfinite(start) and math.isfinite(limit) and math.isfinite(delta) and delta):
+    try:
+        start, limit, delta = float(start), float(limit), float(delta)
+        steps = (limit - start) / delta
+    except (OverflowError, ZeroDivisionError):
+        steps = math.nan
+    if 0 < steps < LARGEST_SIZE:
+        return start, delta, math.ceil(steps)
+    if math.isnan(steps) or not all(map(math.isfinite, (start, limit, delta))):
         given = f"{start}, {limit} and {delta}"
         raise InvalidInputError(f"start, limit and delta must be finite, and delta not 0: {given}")
-    length = math.ceil(min(max((limit - start) / delta, 0), LARGEST_SIZE))
-    return start, delta, int(ranges.bounded(length))
+    return start, delta, int(ranges.bounded(LARGEST_SIZE if steps > 0 else 0))
 
 
 def arange(
@@ -87,17 +93,22 @@ def arange(
     >>> arange(1, 0, -0.25, dtype=np.float32)
     array([1.  , 0.75, 0.5 , 0.25], dtype=float32)
     """
-    if type(start) is int and type(limit) is int and type(delta) is int and dtype is out is None:
-        if delta > 0 and 0 <= start <= limit and limit + delta < _SMALL:
+    if type(start) is int and type(limit) is int and type(delta) is int:
+        if dtype is out is None and delta > 0 and 0 <= start <= limit < _SMALL - delta:
             return _count_up()(start, delta, (limit - start + delta - 1) // delta)[0]
-        dtype = INT64.name
-    bounds = _number(start, "start"), _number(limit, "limit"), _number(delta, "delta")
-    if dtype is not None or out is not None:
-        kind = _dtype(as_array(out, "out").dtype if dtype is None else dtype)
+        usual = INT64
+    elif type(start) in _PYTHON and type(limit) in _PYTHON and type(delta) in _PYTHON:
+        usual = FLOAT64
     else:
-        is_python = {*map(type, bounds)} <= {int, float}
-        kind = FLOAT64 if is_python else _dtype(np.result_type(*bounds))
-    numbers = _floats(*bounds) if kind.is_float else _integers(kind, *bounds)
-    return (
-        native(_arange, kind)(*numbers)[0] if out is None else into(out, _arange, [kind], *numbers)
-    )
+        start, limit, delta = map(_number, (start, limit, delta), ("start", "limit", "delta"))
+        usual = _dtype(np.result_type(start, limit, delta))
+    if dtype is None and out is not None:
+        dtype = as_array(out, "out").dtype
+    kind = usual if dtype is None else _dtype(dtype)
+    if kind.kind == "float":
+        first, step, length = _floats(start, limit, delta)
+    else:
+        first, step, length = _integers(kind, start, limit, delta)
+    if out is None:
+        return native(_arange, kind)(first, step, length)[0]
+    return into(out, _arange, [kind], first, step, length)

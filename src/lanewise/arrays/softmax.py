@@ -21,6 +21,7 @@ from lanewise.ops import softmax as ops
 from lanewise.ops.top_k import top_k as top_k_of
 
 Method = Literal["table", "fixed_point"]
+_IMMUTABLE = frozenset((int, float, str, type(None), np.float32, np.float64, np.int32, np.int64))
 _ONE = 1.0  # the default `beta`, known by its identity
 
 
@@ -128,20 +129,27 @@ def _quantized_log_softmax(axis: int, method: str, q: Tensor, *numbers: Tensor) 
     return quantized.apply(q, *numbers, axis=axis, method=method, log=True)
 
 
-@functools.lru_cache(256)
-def _parameters(dtype: np.dtype[Any], log: bool, *settings: Any) -> tuple[int | float, ...]:
-    return quantized.parameters(from_numpy(dtype), *settings, log=log)
+@functools.lru_cache(256, typed=True)
+def _parameters(
+    log: bool, dtype: np.dtype[Any], scale: Any, beta: Any, method: Any, output: Any, zero: Any
+) -> tuple[int | float, ...]:
+    zero = zero if zero is None else whole(zero, "output_zero_point")
+    scale, beta, output = (
+        real(scale, "input_scale"),
+        real(beta, "beta"),
+        real(output, "output_scale"),
+    )
+    return quantized.parameters(from_numpy(dtype), scale, beta, method, output, zero, log=log)
 
 
-def _quantized(
-    body: Body, q: Any, axis: Any, method: Any, zero: Any, out: Any, **scales: Any
-) -> Array:
+def _quantized(log: bool, q: Any, axis: Any, out: Any, settings: tuple[Any, ...]) -> Array:
     q = q if type(q) is ndarray else as_array(q, "q")
     axis = axis if type(axis) is int else whole(axis, "axis")
-    zero = zero if zero is None else whole(zero, "output_zero_point")
-    scale, beta, output_scale = map(real, scales.values(), scales)
-    log, method = body is _quantized_log_softmax, str(method)
-    numbers = _parameters(q.dtype, log, scale, beta, method, output_scale, zero)
+    body, method = _quantized_log_softmax if log else _quantized_softmax, settings[2]
+    if not _IMMUTABLE.issuperset(map(type, settings)):  # such as a tensor of one element
+        numbers = _parameters.__wrapped__(log, q.dtype, *settings)
+    else:
+        numbers = _parameters(log, q.dtype, *settings)
     if out is None:
         return native(body, axis, method)(q, *numbers)[0]
     return into(out, body, [axis, method], q, *numbers, in_place=True)
@@ -165,8 +173,8 @@ def quantized_softmax(
     >>> quantized_softmax(np.array([7, 7], np.uint8), 0.1)
     array([128, 128], dtype=uint8)
     """
-    scales = {"input_scale": input_scale, "beta": beta, "output_scale": output_scale}
-    return _quantized(_quantized_softmax, q, axis, method, output_zero_point, out, **scales)
+    settings = input_scale, beta, method, output_scale, output_zero_point
+    return _quantized(False, q, axis, out, settings)
 
 
 def quantized_log_softmax(
@@ -185,5 +193,5 @@ def quantized_log_softmax(
     >>> quantized_log_softmax(np.array([7, 7], np.int8), 0.1, method="fixed_point")
     array([116, 116], dtype=int8)
     """
-    scales = {"input_scale": input_scale, "beta": beta, "output_scale": output_scale}
-    return _quantized(_quantized_log_softmax, q, axis, method, output_zero_point, out, **scales)
+    settings = input_scale, beta, method, output_scale, output_zero_point
+    return _quantized(True, q, axis, out, settings)

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lanewise.dtypes import FLOAT64, DType
-from lanewise.jit import Int, Value, as_value, fma, maths
-from lanewise.kernels.folds import PRODUCT, SUM, Fold, best_position
+from lanewise.jit import Int, Value, as_value, fma, maths, target
+from lanewise.kernels.folds import LARGEST, PRODUCT, SMALLEST, SUM, Fold, best_position
 from lanewise.kernels.rows import Row
+
+_PIECE_STEPS = 64
 
 
 def reduce(
@@ -37,15 +39,32 @@ def exact_product(x: Row, out: Row) -> None:
     out.put(wrapped)
 
 
+def best_of(x: Row, counter: DType, *, largest: bool = True, last: bool = False) -> Value:
+    """The position of the extreme of a row that is walked in order."""
+    fold, method = best_position(largest=largest, last=last), x.walk.method
+    if method.is_along_long_row:
+        # Finding the right piece first keeps positions out of the main loop.
+        lanes, extreme = target().lanes(x.dtype), LARGEST if largest else SMALLEST
+        starts = x.pieces(size := _PIECE_STEPS * lanes)
+        bests = starts.map(lambda at: x.piece(at, size, lanes).fold(extreme), dtype=x.dtype)
+        x = x.piece(bests.fold_with(fold, starts)[1], size, method.lanes)
+    return x.fold_with(fold, x.positions(counter))[1]
+
+
 def arg_best(
     x: Row, order: Row | None, out: Row, *, largest: bool, last: bool, counter: DType
 ) -> None:
     """`order` numbers the elements, if they are not walked in order."""
-    fold = best_position(largest=largest, last=last)
     if order is None:
-        out.put(x.fold_with(fold, x.positions(counter))[1])
+        out.put(best_of(x, counter, largest=largest, last=last))
     else:
-        out.put(x.fold_with(replace(fold, step=None), order.astype(counter))[1])
+        fold = replace(best_position(largest=largest, last=last), step=None)
+        out.put(x.fold_with(fold, order.astype(counter))[1])
+
+
+def hardmax(x: Row, out: Row, *, counter: DType) -> None:
+    winner = best_of(x, counter)
+    out.store(x.positions(counter).map(lambda at: (at == winner).astype(x.dtype), dtype=x.dtype))
 
 
 def normalise(

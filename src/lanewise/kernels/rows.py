@@ -113,6 +113,17 @@ class Row:
             fold, [row.dtype for row in rows], lambda at: tuple(row.read(at) for row in rows)
         )
 
+    def pieces(self, size: int) -> Row:
+        """The starts of the pieces of `size` elements, for a walk along one row."""
+        walk = self.walk
+        method = Method(1, 1, shared=walk.method.shared, cost=size)
+        outer = Walk(method, walk.index, walk.rows, [ceil_div(self.length, size)])
+        return Row(outer, target().index, lambda at: as_value(at[0].start * size))  # type: ignore[union-attr]
+
+    def piece(self, start: Int, size: int, lanes: int) -> Row:
+        stop = minimum(start + size, self.length)
+        return replace(self, walk=self.walk.part(start, stop, lanes))
+
     def once(self, function: Callable[[Value], Value], value: Value) -> Value:
         """A costly function of what `fold` gave, computed in only one lane for each row."""
         return self.walk.spread(function(self.walk.compact(value)))

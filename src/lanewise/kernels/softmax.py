@@ -4,7 +4,7 @@ import math
 
 from lanewise.dtypes import FLOAT32, INT32, UINT16, DType
 from lanewise.jit import Value, call, constant, maths, minimum, per_register, target, where
-from lanewise.kernels.folds import LARGEST_NUMBER, SUM, best_position
+from lanewise.kernels.folds import LARGEST_NUMBER, SUM
 from lanewise.kernels.rows import Row
 
 # A minimax fit of 2^f from 0 to 1
@@ -83,12 +83,6 @@ def log_sum_exp(x: Row, out: Row) -> None:
     # An infinite peak is its own answer, unless there is a NaN.
     shifted = x.map(lambda v: where(v == peak, 0, v - peak))
     out.put(peak + _log_total(shifted))
-
-
-def hardmax(x: Row, out: Row, *, counter: DType) -> None:
-    positions = x.positions(counter)
-    _, winner = x.fold_with(best_position(largest=True, last=False), positions)
-    out.store(positions.map(lambda at: (at == winner).astype(x.dtype), dtype=x.dtype))
 
 
 def log_total_below(x: Row, peak: Row, beta: Row | None, out: Row) -> None:

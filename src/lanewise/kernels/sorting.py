@@ -4,7 +4,7 @@ Every comparison of this network moves the better item to the front. So any numb
 sorted: the ones that are missing act as if they were worst.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from lanewise.dtypes import BOOL, INT32, INT64, DType, integer
@@ -13,13 +13,14 @@ from lanewise.jit import (
     Span,
     Value,
     Variable,
+    concat,
     constant,
     is_nan,
     loop,
-    maximum,
     minimum,
     repeat,
     shuffle,
+    split,
     target,
     when,
     where,
@@ -59,12 +60,25 @@ def position_in(word: Value) -> Value:
     return ~word & 0xFFFFFFFF
 
 
+def _beats(a: Item, b: Item) -> Value:
+    return a[0] > b[0] if len(a) == 1 else (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] > b[1]))
+
+
+def _registers(item: Item) -> list[Item]:
+    """Masks that span several registers cost more than they save."""
+    lanes = min(item[0].lanes, target().lanes(INT64))
+    return list(zip(*(split(word, lanes) for word in item), strict=True))
+
+
+def _joined(registers: Iterable[Item]) -> Item:
+    return tuple(map(concat, zip(*registers, strict=True)))
+
+
 def _ordered(a: Item, b: Item) -> tuple[Item, Item]:
     """The better and the worse of each lane."""
-    if len(a) == 1:
-        return (maximum(a[0], b[0]),), (minimum(a[0], b[0]),)
-    wins = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] > b[1]))
-    return _choose(wins, a, b), _choose(wins, b, a)
+    pairs = [(_beats(x, y), x, y) for x, y in zip(_registers(a), _registers(b), strict=True)]
+    better = _joined(_choose(wins, x, y) for wins, x, y in pairs)
+    return better, _joined(_choose(wins, y, x) for wins, x, y in pairs)
 
 
 def _choose(condition: Value, a: Item, b: Item) -> Item:
@@ -78,7 +92,11 @@ def _flipped(item: Item, bits: int) -> Item:
 def _exchange(item: Item, bits: int) -> Item:
     """Order each lane with the one whose number differs in `bits`."""
     in_front = constant([lane < lane ^ bits for lane in range(item[0].lanes)], BOOL)
-    return _choose(in_front, *_ordered(item, _flipped(item, bits)))
+    other = _flipped(item, bits)
+    if len(item) == 1:
+        return _choose(in_front, *_ordered(item, other))
+    parts = zip(_registers((in_front,)), _registers(item), _registers(other), strict=True)
+    return _joined(_choose(_beats(b, a) ^ first, a, b) for (first,), a, b in parts)
 
 
 def _halvings(size: int) -> list[int]:
@@ -150,6 +168,28 @@ class Items:
                 item = _exchange(item, bits)
             self._store(Span(at, self.unit), item)
 
+    def _merge(self, count: Value, end: Value, run: Value) -> None:
+        self._mirror(count, run)
+        far = Variable(run >> 1)
+        with repeat(lambda: far >= _CACHED):
+            self._halve(0, count, end, far, 2)
+        for start in loop(0, count, _CACHED):
+            stop, near = minimum(count, start + _CACHED), Variable(far.get())
+            with repeat(lambda: near > self.unit):
+                self._halve(start, stop, end, near, 2)
+            with when(near == self.unit):
+                self._halve(start, stop, end, near, 1)
+            self._within_units(start, stop, _halvings(self.unit))
+
+    def _runs_follow_on(self, count: Value, run: Value) -> Value:
+        """Whether each two runs are already in order, as they are for sorted or equal input."""
+        seam = Variable(run)
+        with repeat(lambda: seam < count) as stop:
+            with when(_beats(self._load(Span(seam.get(), 1)), self._load(Span(seam - 1, 1)))):
+                stop()
+            seam += 2 * run
+        return seam >= count
+
     def sort(self, count: Value) -> None:
         """Put the best first. This needs room for two units more."""
         unit, end = self.unit, (count + (self.unit - 1)) & -self.unit
@@ -159,17 +199,8 @@ class Items:
         self._within_units(0, count, [b for n in sizes for b in (n - 1, *_halvings(n // 2))])
         run = Variable(unit)  # the length of the sorted runs, which are merged in pairs
         with repeat(lambda: run < count):
-            self._mirror(count, run.get())
-            far = Variable(run >> 1)
-            with repeat(lambda: far >= _CACHED):
-                self._halve(0, count, end, far, 2)
-            for start in loop(0, count, _CACHED):
-                stop, near = minimum(count, start + _CACHED), Variable(far.get())
-                with repeat(lambda: near > unit):
-                    self._halve(start, stop, end, near, 2)
-                with when(near == unit):
-                    self._halve(start, stop, end, near, 1)
-                self._within_units(start, stop, _halvings(unit))
+            with when(~self._runs_follow_on(count, run.get())):
+                self._merge(count, end, run.get())
             run += run
 
 

@@ -63,8 +63,10 @@ def _select(
     count, position, kept = Variable(0), Variable(start), Variable(0)
     for is_short in either(stop - start <= room):
         if is_short:
+            is_rising = keys(Span(stop - 1, 1)) > keys(Span(start, 1))  # then it is read backwards
             for span in spans(0, stop - start, unit):
-                there = span.at(start + span.start)
+                backwards = stop - span.start - span.width if span.count is None else start
+                there = span.at(where(is_rising, backwards, start + span.start))
                 items.put(span, keys(there), there.positions())
             count.set(stop - start)
             position.set(stop)

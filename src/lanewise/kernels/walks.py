@@ -57,6 +57,13 @@ class Method:
         """Whether the kernel makes several passes, and so is not bound by memory alone."""
         return self.cost > 4
 
+    @property
+    def is_along_long_row(self) -> bool:
+        is_along_one = self.rank == 1 and self.stack == 1 and not self.across
+        return (
+            is_along_one and self.lanes > 1 and not 0 < self.longest <= 2 * BLOCK_STEPS * self.lanes
+        )
+
 
 class Walk:
     """The passes over one row, a stack of rows, or a strip of them.
@@ -73,10 +80,17 @@ class Walk:
         self.height = self.strip.width * method.stack  # rows at once
         self.unroll = UNROLL if self.lanes > 1 and method.stack == 1 else 1
         self.passes = 0
+        self.start: Int = 0  # of a `part`
         self.streams: list[tuple[View, bool]] = []  # to prefetch, and whether they are inputs
         self._block = BLOCK_STEPS * self.lanes * self.unroll
         short = 0 < method.longest <= self._block
         self._blocks = [*shape[:-1], 1 if short else ceil_div(shape[-1], self._block)]
+
+    def part(self, start: Int, stop: Int, lanes: int) -> "Walk":
+        """A range of a single row, for folds other than sums."""
+        walk = Walk(Method(1, lanes), self.index, self.rows, [stop])
+        walk.start, walk.streams = start, [stream for stream in self.streams if stream[1]]
+        return walk
 
     def load(self, operand: Fused | View, position: Position) -> Value:
         parts = [operand[*self.index, row, *position] for row in self.rows]
@@ -162,6 +176,24 @@ class Walk:
                         several.step(read((*index, Span(position, wide))))
                     into.merge(several.total(self.lanes))
             start = end
+        if (
+            self.method.across
+            and self.method.lanes <= MOST_SIDE
+            and not self.method.turned
+            and not 0 < self.method.longest < MOST_SIDE
+        ):
+            # With one register, each step would wait for the one before.
+            end, others = (
+                stop - ((stop - start) & (UNROLL - 1)),
+                [into.fresh(self.height) for _ in range(UNROLL)],
+            )
+            for position in loop(start, end, UNROLL):
+                for number, other in enumerate(others):
+                    self._prefetch((*index, position + number))
+                    other.step(read((*index, position + number)))
+            for other in others:
+                into.merge(other.total(self.height))
+            start = end
         for step in self._steps(start, stop):
             is_tail = isinstance(step, Span) and step.count is not None
             if self.unroll == 1:
@@ -187,7 +219,7 @@ class Walk:
         if is_short or not (drifts or self.method.shared):
             total = Accumulator(fold, dtypes, width)
             for index in grid(self.shape[:-1]):
-                self._fold_run(total, read, index, 0, self.shape[-1])
+                self._fold_run(total, read, index, self.start, self.shape[-1])
             return tuple(map(self.spread, total.total(rows, self.method.stack)))
         if not self.method.shared:
             return tuple(map(self.spread, over(grid(self._blocks))))

@@ -107,10 +107,12 @@ def lies_across(x: Tensor, rank: int = 1) -> bool:
 def _strip(method: Method, count: Size) -> Method:
     """The wider the strip, the longer the runs of memory that it reads."""
     lanes, has_many = method.lanes, current().target.registers > 16
+    if at_most(count, lanes // 2) and not method.is_costly:  # a wider load would straddle lines
+        return replace(method, across=True, lanes=lanes // (4 if count <= lanes // 4 else 2))
     if at_most(count, 2 * lanes):
         registers = 1 if count <= lanes else 2
-    elif method.cost == 1 and has_many and lanes <= MOST_SIDE and at_least(count, 24 * lanes):
-        registers = 16 if count >= 48 * lanes else 8
+    elif method.cost == 1 and lanes <= MOST_SIDE and at_least(count, 24 * lanes):
+        registers = 16 if has_many and count >= 48 * lanes else 8
     else:
         registers = UNROLL if has_many or not method.is_costly else 2
     return replace(method, across=True, lanes=lanes * registers)
@@ -123,12 +125,12 @@ def _direction(method: Method, x: Tensor, can_turn: bool, must_turn: bool) -> Me
         return method
     if lies_across(x, rank) or (same(step, x.strides[-rank - 1]) and at_most(run, lanes)):
         return _strip(method, count)
-    most = _TILE // side if must_turn else 2 * side
+    most = _TILE // side if must_turn and can_turn else 2 * side
     if rank == 1 and at_most(run, most) and not at_most(count, side // 2):
         if can_turn and same(step, 1):
             longest = _bound(run, side, most)
             return replace(method, across=True, turned=True, lanes=side, longest=longest, fits=True)
-        if run <= side // 2:
+        if not can_turn or run <= side // 2:
             return replace(method, across=True)
     # Rows side by side hide each other's latencies. Long ones need not, and would crowd the cache.
     if at_least(run, BLOCK_STEPS * lanes + 1) or at_most(count, 2):

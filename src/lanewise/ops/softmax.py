@@ -9,6 +9,7 @@ from lanewise.graph.dims import product
 from lanewise.graph.operands import result, source
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, maths
+from lanewise.kernels import reductions
 from lanewise.kernels import softmax as kernels
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.reductions import counter_for
@@ -85,5 +86,5 @@ def hardmax(x: Tensor, *, axis: int = -1, flatten: bool = False) -> Tensor:
     rows = reshape(x, (*x.shape[:axis], product(x.shape[axis:]))) if flatten else x
     out, counter = like(rows, floating(x)), counter_for(x, rows.shape[axis])
     operands = source(rows), result(out)
-    over_rows(kernels.hardmax, [axis], *operands, works_in=counter, cost=3, counter=counter)
+    over_rows(reductions.hardmax, [axis], *operands, works_in=counter, cost=3, counter=counter)
     return reshape(out, x.shape)
