@@ -15,7 +15,7 @@ def code_of(page):
     return re.findall(r"^```python\n(.*?)^```", PAGES[page].read_text("utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES))
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)])
 def test_the_code_runs(page, tmp_path):
     (script := tmp_path / "page.py").write_text("\n".join(code_of(page)), "utf-8")
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
