@@ -53,7 +53,7 @@ def test_pattern(name, rng):
     text = f"g (float[B, L, 24] x, float[B, 1, L] m) => (float[] y) {{ {body} }}"
     content = model(text, 20, **{k: v for k, v in CONSTANTS.items() if k in body})
     loaded = files.load(content)
-    runner = Runner(loaded.graph, Resources(loaded.constants, Settings()))
+    runner = Runner(loaded.graph, Resources(loaded, Settings()))
     x, m = (rng.standard_normal(shape, np.float32) for shape in [(3, 50, 24), (3, 1, 50)])
     (expected,) = peer(content).run(None, {"x": x, "m": m})
     np.testing.assert_allclose(runner.run(x, m)[0], expected, rtol=1e-5, atol=1e-5)

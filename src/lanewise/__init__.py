@@ -1,19 +1,9 @@
 """Lanewise runs ONNX and TFLite models on CPUs, with kernels compiled from Python."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from lanewise import dropin
-from lanewise.arrays.calls import get_num_threads, set_num_threads
-from lanewise.arrays.ranges import arange
-from lanewise.arrays.reductions import argmax, logsumexp, reduce_max, reduce_prod
-from lanewise.arrays.scatter import scatter_elements, scatter_nd
-from lanewise.arrays.softmax import (
-    hardmax,
-    log_softmax,
-    log_softmax_top_k,
-    quantized_log_softmax,
-    quantized_softmax,
-    softmax,
-    top_k,
-)
 from lanewise.errors import (
     InvalidInputError,
     InvalidModelError,
@@ -44,6 +34,21 @@ from lanewise.session import (
     set_global_thread_pool_sizes,
     set_seed,
 )
+
+if TYPE_CHECKING:
+    from lanewise.arrays.calls import get_num_threads, set_num_threads
+    from lanewise.arrays.ranges import arange
+    from lanewise.arrays.reductions import argmax, logsumexp, reduce_max, reduce_prod
+    from lanewise.arrays.scatter import scatter_elements, scatter_nd
+    from lanewise.arrays.softmax import (
+        hardmax,
+        log_softmax,
+        log_softmax_top_k,
+        quantized_log_softmax,
+        quantized_softmax,
+        softmax,
+        top_k,
+    )
 
 __version__ = "0.1.0"
 
@@ -92,3 +97,19 @@ __all__ = [
     "softmax",
     "top_k",
 ]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """The array functions bring in the operators, so they are imported when first used."""
+        if name in __all__:
+            for module in ("calls", "softmax", "reductions", "ranges", "scatter"):
+                found = getattr(importlib.import_module(f"lanewise.arrays.{module}"), name, None)
+                if getattr(found, "__module__", "") == f"lanewise.arrays.{module}":
+                    return globals().setdefault(name, found)
+        raise AttributeError(f"module 'lanewise' has no attribute {name!r}")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lanewise import cache
 from lanewise.dtypes import BY_NAME, Array
 from lanewise.errors import (
     InvalidInputError,
@@ -19,8 +20,8 @@ from lanewise.errors import (
 )
 from lanewise.formats import files
 from lanewise.graph.model import Graph, Model, Port
-from lanewise.ops import registry
-from lanewise.runtime.runner import Resources, Runner
+from lanewise.runtime.resources import Resources
+from lanewise.runtime.runner import Runner
 from lanewise.runtime.settings import Settings
 
 if TYPE_CHECKING:
@@ -33,9 +34,8 @@ class _Entry:
     """A subgraph that can be invoked, with the arrays of its inputs and outputs."""
 
     def __init__(self, source: Subgraph, model: Model, settings: Settings) -> None:
-        registry.check(model.graph)
         self.source, self.model, self.settings = source, model, settings
-        self.resources = Resources(model.constants, settings)
+        self.resources = Resources(model, settings)
         self.variables: dict[str, str] = dict(model.metadata["state"])
         self.inputs: dict[int, Array] = {}
         self.arguments: list[Array] = []  # the inputs, and then the variables before the last run
@@ -197,9 +197,10 @@ class Interpreter:
         source = model_content if model_path is None else model_path
         if source is None or (model_path is not None and model_content is not None):
             raise InvalidInputError("give either model_path or model_content")
-        content, _ = files.content_of(source)
+        content, path = files.content_of(source)
         if files.format_of(content) == "onnx":
             raise InvalidModelError("this is not a TFLite or Circle model")
+        self._digest = files.digest_of(content, path)
         self._file = tflite_file.unpack(content, files.format_of(content))
         self._settings = Settings(0 if num_threads in (None, -1) else num_threads or 0)
         self._entries: dict[int, _Entry] = {}
@@ -214,6 +215,8 @@ class Interpreter:
             if subgraph not in range(self.num_subgraphs()):
                 raise InvalidInputError(f"there is no subgraph {subgraph!r}")
             model = tflite_reader.read(self._file, subgraph)
+            if self._digest:
+                model = replace(model, key=cache.digest(self._digest, subgraph))
             self._entries[subgraph] = _Entry(self._file.subgraphs[subgraph], model, self._settings)
         return self._entries[subgraph]
 

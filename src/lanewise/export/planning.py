@@ -15,10 +15,11 @@ from lanewise.graph.model import Graph, Model, Port
 from lanewise.graph.tensor import Tensor
 from lanewise.jit.targets import Target
 from lanewise.ops import registry
+from lanewise.runtime.lowering import StagePlanner
 from lanewise.runtime.planner import Argument, Declared, Planner
 from lanewise.runtime.program import Program
 from lanewise.runtime.settings import Settings, available_memory
-from lanewise.runtime.stages import Pattern, Stage, StagePlanner
+from lanewise.runtime.stages import Pattern, Stage
 
 _WHY = "an exported model is one native program with fixed shapes"
 

@@ -1,14 +1,20 @@
 """Opens a model of any format, told by its content."""
 
+import contextlib
+import hashlib
 import os
 from pathlib import Path
 
 from lanewise.errors import InvalidInputError, InvalidModelError, quote
+from lanewise.formats import stored
+from lanewise.formats.external import Folder, file_digest
 from lanewise.graph.model import Model
 
 ModelSource = str | os.PathLike[str] | bytes
 
 _FLATBUFFERS = {b"TFL3": "tflite", b"CIR0": "circle"}
+# A smaller model that is given as bytes was most likely just built, and is not seen again.
+_LEAST_CACHED_BYTES = 1 << 14
 
 
 def content_of(source: ModelSource) -> tuple[bytes, Path | None]:
@@ -28,15 +34,43 @@ def format_of(content: bytes) -> str:
     return _FLATBUFFERS.get(content[4:8], "onnx")
 
 
-def load(source: ModelSource) -> Model:
+def digest_of(content: bytes, path: Path | None) -> bytes:
+    """What the cache knows a model by. It is empty for one that is not worth caching."""
+    return hashlib.sha256(content).digest() if path or len(content) >= _LEAST_CACHED_BYTES else b""
+
+
+def _read(source: ModelSource) -> tuple[Model, bytes, Folder]:
     content, path = content_of(source)
+    digest, folder = digest_of(content, path), Folder(path)
     # Each reader is slow to import, and most programs need only one.
     if format_of(content) == "onnx":
         from lanewise.formats import onnx_reader
 
         proto = onnx_reader.parse(content)
         del content  # or the weights would be held three times
-        return onnx_reader.convert(proto, path)
-    from lanewise.formats import tflite_file, tflite_reader
+        model = onnx_reader.convert(proto, folder)
+    else:
+        from lanewise.formats import tflite_file, tflite_reader
 
-    return tflite_reader.read(tflite_file.unpack(content, format_of(content)))
+        model = tflite_reader.read(tflite_file.unpack(content, format_of(content)))
+    return stored.keyed(model, digest, folder), digest, folder
+
+
+def _stored(source: ModelSource, reread: stored.Reread) -> Model | None:
+    if isinstance(source, bytes):
+        digest = digest_of(source, None)
+        return stored.find(digest, Folder(None), reread) if digest else None
+    # A pipe can only be read once.
+    if isinstance(source, str | os.PathLike) and os.path.isfile(source):
+        with contextlib.suppress(OSError):
+            return stored.find(file_digest(Path(source)), Folder(Path(source)), reread)
+    return None
+
+
+def load(source: ModelSource) -> Model:
+    lasting = Path(source).absolute() if isinstance(source, str | os.PathLike) else source
+
+    def reread() -> Model:
+        return _read(lasting)[0]
+
+    return _stored(source, reread) or stored.store(*_read(source), reread)

@@ -6,7 +6,6 @@ import graphlib
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from onnx import helper
 from lanewise.dtypes import STRING, Array, from_onnx
 from lanewise.errors import InvalidModelError, LimitError, UnsupportedError, printable, quote
 from lanewise.formats import onnx_opsets, onnx_tensors
+from lanewise.formats.external import Folder
 from lanewise.graph import strings
 from lanewise.graph.constants import Constant
 from lanewise.graph.model import Graph, Model, Node, Port
@@ -40,14 +40,9 @@ def parse(content: bytes) -> onnx.ModelProto:
     return proto
 
 
-def read(content: bytes, folder: Path | None) -> Model:
-    return convert(parse(content), folder and folder / "model")
-
-
-def convert(proto: onnx.ModelProto, path: Path | None) -> Model:
-    """`path` is the model's file, beside which external data may lie."""
+def convert(proto: onnx.ModelProto, folder: Folder) -> Model:
     texts: dict[int, str] = {}
-    reader = _Reader(proto, path)
+    reader = _Reader(proto, folder)
     with strings.table(texts):
         graph = reader.graph(proto.graph, _Scope(_opsets(proto.opset_import)))
     metadata = {
@@ -158,10 +153,10 @@ _Attributes = Mapping[str, tuple[onnx.AttributeProto, _Scope]]
 
 
 class _Reader:
-    def __init__(self, proto: onnx.ModelProto, path: Path | None) -> None:
+    def __init__(self, proto: onnx.ModelProto, folder: Folder) -> None:
         self.constants: dict[str, Constant] = {}
         self.overridable: dict[str, Port] = {}
-        self._path = path
+        self._folder = folder
         self._can_override = proto.ir_version >= 4  # before, every initializer had to be an input
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in proto.functions}
         self._taken = set(map(_text, _definitions(proto.graph)))  # these keep their names
@@ -188,7 +183,7 @@ class _Reader:
         ports = [_port(info, self._define(info.name, scope)) for info in proto.input]
         for name, tensor in _initializers(proto):
             unique = scope.names.maps[0].get(name) or self._define(name, scope)
-            self.constants[unique] = self._constant(onnx_tensors.to_array(tensor, self._path))
+            self.constants[unique] = self._constant(onnx_tensors.to_array(tensor, self._folder))
         inputs = tuple(port for port in ports if port.name not in self.constants)
         if not scope.depth:
             if untyped := [port.name for port in inputs if port.dtype is None or not port.name]:
@@ -255,7 +250,7 @@ class _Reader:
                 values[name], used = self._subgraph(value, here)
                 captured |= dict.fromkeys(used)
             elif isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
-                values[name] = self._constant(onnx_tensors.to_array(value, self._path))
+                values[name] = self._constant(onnx_tensors.to_array(value, self._folder))
             elif isinstance(value, list) and not any(isinstance(v, Message) for v in value):
                 values[name] = tuple(_text(v) if isinstance(v, bytes) else v for v in value)
             elif isinstance(value, bytes | int | float):

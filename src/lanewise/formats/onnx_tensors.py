@@ -1,8 +1,6 @@
 """The tensors of an ONNX file, inside it or beside it."""
 
 import math
-import os
-from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import onnx
@@ -10,31 +8,14 @@ from onnx import numpy_helper
 
 from lanewise.dtypes import STRING, Array, DType, from_onnx
 from lanewise.errors import InvalidModelError, LimitError, printable, quote
+from lanewise.formats.external import Folder
 from lanewise.graph import strings
 
 
-def _external_file(location: str, model_path: Path | None) -> Path:
-    if model_path is None:
-        raise InvalidModelError(
-            f"its data is in the file {quote(location)}, so the model must be opened by its path"
-        )
-    relative = PureWindowsPath(location)  # reads the separators and roots of every system
-    if relative.anchor or ".." in relative.parts or not relative.parts:
-        raise InvalidModelError(f"its data file {quote(location)} is not in the model's folder")
-    # A download cache links both the model and its data into one folder elsewhere.
-    homes = model_path.parent.resolve(), model_path.resolve().parent
-    found = Path(os.path.realpath(model_path.parent.joinpath(*relative.parts)))
-    if not any(found.is_relative_to(home) for home in homes):
-        raise InvalidModelError(f"its data file {quote(location)} links out of the model's folder")
-    if not found.is_file():
-        raise InvalidModelError(f"its data file {quote(location)} is not beside the model")
-    return found
-
-
-def _external(tensor: onnx.TensorProto, dtype: DType, model_path: Path | None) -> Array:
+def _external(tensor: onnx.TensorProto, dtype: DType, folder: Folder) -> Array:
     """Read, not mapped: a session must outlive changes to its files."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    path = _external_file(entries.get("location", ""), model_path)
+    path = folder.find(entries.get("location", ""))
     bits = 8 if dtype.bits == 1 else dtype.bits
     needed, available = (math.prod(tensor.dims) * bits + 7) // 8, path.stat().st_size
     offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or needed
@@ -50,19 +31,19 @@ def _external(tensor: onnx.TensorProto, dtype: DType, model_path: Path | None) -
     return numpy_helper.to_array(packed)
 
 
-def _dense(tensor: onnx.TensorProto, model_path: Path | None) -> Array:
+def _dense(tensor: onnx.TensorProto, folder: Folder) -> Array:
     dtype = from_onnx(tensor.data_type)
     if min(tensor.dims, default=0) < 0:
         raise InvalidModelError(f"its shape {list(tensor.dims)} has a negative dimension")
     if dtype is STRING:
         return strings.encode(list(tensor.string_data), lasting=True).reshape(tensor.dims)
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        return _external(tensor, dtype, model_path)
+        return _external(tensor, dtype, folder)
     return numpy_helper.to_array(tensor)
 
 
-def _sparse(tensor: onnx.SparseTensorProto, model_path: Path | None) -> Array:
-    values, indices = _dense(tensor.values, model_path), _dense(tensor.indices, model_path)
+def _sparse(tensor: onnx.SparseTensorProto, folder: Folder) -> Array:
+    values, indices = _dense(tensor.values, folder), _dense(tensor.indices, folder)
     dense = np.zeros(tensor.dims, values.dtype)
     if values.shape != indices.shape[:1]:
         raise InvalidModelError(
@@ -73,13 +54,13 @@ def _sparse(tensor: onnx.SparseTensorProto, model_path: Path | None) -> Array:
     return dense
 
 
-def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path | None) -> Array:
+def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto, folder: Folder) -> Array:
     """The tensor's elements, in memory that does not keep the parsed file alive."""
     name = f"tensor {quote(tensor.name if isinstance(tensor, onnx.TensorProto) else tensor.values.name)}"
     try:
         if isinstance(tensor, onnx.SparseTensorProto):
-            return _sparse(tensor, model_path)
-        return _dense(tensor, model_path)
+            return _sparse(tensor, folder)
+        return _dense(tensor, folder)
     except MemoryError:
         raise LimitError(f"{name} of shape {list(tensor.dims)} does not fit in memory") from None
     except (ValueError, TypeError, OverflowError, OSError) as error:

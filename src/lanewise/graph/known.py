@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from lanewise import cache
-from lanewise.dtypes import BOOL, INT64, Array, DType, integer
+from lanewise.dtypes import BOOL, INT64, STRING, Array, DType, integer
 from lanewise.errors import InvalidInputError
 from lanewise.graph.constants import Constant
 from lanewise.graph.dims import Dim, Size
@@ -167,6 +167,8 @@ def _ask(question: Pause) -> Any:
 
 def read(x: Tensor) -> Array:
     """The elements of a small tensor, as objects: signed integers may be `Dim`s."""
+    if x.dtype is STRING:
+        raise InvalidInputError(f"it needs numbers, but got {x}")
     current().questions += 1
     return _elements(x if x.is_empty or _is_knowable(x) else _ask(Pause(x)))
 

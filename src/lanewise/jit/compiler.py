@@ -1,13 +1,25 @@
 """From traced source to an address in this process, through the disk cache."""
 
 import ctypes
-from collections.abc import Mapping
+import json
+import re
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping
 
 from lanewise import cache
+from lanewise.errors import LimitError
 from lanewise.jit import llvm
 from lanewise.jit.module import Source
+from lanewise.jit.targets import host
 
-_libraries: dict[str, llvm.Library] = {}
+MOST_STACK_BYTES = 1 << 19
+_SLOT = re.compile(r"alloca [\[<](\d+) x (?:i(\d+)|(\w+))")
+_BITS = {"half": 16, "float": 32, "double": 64, "ptr": 64}
+
+# A kernel stays loaded while a program uses it, or while it is among the latest.
+_libraries: weakref.WeakValueDictionary[str, llvm.Library] = weakref.WeakValueDictionary()
+_latest: deque[llvm.Library] = deque(maxlen=512)
 
 
 def key_of(source: Source) -> str:
@@ -15,10 +27,26 @@ def key_of(source: Source) -> str:
     return cache.digest(source.text, source.target.machine, llvm.VERSION)
 
 
+def host_key() -> str:
+    """Stands for all that shapes what this process would trace and compile."""
+    return cache.digest(cache.source_digest(), host().machine, host().vector_bytes, llvm.VERSION)
+
+
+def stack_bytes(source: Source) -> int:
+    """Those of its scratch arrays and vector variables."""
+    slots = _SLOT.findall(source.text)
+    return sum(int(count) * int(bits or _BITS[name]) for count, bits, name in slots) // 8
+
+
 def object_code(source: Source) -> bytes:
     key = key_of(source)
     code = cache.read(key)
     if code is None:
+        if (needed := stack_bytes(source)) > MOST_STACK_BYTES:
+            raise LimitError(
+                f"the kernel {source.entry} would need {needed:,} bytes of stack, "
+                f"but the limit is {MOST_STACK_BYTES:,}"
+            )
         code = llvm.object_code(source.text, source.target.machine)
         cache.write(key, code)
     return code
@@ -29,12 +57,27 @@ def python_symbol(name: str) -> int:
     return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
 
 
-def load(source: Source, symbols: Mapping[str, int] | None = None) -> int:
-    """The address of the compiled entry. Imports come from `symbols`, or else from CPython."""
-    key = key_of(source)
-    if key not in _libraries:
+def load(source: Source, symbols: Mapping[str, int] | None = None) -> llvm.Library:
+    """The compiled entry. Imports come from `symbols`, or else from CPython."""
+    library = _libraries.get(key := key_of(source))
+    if library is None:
         imports = {
             name: (symbols or {}).get(name) or python_symbol(name) for name in source.imports
         }
-        _libraries.setdefault(key, llvm.Library(object_code(source), source.entry, imports))
-    return _libraries[key].address
+        library = _libraries[key] = llvm.Library(object_code(source), source.entry, imports)
+        _latest.append(library)
+    return library
+
+
+def load_fixed(trace: Callable[[], Source], symbols: Mapping[str, int]) -> int:
+    """The address of a part of the runtime itself, which is only traced if the cache lacks it."""
+    key = cache.digest(host_key(), trace.__module__, trace.__name__)
+    if stored := cache.read(key):
+        entry, text, imports = json.loads(stored)
+        source = Source(entry, text, host(), (), tuple(imports))
+    else:
+        source = trace()
+        cache.write(key, json.dumps([source.entry, source.text, source.imports]).encode())
+    library = load(source, symbols)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers outlive the interpreter
+    return library.address

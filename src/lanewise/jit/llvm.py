@@ -3,23 +3,19 @@
 import ctypes
 import itertools
 import os
-import threading
+import weakref
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as binding
 
+from lanewise.jit import forks
+
 VERSION: tuple[int, ...] = binding.llvm_version_info
 
-_lock = threading.RLock()
+_lock = forks.lock_that_delays_forks()
 _library_numbers = itertools.count()
-
-if hasattr(os, "register_at_fork"):
-    # A child must not inherit LLVM in the middle of another thread's call.
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
 
 def host() -> tuple[str, str, frozenset[str], frozenset[str]]:
@@ -89,5 +85,11 @@ class Library:
             builder.import_symbol(name, address)
         with _lock:
             name = f"library{next(_library_numbers)}"
-            self._tracker = builder.export_symbol(entry).link(_engine(), name)
-        self.address: int = self._tracker[entry]
+            tracker = builder.export_symbol(entry).link(_engine(), name)
+        self.address: int = tracker[entry]
+        weakref.finalize(self, _unlink, tracker).atexit = False  # a thread may be inside it
+
+
+def _unlink(tracker: Any) -> None:
+    with _lock:
+        tracker.close()

@@ -6,16 +6,14 @@ waits for a worker that has not started, and concurrent callers need no lock.
 """
 
 import ctypes
-import os
 import sys
-import threading
 from enum import IntEnum
 from functools import cache
 
 import numpy as np
 
 from lanewise.dtypes import ADDRESS, INT32, INT64
-from lanewise.jit import compiler
+from lanewise.jit import compiler, forks
 from lanewise.jit.control import leave, loop, repeat, when
 from lanewise.jit.foreign import (
     atomic_add,
@@ -73,7 +71,7 @@ class _Job(IntEnum):
 _memory = np.zeros((MOST_THREADS + 1) * _LINE, np.int64)
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_memory))
 _pool = _memory[-_memory.ctypes.data // 8 % _LINE :][: MOST_THREADS * _LINE].reshape(-1, _LINE)
-_growing = threading.Lock()
+_growing = forks.Turns()
 
 
 def _seat(job: Pointer, number: Int) -> Pointer:
@@ -189,12 +187,12 @@ def fork_address() -> int:
     else:
         yield_core = ctypes.CDLL(None).sched_yield
     address = ctypes.cast(yield_core, ctypes.c_void_p).value or 0
-    return compiler.load(_trace_fork(), {"pool": _pool.ctypes.data, "yield_core": address})
+    return compiler.load_fixed(_trace_fork, {"pool": _pool.ctypes.data, "yield_core": address})
 
 
 @cache
 def _worker_address() -> int:
-    return compiler.load(_trace_worker())
+    return compiler.load_fixed(_trace_worker, {})
 
 
 def reserve(threads: int) -> None:
@@ -207,7 +205,7 @@ def reserve(threads: int) -> None:
     start = ctypes.PYFUNCTYPE(ctypes.c_long, word, word)(
         ("PyThread_start_new_thread", ctypes.pythonapi)
     )
-    with _growing:
+    with _growing.lock:
         for number in range(_pool[0, 0] + 1, min(threads, MOST_THREADS)):
             mailbox = _pool[number]
             mailbox[_Mailbox.STATE], mailbox[_Mailbox.LOCK] = _State.IDLE, new_lock()
@@ -218,11 +216,8 @@ def reserve(threads: int) -> None:
 
 
 def _restart_in_child() -> None:
-    global _growing
-    _growing = threading.Lock()
     threads, _pool[0, 0] = int(_pool[0, 0]) + 1, 0
     reserve(threads)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restart_in_child)
+forks.in_each_child(_restart_in_child)

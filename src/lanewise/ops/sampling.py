@@ -20,7 +20,7 @@ from lanewise.dtypes import (
     from_onnx,
     integer,
 )
-from lanewise.graph import known
+from lanewise.graph import known, randomness
 from lanewise.graph.compute import cast, elementwise, iota, reshape
 from lanewise.graph.dims import Size, product
 from lanewise.graph.tensor import Tensor
@@ -29,20 +29,6 @@ from lanewise.ops.checks import expect, floating
 from lanewise.ops.host import in_each_run
 from lanewise.ops.registry import operator
 from lanewise.ops.shapes import shape_of
-
-_process_seed: np.random.SeedSequence | None = None
-
-
-def set_seed(seed: int) -> None:
-    """Make the random nodes without a seed repeatable, in sessions that first run after this."""
-    global _process_seed
-    _process_seed = np.random.SeedSequence(seed % 2**64)
-
-
-def _generator(seed: float | None) -> np.random.Generator:
-    if seed is not None:
-        return np.random.default_rng(np.float64(seed).view(np.uint64))
-    return np.random.default_rng(_process_seed and _process_seed.spawn(1)[0])
 
 
 def _mixed(bits: Value) -> Value:
@@ -68,8 +54,7 @@ def _normal(bits: Value, dtype: DType) -> Value:
 def _random_bits(shape: Sequence[Size], seed: float | None) -> Tensor:
     """A uint64 for each element, from its position and a key that each run draws."""
     expect(all(size >= 0 for size in shape), f"the shape {list(shape)} has a negative dimension")
-    generator = _generator(seed)
-    (key,) = in_each_run(lambda: [generator.integers(2**64, dtype=np.uint64)])
+    (key,) = known.on_host(randomness.RandomKeys(seed))
 
     def bits(start: Value, position: Value) -> Value:
         return _mixed(start + position.astype(UINT64) * 0x9E3779B97F4A7C15)
@@ -128,7 +113,7 @@ def bernoulli(chances: Tensor, *, dtype: int = 0, seed: float | None = None) -> 
 def multinomial(
     logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
 ) -> Tensor:
-    chosen, generator = from_onnx(dtype), _generator(seed)
+    chosen, generator = from_onnx(dtype), randomness.generator(seed)
     floating(logits)
     expect(logits.rank == 2 and logits.shape[1] > 0, f"it needs [batch, classes], but got {logits}")
     expect(chosen in (INT32, INT64), f"dtype must be int32 or int64, but it is {chosen}")
@@ -161,6 +146,6 @@ def dropout(
     if not share:
         return x, known.constant(1, x.dtype if mask_like_data else BOOL).broadcast_to(x.shape)
     # The generator of the standard's own examples, so that a seed gives their masks.
-    generator = _generator(None) if seed is None else np.random.RandomState(seed % 2**32)
+    generator = randomness.generator(None) if seed is None else np.random.RandomState(seed % 2**32)
     (kept,) = in_each_run(lambda shape: [generator.random(shape) >= share], shape_of(x))
     return elementwise(lambda v, k: where(k, v / (1 - share), 0), x, kept, dtype=floating(x)), kept

@@ -20,7 +20,7 @@ from lanewise.jit.module import Source
 from lanewise.jit.targets import Target
 from lanewise.kernels.views import Counter, Fused, SpanAware, View
 
-_MOST_KERNELS = 4096
+_MOST_KERNELS = 1024
 _traced: dict[object, Source] = {}
 
 

@@ -1,7 +1,5 @@
 """A callable that runs the program which fits its arguments, and plans one if none does."""
 
-import os
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -9,6 +7,7 @@ import numpy as np
 
 from lanewise.dtypes import Array, from_numpy
 from lanewise.errors import InvalidInputError, LimitError
+from lanewise.jit import forks
 from lanewise.runtime import native
 from lanewise.runtime.program import Program
 from lanewise.runtime.settings import Settings
@@ -16,13 +15,7 @@ from lanewise.runtime.settings import Settings
 MOST_PROGRAMS = 64
 
 # Planning is Python, so more threads would gain nothing, and equal plans are made only once.
-_planning = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_planning.acquire,
-        after_in_parent=_planning.release,
-        after_in_child=_planning.release,
-    )
+_planning = forks.lock_that_delays_forks()
 
 
 def as_native(value: Any) -> Array:
@@ -38,7 +31,7 @@ def _keep_numbers(arguments: Sequence[Any]) -> Sequence[Any]:
     return [a if type(a) in (int, float) else as_native(a) for a in arguments]
 
 
-def _over_limit(needed: int, settings: Settings) -> LimitError:
+def over_limit(needed: int, settings: Settings) -> LimitError:
     limit = settings.memory_limit
     return LimitError(f"this needs {needed:,} bytes of memory, but the limit is {limit:,}")
 
@@ -57,11 +50,11 @@ class Function:
         prepare: Callable[[Sequence[Any]], Sequence[Any]] = _keep_numbers,
         arenas: list[Array] | None = None,
     ) -> None:
-        self.programs: list[tuple[Array, object, Program]] = []
+        self.programs: list[native.Linked] = []
 
         def on_failure(linked: Any, step: int, status: int, *details: int) -> NoReturn:
             if step == native.OVER_MEMORY_LIMIT:
-                raise _over_limit(details[0], settings)
+                raise over_limit(details[0], settings)
             program: Program = linked[2]
             launch = program.steps[step]
             message = program.kernels[launch.kernel].messages[status - 1].format(*details)
@@ -79,10 +72,8 @@ class Function:
                     return outputs
                 with _planning:
                     if not programs or (newest and programs[0] is newest[0]):
-                        program, tag = plan(*arguments)
-                        if program.slots[program.total_bytes] > settings.memory_limit:
-                            raise _over_limit(program.slots[program.total_bytes], settings)
-                        programs[:] = [native.link(program, tag), *programs[: MOST_PROGRAMS - 1]]
+                        linked = native.link(*plan(*arguments))
+                        programs[:] = [linked, *programs[: MOST_PROGRAMS - 1]]
             raise InvalidInputError("the inputs keep changing while they are being read")
 
         self.call: Callable[..., list[Any]] = native.builtin((*shared, on_miss, on_failure))

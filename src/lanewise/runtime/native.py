@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from enum import IntEnum
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -92,12 +92,17 @@ _TYPE = _HEAD - 1
 _DATA, _RANK, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS = range(_HEAD, _HEAD + 7)
 
 
-def link(program: Program, tag: object = None) -> tuple[Array, object, Program]:
+# The program's words, its tag, the program, and the memory and code that the words point to.
+Linked: TypeAlias = tuple[Array, object, Program, list[object]]
+
+
+def link(program: Program, tag: object = None) -> Linked:
     """Compile and load a program. A tag other than None is appended to each call's outputs."""
-    slots = list(program.slots)
-    for slot, value in program.constants:
-        slots[slot] = value.array.ctypes.data
-    addresses = [compiler.load(kernel) for kernel in program.kernels]
+    slots, held = list(program.slots), [value.memory for _, value in program.constants]
+    for (slot, _), memory in zip(program.constants, held, strict=True):
+        slots[slot] = memory.ctypes.data
+    libraries = [compiler.load(kernel) for kernel in program.kernels]
+    addresses = [library.address for library in libraries]
     sections: list[list[Any]] = [
         [[slot] for slot in slots],
         [[id(BY_NAME[i.dtype].numpy), i.rank, i.needs, i.slot] for i in program.inputs],
@@ -117,7 +122,7 @@ def link(program: Program, tag: object = None) -> tuple[Array, object, Program]:
     # With one step, its bytes moved tell whether the whole run is brief.
     brief = program.steps[0].bytes_moved if len(program.steps) == 1 else -1
     head += [program.arena_bytes, program.total_bytes, most_arguments, brief]
-    return np.array(head + words, np.int64), tag, program
+    return np.array(head + words, np.int64), tag, program, [held, libraries]
 
 
 def _python(name: str, *arguments: Int | Pointer) -> Pointer:
@@ -416,7 +421,7 @@ def _method() -> int:
     symbols = {name: numpy_api(capsule, None)[entry] for name, entry in entries.items()}
     name = ctypes.create_string_buffer(b"run")
     definition = (pointer * 4)(
-        ctypes.addressof(name), compiler.load(_trace(), symbols), fast_call, None
+        ctypes.addressof(name), compiler.load_fixed(_trace, symbols), fast_call, None
     )
     _api("Py_IncRef", None, ctypes.py_object)((name, definition))
     return ctypes.addressof(definition)

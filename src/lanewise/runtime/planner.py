@@ -18,7 +18,7 @@ from lanewise.graph.tensor import Buffer, Shape, Tensor, dense_strides
 from lanewise.jit.compiler import key_of
 from lanewise.jit.targets import Target, host
 from lanewise.runtime.assemble import assemble
-from lanewise.runtime.function import Function
+from lanewise.runtime.function import Function, over_limit
 from lanewise.runtime.program import Input, Needs, Program, Slot
 from lanewise.runtime.settings import Settings
 
@@ -98,7 +98,13 @@ class Planner:
             spec._replace(needs=spec.needs | (int(Needs.WRITEABLE) if buffer.writers else 0))
             for spec, buffer in self._inputs
         ]
-        return assemble(inputs, steps, outputs)
+        return self._within_limit(assemble(inputs, steps, outputs))
+
+    def _within_limit(self, program: Program) -> Program:
+        """Each run checks this too, but only after the time that compiling takes."""
+        if program.slots[program.total_bytes] > self._settings.memory_limit:
+            raise over_limit(program.slots[program.total_bytes], self._settings)
+        return program
 
     def _evaluate(self, buffers: Sequence[Buffer]) -> list[Constant]:
         """Constant folding: a program without inputs, run here when its results are needed."""
@@ -106,7 +112,7 @@ class Planner:
         target, self.plan.target = self.plan.target, host()
         try:
             steps = schedule(producers(buffers), set(buffers), fold=False)
-            program = assemble([], steps, outputs, once=True)
+            program = self._within_limit(assemble([], steps, outputs, once=True))
         finally:
             self.plan.target = target
         sources = [value.key for _, value in program.constants], [*map(key_of, program.kernels)]

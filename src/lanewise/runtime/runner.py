@@ -3,44 +3,31 @@
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from lanewise.dtypes import Array
+import numpy as np
+
+from lanewise import cache
 from lanewise.errors import LanewiseError
-from lanewise.graph.constants import Constant
 from lanewise.graph.model import Graph
 from lanewise.graph.operands import flatten
 from lanewise.runtime.function import Function, as_native
-from lanewise.runtime.planner import Planner
 from lanewise.runtime.program import Program
-from lanewise.runtime.settings import Settings
+from lanewise.runtime.resources import Resources
+from lanewise.runtime.shelf import Shelf
 from lanewise.runtime.stages import (
     Continuation,
     Layout,
     Pattern,
     Stage,
-    StagePlanner,
     layout_of,
     unflatten,
 )
 
 _MOST_STAGES = 1024
-
-
-@dataclass(eq=False)
-class Resources:
-    """What all the runners of one model share."""
-
-    constants: Mapping[str, Constant]
-    settings: Settings
-    # Packed and folded weights, for as long as some program uses them.
-    derived: weakref.WeakValueDictionary[str, Constant] = field(
-        default_factory=weakref.WeakValueDictionary
-    )
-    arenas: list[Array] = field(default_factory=list)
+_FEW_NODES = 4  # such a graph is cheap to plan again
 
 
 def _all_native(arguments: Sequence[Any]) -> Sequence[Any]:
@@ -48,12 +35,29 @@ def _all_native(arguments: Sequence[Any]) -> Sequence[Any]:
 
 
 def _plan(
-    graph: Graph, resources: Resources, stage: Stage, *arguments: Any
-) -> tuple[Program, object]:
+    graph: Graph, resources: Resources, stage: Stage, arguments: Sequence[Any]
+) -> tuple[Program, Continuation | None]:
+    # These bring in every operator, which a start from the cache does without.
+    from lanewise.runtime.lowering import StagePlanner
+    from lanewise.runtime.planner import Planner
+
     planner = Planner(resources.settings, resources.derived)
+    planner.plan.specialise = len(graph.nodes) <= _FEW_NODES
     planner.plan.subprogram = lambda body: Runner(body, resources).run_items
     with planner.plan.active():
         return StagePlanner(planner, graph, resources.constants, stage).plan(arguments)
+
+
+def _restore_or_plan(
+    graph: Graph, resources: Resources, stage: Stage, shelf: Shelf | None, *arguments: Any
+) -> tuple[Program, Continuation | None]:
+    if shelf and (restored := shelf.take(arguments)):
+        return restored
+    program, then = _plan(graph, resources, stage, arguments)
+    resources.place(program)
+    if shelf:
+        shelf.put(program, then)
+    return program, then
 
 
 class Runner:
@@ -67,6 +71,9 @@ class Runner:
     ) -> None:
         self.graph, self.resources = graph, resources
         self.functions: dict[Stage, Function] = {}
+        # Names are unique in a model, so these tell its graphs apart.
+        names = [node.outputs for node in graph.nodes]
+        self._key = resources.key and cache.digest(graph.inputs, graph.outputs, names)
         first = Stage(tuple((port.name, Pattern(port.shape)) for port in graph.inputs))
         self._prepare = prepare
         self._start = self._function(first, prepare).call
@@ -78,7 +85,8 @@ class Runner:
         if function is None:
             if len(self.functions) >= _MOST_STAGES:
                 self.functions.clear()
-            plan = functools.partial(_plan, self.graph, self.resources, stage)
+            shelf = Shelf(self.resources, self._key, stage) if self.resources.key else None
+            plan = functools.partial(_restore_or_plan, self.graph, self.resources, stage, shelf)
             function = Function(plan, self.resources.settings, prepare, self.resources.arenas)
             function = self.functions.setdefault(stage, function)
         return function
@@ -92,6 +100,8 @@ class Runner:
 
     def run_items(self, *items: Any) -> list[Any]:
         """The same, where inputs may also be lists (sequences) and None (absent optionals)."""
+        if all(type(item) is np.ndarray for item in items):
+            return self.run(*items)
         names = (port.name for port in self.graph.inputs)
         arguments = [array for array in flatten(items) if array is not None]
         stage = Stage(tuple(zip(names, map(layout_of, items), strict=True)))

@@ -1,5 +1,7 @@
 """The functions of onnxruntime's module."""
 
+from lanewise.graph import randomness
+
 PROVIDER = "CPUExecutionProvider"
 
 
@@ -23,6 +25,4 @@ set_global_thread_pool_sizes = _no_effect
 
 def set_seed(seed: int) -> None:
     """Make random operators without a seed repeatable, in sessions that first run after this."""
-    from lanewise.ops import sampling  # operators are only imported to plan
-
-    sampling.set_seed(seed)
+    randomness.set_seed(seed)

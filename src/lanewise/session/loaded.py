@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,8 +10,9 @@ from lanewise.dtypes import Array
 from lanewise.errors import InvalidInputError, quote
 from lanewise.graph import strings
 from lanewise.graph.model import Graph, Model, Port
-from lanewise.ops import registry
-from lanewise.runtime.runner import Resources, Runner
+from lanewise.jit import forks
+from lanewise.runtime.resources import Resources
+from lanewise.runtime.runner import Runner
 from lanewise.runtime.settings import Settings
 from lanewise.session import feeds
 
@@ -39,12 +39,11 @@ class LoadedModel:
     """`calls` maps a signature, `(*output names, None, *input names)`, to a function of inputs."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
-        registry.check(model.graph)
         self.model, self.settings = model, settings
         self.calls: dict[tuple[str | None, ...], Call] = {}
         self.state: dict[str, Array] = {}  # a TFLite model's variables, once they have changed
-        self._resources = Resources(model.constants, settings)
-        self._lock = threading.Lock()
+        self._resources = Resources(model, settings)
+        self._changing_calls, self._stepping = forks.Turns(), forks.Turns()
 
     def run(self, output_names: Sequence[str] | None, inputs: Mapping[str, Any]) -> list[Any]:
         if isinstance(output_names, str) or not isinstance(inputs, Mapping):
@@ -57,7 +56,7 @@ class LoadedModel:
         call = self.calls.get(signature)
         if call is None:
             call = self._new_call(self._outputs(wanted), self._inputs(list(inputs)))
-            with self._lock:
+            with self._changing_calls.lock:
                 if len(self.calls) >= MOST_SIGNATURES:
                     del self.calls[next(iter(self.calls))]
                 call = self.calls.setdefault(signature, call)
@@ -96,12 +95,12 @@ class LoadedModel:
         fed = {port.name for port in inputs}
         carried = [p for p in self.model.overridable if p.name in variables.keys() - fed]
         call = self._stateless((*outputs, *map(Port, variables.values())), (*inputs, *carried))
-        state, constants, lock = self.state, self.model.constants, threading.Lock()
+        state, stepping = self.state, self._stepping
+        initial = {port.name: self.model.constants[port.name].array for port in carried}
 
         def step(*values: Any) -> list[Any]:
-            with lock:
-                before = (state.get(port.name, constants[port.name].array) for port in carried)
-                results = call(*values, *before)
+            with stepping.lock:
+                results = call(*values, *map(state.get, initial, initial.values()))
                 state.update(zip(variables, results[len(outputs) :], strict=True))
             return results[: len(outputs)]
 

@@ -1,0 +1,55 @@
+"""The data files that lie beside a model."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path, PureWindowsPath
+
+from lanewise.errors import InvalidModelError, quote
+
+
+def file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class Folder:
+    """Finds them, and nothing outside the folder. A model given as bytes has no path."""
+
+    def __init__(self, model_path: Path | None) -> None:
+        self._model_path = model_path
+        self.found: dict[str, tuple[Path, tuple[int, ...]]] = {}
+
+    def find(self, location: str) -> Path:
+        if location not in self.found:
+            path = self._resolve(location)
+            self.found[location] = path, _version(path)
+        return self.found[location][0]
+
+    def digests(self, locations: Iterable[str]) -> list[bytes] | None:
+        """Those of the files' contents, or None if one has changed since it was first found."""
+        digests = [file_digest(self.find(location)) for location in locations]
+        return digests if all(_version(p) == before for p, before in self.found.values()) else None
+
+    def _resolve(self, location: str) -> Path:
+        model_path, name = self._model_path, quote(location)
+        if model_path is None:
+            raise InvalidModelError(
+                f"its data is in the file {name}, so the model must be opened by its path"
+            )
+        relative = PureWindowsPath(location)  # reads the separators and roots of every system
+        if relative.anchor or ".." in relative.parts or not relative.parts:
+            raise InvalidModelError(f"its data file {name} is not in the model's folder")
+        # A download cache links both the model and its data into one folder elsewhere.
+        homes = model_path.parent.resolve(), model_path.resolve().parent
+        found = Path(os.path.realpath(model_path.parent.joinpath(*relative.parts)))
+        if not any(found.is_relative_to(home) for home in homes):
+            raise InvalidModelError(f"its data file {name} links out of the model's folder")
+        if not found.is_file():
+            raise InvalidModelError(f"its data file {name} is not beside the model")
+        return found

@@ -1,0 +1,97 @@
+"""Parsed models in the cache, with weights that are only read when something needs them."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import replace
+
+from lanewise import cache
+from lanewise.dtypes import Array, DType
+from lanewise.errors import InvalidModelError
+from lanewise.formats.external import Folder
+from lanewise.graph import plain
+from lanewise.graph.constants import Constant, StoredConstant
+from lanewise.graph.model import Graph, Model, Node, Port
+
+_RECORDS = (Model, Graph, Node, Port)
+_READ_AT_ONCE = 1 << 20  # bytes of weights; a smaller model keeps no file open
+
+# Reads the model from its source again. Its key tells whether that is still the same.
+Reread = Callable[[], Model]
+
+
+def key_of(digest: bytes, data_digests: list[bytes]) -> str:
+    """From the digests of a model's file and of its data files."""
+    return cache.digest("model", cache.source_digest(), digest, data_digests)
+
+
+def _locations_key(digest: bytes) -> str:
+    return cache.digest("data files", digest)
+
+
+def _encoded(model: Model) -> tuple[bytes, list[Constant]]:
+    blobs: dict[str, tuple[int, Constant]] = {}
+    content = plain.encode(model, _RECORDS, lambda c: blobs.setdefault(c.key, (len(blobs), c))[0])
+    return content, [constant for _, constant in blobs.values()]
+
+
+def _opened(key: str, reread: Reread) -> Model | None:
+    if not (entry := cache.find(key)):
+        return None
+
+    @functools.cache
+    def originals() -> list[Constant]:
+        if (model := reread()).key != key:
+            raise InvalidModelError("the model's file has changed, and its cached copy is damaged")
+        return _encoded(model)[1]
+
+    def read(number: int, memory: Array) -> None:
+        if not entry.fill(number, memory):
+            originals()[number].fill(memory)
+
+    made: dict[str, Constant] = {}
+
+    def constant(name: str, dtype: DType, shape: tuple[int, ...], number: int) -> Constant:
+        stored = StoredConstant(name, dtype, shape, functools.partial(read, number))
+        return made.setdefault(name, stored)
+
+    model: Model = plain.decode(entry.content, _RECORDS, constant)
+    entry.content = b""
+    if sum(value.nbytes for value in made.values()) <= _READ_AT_ONCE:
+        for value in made.values():
+            value.move(value.memory)
+    return model
+
+
+def find(digest: bytes, folder: Folder, reread: Reread) -> Model | None:
+    """The model whose file has this digest, and whose data files are those in `folder`."""
+    locations = json.loads(cache.read(_locations_key(digest)) or "[]")
+    with contextlib.suppress(OSError, InvalidModelError):  # the reader will say what is wrong
+        if (digests := folder.digests(locations)) is not None:
+            return _opened(key_of(digest, digests), reread)
+    return None
+
+
+def keyed(model: Model, digest: bytes, folder: Folder) -> Model:
+    """A model that has just been read, with its key if it has a digest."""
+    with contextlib.suppress(OSError):
+        if digest and (digests := folder.digests(list(folder.found))) is not None:
+            return replace(model, key=key_of(digest, digests))
+    return model
+
+
+def store(model: Model, digest: bytes, folder: Folder, reread: Reread) -> Model:
+    """Write a model to the cache. If that works, the one given back holds no weights."""
+    if not model.key:
+        return model
+    try:
+        content, constants = _encoded(model)
+    except plain.NotPlainError:
+        return model
+    if sum(constant.nbytes for constant in constants) > cache.limit():
+        return model
+    if folder.found:
+        cache.write(_locations_key(digest), json.dumps(list(folder.found)).encode())
+    cache.write(model.key, content, [constant.memory for constant in constants])
+    return _opened(model.key, reread) or model

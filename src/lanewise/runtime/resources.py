@@ -1,0 +1,95 @@
+"""What all the programs of one model share: its weights, each held once, and its arenas."""
+
+import contextlib
+import itertools
+import mmap
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from lanewise import cache
+from lanewise.dtypes import Array, DType
+from lanewise.errors import LimitError
+from lanewise.graph.constants import ALIGNMENT, Constant, StoredConstant
+from lanewise.graph.model import Model
+from lanewise.jit import compiler
+from lanewise.runtime.program import Program
+from lanewise.runtime.settings import Settings
+
+_HUGE_PAGE = 1 << 21
+_MOST_GROWTH = 16  # of a model's weights by unpacking and padding, before they count as new memory
+
+
+class MissingError(Exception):
+    """The cache no longer has the weights of a stored program."""
+
+
+def new_block(size: int) -> Array:
+    """Aligned bytes. A large block asks for huge pages, and returns to the system when dropped."""
+    try:
+        if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+            block, alignment = np.empty(size + ALIGNMENT, np.uint8), ALIGNMENT
+        else:
+            pages = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            block, alignment = np.frombuffer(pages, np.uint8), _HUGE_PAGE
+    except (OSError, MemoryError):
+        raise LimitError(f"there is no memory for {size:,} bytes of weights") from None
+    return block[-block.ctypes.data % alignment :][:size]
+
+
+class Resources:
+    """Without a `key`, nothing of the model goes to the plan cache."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.constants, self.settings = model.constants, settings
+        self.arenas: list[Array] = []
+        # Packed and folded weights, for as long as some program uses them.
+        self.derived: weakref.WeakValueDictionary[str, Constant] = weakref.WeakValueDictionary()
+        self._own = {value.key: value for value in model.constants.values()}
+        # Planning may add to a model's strings, which a stored program would then lack.
+        cacheable = model.key and model.strings is None
+        self.key = cache.digest(model.key, compiler.host_key()) if cacheable else ""
+        if not self.key or cache.read(self.key) is None:
+            from lanewise.ops import registry  # the check imports every operator
+
+            registry.check(model.graph)
+            if self.key:
+                cache.write(self.key, b"checked")
+
+    def restored(self, key: str, dtype: DType, shape: tuple[int, ...], _: None) -> Constant:
+        """A constant that a stored program names."""
+
+        def read(memory: Array) -> None:
+            entry = cache.find(name)
+            if not (entry and entry.fill(0, memory)):
+                raise MissingError
+
+        name, known = cache.digest(self.key, key), self._own.get(key) or self.derived.get(key)
+        return known or StoredConstant(key, dtype, shape, read)
+
+    def store(self, constants: Sequence[Constant]) -> None:
+        """See to it that the cache has those of these constants that are not the model's own."""
+        for value in constants:
+            name = cache.digest(self.key, value.key)
+            if value.key not in self._own and not cache.find(name):
+                cache.write(name, b"", [value.memory])
+
+    def place(self, program: Program) -> None:
+        """Put the constants that no earlier program uses into one block, in the order of use."""
+        new = [value for _, value in program.constants if value.home is None]
+        sizes = (value.nbytes + -value.nbytes % ALIGNMENT for value in new)
+        *starts, total = itertools.accumulate(sizes, initial=0)
+        own_bytes = sum(value.nbytes for value in self._own.values())
+        if total > self.settings.memory_limit + _MOST_GROWTH * own_bytes:
+            raise LimitError(
+                f"its packed and folded weights need {total:,} bytes of memory, "
+                f"but the limit is {self.settings.memory_limit:,}"
+            )
+        block = new_block(total)
+        for value, start in zip(new, starts, strict=True):
+            value.fill(home := block[start : start + value.nbytes])
+            value.move(home)
+            self.derived.setdefault(value.key, value)

@@ -1,0 +1,87 @@
+"""The plan cache: the programs of one stage of one model, as earlier processes left them.
+
+An index lists each program's guards. The native loop tries those, and only a program that fits the
+call is read, with its weights.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from lanewise import cache
+from lanewise.graph import plain
+from lanewise.graph.randomness import RandomKeys
+from lanewise.jit.module import Source
+from lanewise.jit.targets import Target
+from lanewise.runtime import native
+from lanewise.runtime.function import MOST_PROGRAMS
+from lanewise.runtime.program import Input, Launch, Operation, Output, Program, Slot
+from lanewise.runtime.resources import MissingError, Resources
+from lanewise.runtime.stages import Continuation, Pattern, Stage
+
+_RECORDS = (
+    Program,
+    Input,
+    Output,
+    Launch,
+    Source,
+    Target,
+    Continuation,
+    Stage,
+    Pattern,
+    RandomKeys,
+)
+
+
+def _guards_of(program: Program) -> Program:
+    """A program that takes the same calls, and does nothing."""
+    guards = [n for n, line in enumerate(program.code, 1) if line[0] >= Operation.REQUIRE_EQUAL]
+    code = program.code[: max(guards, default=0)]
+    used = [len(Slot), *(i.slot + 2 + 2 * i.rank for i in program.inputs)]
+    slots = program.slots[: max(used + [max(line[1:]) + 1 for line in code])]
+    return Program(program.inputs, (), slots, code, (), (), (), Slot.ZERO, Slot.ZERO)
+
+
+class Shelf:
+    def __init__(self, resources: Resources, graph_key: str, stage: Stage) -> None:
+        self._resources = resources
+        self._key = cache.digest(resources.key, graph_key, stage, resources.settings.optimise)
+        # Each is tried once: a call that passes its guards may still overflow its sizes.
+        self._tried: set[str] = set()
+
+    def _read(self, key: str) -> Any:
+        content = cache.read(key)
+        return content and plain.decode(content, _RECORDS, self._resources.restored)
+
+    def take(self, arguments: Sequence[Any]) -> tuple[Program, Continuation | None] | None:
+        """A stored program that fits these arguments, with its weights in place."""
+        index = self._read(self._key) or {}
+        probes = [
+            native.link(guards, key) for key, guards in index.items() if key not in self._tried
+        ]
+        if fitting := native.builtin((self._resources.settings.words, probes, [], None, None))(
+            *arguments
+        ):
+            self._tried.add(key := fitting[0])
+            with contextlib.suppress(MissingError):
+                if stored := self._read(key):
+                    program, then = stored
+                    self._resources.place(program)
+                    return program, then
+        return None
+
+    def put(self, program: Program, then: Continuation | None) -> None:
+        """Store a program, unless a function of this process follows it."""
+        if then and then.host and type(then.host) not in _RECORDS:
+            return
+        guards = _guards_of(program)
+        key = cache.digest(self._key, self._encoded(guards))
+        self._resources.store([value for _, value in program.constants])
+        cache.write(key, self._encoded((program, then)))
+        # If two processes do this at once, one's program is lost, and planned again some day.
+        index = [(key, guards), *(self._read(self._key) or {}).items()]
+        cache.write(self._key, self._encoded(dict(index[:MOST_PROGRAMS])))
+
+    @staticmethod
+    def _encoded(value: object) -> bytes:
+        return plain.encode(value, _RECORDS, lambda _: None)
