@@ -129,7 +129,7 @@ def test_fully_connected(dtype, keep, rng):
 @pytest.mark.parametrize("fused", ["NONE", "RELU"])
 @pytest.mark.parametrize("exponents", [(-6, -1), (-3, 3), (-28, -20), (-34, 0)])
 def test_rounding_at_every_size_of_multiplier(exponents, fused, rng):
-    """Powers of two make ties common, and channels that are all but dead have huge biases."""
+    """Powers of two make ties common. Channels that are all but dead have huge biases."""
     maps = 67
     scales = 2.0 ** rng.integers(*exponents, maps) * np.where(rng.random(maps) < 0.5, 1, 1.37)
     w = const(rng.integers(-2, 3, (maps, 2)), "int8", scales)

@@ -1,10 +1,14 @@
 """Builtins that move elements, against NumPy or LiteRT."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from tflite_helpers import T, assert_agree, compare, const, content, graph, litert, op, ours
 
 import lanewise as lw
+from lanewise.ops import registry
 
 X = T("int8", (4, 6, 2, 8), 0.1, -7)
 PADS = [(0, 0), (2, 1), (0, 1), (3, 0)]
@@ -200,3 +204,9 @@ def test_a_misfit_names_its_node(node, message, rng):
     source = graph(node)
     with pytest.raises(lw.LanewiseError, match=f"{node.name} node .*{message}"):
         ours(content(source))([tensor.random(rng) for tensor in source.inputs])
+
+
+def test_the_manual_lists_every_builtin():
+    manual = (Path(__file__).parents[1] / "docs" / "litert.md").read_text()
+    names = {name[7:] for name in registry.operators() if name.startswith("tflite.")}
+    assert names <= set(re.findall(r"\w+", manual))

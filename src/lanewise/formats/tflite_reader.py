@@ -318,13 +318,17 @@ def _port(tensor: FileTensor, name: str) -> Port:
 
 def read(file: File, subgraph: int = 0) -> Model:
     """`metadata["values"]` names the value of each of the subgraph's tensors that has one."""
-    used = {operator.name for graph in file.subgraphs for operator in graph.operators}
-    if unknown := [n for n in sorted(used - _FLOW) if f"tflite.{n}" not in registry.operators()]:
-        raise UnsupportedError(f"unsupported operators: {', '.join(unknown)}")
     reader, block, source = _Reader(file), _Block(), file.subgraphs[subgraph]
     tensors = source.tensors
     inputs = [_port(tensors[i], reader.fresh(tensors[i].name or "input")) for i in source.inputs]
-    values = reader.inline(subgraph, [port.name for port in inputs], block)
+    try:
+        values = reader.inline(subgraph, [port.name for port in inputs], block)
+    except InvalidModelError:
+        # Operators that are not supported may follow other rules, such as using scratch tensors.
+        used = {operator.name for graph in file.subgraphs for operator in graph.operators} - _FLOW
+        if unknown := sorted({f"tflite.{name}" for name in used} - registry.operators().keys()):
+            raise UnsupportedError(f"unsupported operators: {', '.join(unknown)}") from None
+        raise
     names = {
         index: reader.value(item, block)
         for index, item in values.items()
@@ -338,6 +342,10 @@ def read(file: File, subgraph: int = 0) -> Model:
         "format": file.format,
         "description": file.description,
         "state": state,
+        "shapes": {  # as stored, even where the ports leave a dimension free
+            port.name: tensors[index].declared.shape
+            for index, port in zip(source.inputs, inputs, strict=True)
+        },
         "values": tuple(names.get(index, "") for index in range(len(tensors))),
         "quantization": {
             port.name: (tensors[index].declared.scales, tensors[index].declared.zero_points)

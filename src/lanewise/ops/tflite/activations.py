@@ -16,7 +16,7 @@ from lanewise.kernels import integer_functions as functions
 from lanewise.kernels.fixed_point import rounding_shift
 from lanewise.kernels.lookup import look_up
 from lanewise.kernels.views import SpanAware
-from lanewise.ops.checks import expect
+from lanewise.ops.checks import expect, floating
 from lanewise.ops.tflite.builtin import Declared, Stored, builtin, onnx, stored
 from lanewise.ops.tflite.scaling import (
     Multiplier,
@@ -42,6 +42,7 @@ def _codes(x: Stored) -> Array:
 
 
 def _looked_up(x: Stored, entries: Array, out: Declared) -> Tensor:
+    expect(out.type.bits == 8, f"its output must have 8 bits, like {x}, but it is {out.dtype}")
     entries = np.clip(entries, out.type.lowest, out.type.largest).astype(out.type.numpy)
     return elementwise(functools.partial(look_up, entries), x, dtype=out.type)
 
@@ -179,7 +180,7 @@ def hard_swish(x: Stored, *, out: Declared) -> Tensor:
 @builtin("RSQRT")
 def rsqrt(x: Stored, *, out: Declared) -> Tensor:
     if not x.q.is_quantized:
-        return in_floats(lambda real: elementwise(lambda v: 1 / maths.sqrt(v), real), out, x)
+        return elementwise(lambda v: 1 / maths.sqrt(v), x, dtype=floating(x))
     factor, exponent = Multiplier.of(1 / (math.sqrt(x.q.scale) * out.scale))
     expect(exponent >= -11, "its output's scale is far too large for its input")
 
