@@ -119,7 +119,8 @@ def test_strings_pass_through_compiled_operators():
 
 
 def test_strings_and_numbers_convert_both_ways():
-    there_and_back = session("""g (float[n] x, string[m] s) => (string[n] t, float[n] y, int64[m] i) {
+    there_and_back = session("""g (float[n] x, string[m] s)
+        => (string[n] t, float[n] y, int64[m] i) {
         t = Cast<to = 8>(x)
         y = Cast<to = 1>(t)
         i = Cast<to = 7>(s)
@@ -133,7 +134,8 @@ def test_strings_and_numbers_convert_both_ways():
 
 
 def test_random_operators_follow_their_distributions_and_seeds():
-    text = """g (float[n] p, float[1, 2] logits) => (float[n] a, float[?] b, float[n] c, int32[1, ?] d) {
+    text = """g (float[n] p, float[1, 2] logits)
+        => (float[n] a, float[?] b, float[n] c, int32[1, ?] d) {
         a = RandomNormalLike<mean = 3.0, scale = 2.0, seed = 1.0>(p)
         b = RandomUniform<shape = [40000], low = -1.0, high = 5.0, seed = 2.0>()
         c = Bernoulli<seed = 3.0>(p)

@@ -125,7 +125,8 @@ def test_functions_may_not_expand_without_bound(monkeypatch):
 
 def test_a_name_inside_a_branch_does_not_displace_an_output():
     shadowed = session("""g (bool c, float x) => (float y) {
-        t = If(c) <then_branch = a () => (float y) { y = Neg(x) }, else_branch = b () => (float x) {}>
+        t = If(c) <then_branch = a () => (float y) { y = Neg(x) },
+                   else_branch = b () => (float x) {}>
         y = Add(t, t)
     }""")
     assert [shadowed.run(["y"], {"c": c, "x": 2.0})[0] for c in (True, False)] == [-4, 4]

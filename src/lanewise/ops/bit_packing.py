@@ -31,7 +31,7 @@ def _coding(bits: int | None, radix: int | None, group_size: int | None) -> _Cod
     radix, digits = radix or 0, group_size or 0
     expect(
         2 <= radix <= 256 and 0 < digits < 63 and radix**digits < 2**63,
-        f"it needs bits, or a radix from 2 to 256 and a group that fits int64, not {radix}^{digits}",
+        f"it needs bits, or a radix from 2 to 256 and groups within int64, not {radix}^{digits}",
     )
     return _Coding(radix, digits, (radix**digits - 1).bit_length())
 
