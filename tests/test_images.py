@@ -37,6 +37,11 @@ def test_pooling(seed):
     agree(pick(rng, "GlobalMaxPool", "GlobalAveragePool"), x)
 
 
+@pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])
+def test_an_axis_shorter_than_the_window(operator, rng):
+    agree(operator, normal(rng, 1, 3, 1, 9), kernel_shape=[2, 2], strides=[2, 2])
+
+
 def test_the_border_never_wins_a_tie():
     zeros = np.zeros((1, 1, 3), np.uint8)
     _, indices = run("MaxPool", zeros, outputs=2, kernel_shape=[3], pads=[1, 1])
@@ -54,13 +59,9 @@ def test_resize(seed, mode):
         options["nearest_mode"] = pick(rng, "floor", "round_prefer_floor", "round_prefer_ceil")
     else:
         options["antialias"] = options["exclude_outside"] = pick(rng, 0, 1)
-    # Powers of two, and odd sizes, keep clear of the ties that float32 rounds either way.
-    scales = np.float32([1, 1, *rng.choice([0.25, 0.5, 2, 4], 2)])
+    scales = np.float32([1, 1, *rng.choice([0.25, 0.6, 1.7, 2, 3], 2)])
     agree("Resize", x, None, scales, fixed=[2], **options)
-    if mode != "nearest":
-        agree(
-            "Resize", x, None, None, np.array([2, 3, *rng.integers(2, 60, 2)]), fixed=[3], **options
-        )
+    agree("Resize", x, None, None, np.array([2, 3, *rng.integers(2, 60, 2)]), fixed=[3], **options)
 
 
 @pytest.mark.parametrize(("operator", "opset"), [("Upsample", 9), ("Resize", 10)])
@@ -135,6 +136,16 @@ def test_col2im_and_deformable_convolution(seed):
     x, w = normal(rng, 2, 6, *image), normal(rng, 4, 3, *kernel)
     offset, mask = (normal(rng, 2, n * 3 * kernel.prod(), *output) for n in (2, 1))
     options = {"group": 2, "offset_group": 3, "tolerance": 1e-4}
+    agree(
+        "DeformConv",
+        x.repeat(3, 1),
+        w.repeat(6, 1),
+        offset,
+        fixed=[1],
+        offset_group=3,
+        tolerance=1e-4,
+        **window,
+    )
     agree("DeformConv", x, w, offset, normal(rng, 4), mask, **options, **window)
 
 

@@ -1,7 +1,9 @@
 """The quantization operators, against onnxruntime and exact arithmetic."""
 
+import ml_dtypes
 import numpy as np
 import pytest
+from helpers import model
 from onnx.reference import ReferenceEvaluator
 from single_node import agree, codes, normal, one_node, pick, run
 
@@ -176,3 +178,35 @@ def test_packed_blocks_decode_as_in_the_standard(name, rng):
     with np.errstate(all="ignore"):
         (expected,) = ReferenceEvaluator(content).run(None, feeds)
     np.testing.assert_array_equal(lw.InferenceSession(content).run(None, feeds)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("node", "x_shape", "w_shape", "options"),
+    [
+        ("Conv<pads=[1,0,1,2]>(a, b, c)", (2, 3, 7, 7), (6, 3, 3, 3), "axis=0"),
+        ("Gemm<transB=1>(a, b, c)", (5, 40), (6, 40), "axis=0"),
+        ("MatMul(a, b)", (2, 5, 40), (40, 6), "axis=1"),
+        ("MatMul(a, b)", (5, 40), (40, 6), "axis=0"),
+        ("MatMul(a, b)", (5, 40), (40, 6), "axis=0, block_size=16"),
+    ],
+)
+@pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.int4])
+def test_products_of_dequantized_tensors(node, x_shape, w_shape, options, dtype, rng):
+    shape = (3, 6) if "block" in options else (w_shape[int(options[-1])],)
+    content = model(
+        f"""g (uint8{list(x_shape)} x) => (float[] y) {{
+            a = DequantizeLinear(x, x_scale, x_zero)
+            b = DequantizeLinear<{options}>(w, w_scale, w_zero)
+            y = {node}
+        }}""",
+        x_scale=scales(rng),
+        x_zero=codes(rng, np.uint8),
+        w=codes(rng, np.int8, *w_shape).astype(dtype),
+        w_scale=scales(rng, *shape),
+        w_zero=codes(rng, np.int8, *shape).astype(dtype),
+        c=normal(rng, 6),
+    )
+    feeds = {"x": codes(rng, np.uint8, *x_shape)}
+    (expected,) = ReferenceEvaluator(content).run(None, feeds)
+    (got,) = lw.InferenceSession(content).run(None, feeds)
+    np.testing.assert_allclose(got, expected, atol=1e-5 * abs(expected).max())

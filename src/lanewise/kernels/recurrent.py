@@ -20,6 +20,7 @@ from lanewise.jit import (
     loop,
     minimum,
     parallel,
+    parallel_ranges,
     require,
     scratch,
     spans,
@@ -137,6 +138,13 @@ def _products(dot: Dot, weights: View, panel: Pointer, gates: int, states: list[
     return View((len(states), gates, width), (tile.width, width, 1), staged)
 
 
+def _shared(panels: Int, cost: Int, step: Int) -> Iterator[Int]:
+    """Each thread's panels, back and forth: those it used last are still in its cache."""
+    for start, stop in parallel_ranges(panels, cost):
+        for panel in loop(start, stop):
+            yield where(as_value(step & 1) == 0, panel, start + stop - 1 - panel)
+
+
 def recur(
     layer: Layer, cell: Callable[[Sweep], None], dot: Dot, *, backward: int, wide: bool
 ) -> None:
@@ -169,7 +177,7 @@ def recur(
                 states, side = (
                     (layer.hidden, step & 1) if memory is None else (layer.memory, memory)
                 )
-                for (panel,) in parallel([panels], batch * work) if wide else grid([panels]):
+                for panel in _shared(panels, batch * work, step) if wide else loop(panels):
                     for rows in spans(first, stop, 1, unroll=height):
                         places = [
                             states.at([side, direction, rows.start + i]) for i in range(rows.width)

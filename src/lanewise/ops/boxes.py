@@ -76,6 +76,7 @@ def non_max_suppression(
         f"boxes {boxes} and scores {scores} must be [batch, n, 4] and [batch, classes, n]",
     )
     expect(iou.size == (least or iou).size == 1, "each threshold must be one number")
+    expect(not most or most.dtype.is_integer, f"the number of boxes to keep cannot be {most}")
     images, classes, count = scores.shape
     expect(count < 1 << 30, f"{count} boxes are too many")
     limit = smaller(larger(known.scalar(most or 0, "max_output_boxes_per_class"), 0), count)

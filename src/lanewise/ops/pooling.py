@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from lanewise.dtypes import INT64
 from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise, iota, reshape
-from lanewise.graph.dims import Size, product
+from lanewise.graph.dims import Size, product, same
 from lanewise.graph.operands import result
 from lanewise.graph.plan import empty, launch
 from lanewise.graph.tensor import Tensor
@@ -26,6 +27,18 @@ Ints: TypeAlias = Sequence[int] | None
 _Pair: TypeAlias = Callable[[Value, Value], Value]
 
 _FEW_TAPS = 9  # larger windows are pooled one axis at a time
+
+
+def _window(x: Tensor, kernel: Sequence[int], **attributes: Any) -> Window:
+    """As in onnxruntime, an axis that is less than a stride short of a window still has one."""
+    window = Window.over(x, kernel, **attributes)
+    if not any(same(count, 0) for count in window.output):
+        return window
+    attributes["ceil_mode"] = 1
+    partial = Window.over(x, kernel, **attributes)
+    return replace(
+        window, output=tuple(a or b for a, b in zip(window.output, partial.output, strict=True))
+    )
 
 
 def _slides(window: Window) -> dict[int, kernels.Slide]:
@@ -112,7 +125,7 @@ def max_pool(
     strides: Ints = None,
     outputs: int = 1,
 ) -> tuple[Tensor, ...]:
-    window = Window.over(
+    window = _window(
         x,
         kernel_shape,
         auto_pad=auto_pad,
@@ -149,7 +162,7 @@ def average_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    window = Window.over(
+    window = _window(
         x,
         kernel_shape,
         auto_pad=auto_pad,
@@ -163,8 +176,9 @@ def average_pool(
     # Does `count_include_pad` count what `ceil_mode` adds past the pads? Not in PyTorch, whence
     # such models come, nor in onnxruntime. It does in the standard's test of dilated windows,
     # which PyTorch does not have.
-    counts_all = count_include_pad and (not ceil_mode or max(window.dilations) > 1)
-    if counts_all or (not ceil_mode and all(pair == (0, 0) for pair in window.pads)):
+    overhangs = ceil_mode or any(same(count, 1) for count in window.output)
+    counts_all = count_include_pad and (not overhangs or max(window.dilations) > 1)
+    if counts_all or (not overhangs and all(pair == (0, 0) for pair in window.pads)):
         area = math.prod(kernel_shape)
         return elementwise(lambda total: total / area, sums, dtype=x.dtype)
     counts = [
@@ -194,7 +208,7 @@ def lp_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    window = Window.over(
+    window = _window(
         x,
         kernel_shape,
         auto_pad=auto_pad,

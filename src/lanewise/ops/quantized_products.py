@@ -98,3 +98,11 @@ def qlinear_conv(
     if bias is not None:
         sums = add(sums, per_axis(bias, sums, 1))
     return requantize(sums, x_scale.permute([]), per_axis(w_scale, sums, 1), scale, zero)
+
+
+def as_float(sums: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
+    """Integer sums of products as the real numbers that they stand for."""
+    dtype = floating(a_scale, b_scale)
+    scales = (t.permute([]) if t.size == 1 else t for t in (a_scale, b_scale))
+    factor = elementwise(lambda a, b: a * b, *scales, dtype=FLOAT32).broadcast_to(sums.shape)
+    return elementwise(lambda total, by: total.astype(FLOAT32) * by, sums, factor, dtype=dtype)

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from lanewise.dtypes import BOOL, FLOAT64, INT32, DType
+from lanewise.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
 from lanewise.graph import known
 from lanewise.graph.compute import Input, copy, elementwise, iota, layout_of
 from lanewise.graph.dims import Size, ceil_div, hint, larger, same
@@ -22,20 +22,21 @@ from lanewise.ops.resampling import cubic, narrowed, resample, triangle, weight_
 _CROP = "tf_crop_and_resize"
 # Where output position i lies in the input. The axis grows from n to m, by a scale of p / q.
 _COORDINATES: dict[str, Callable[..., Value]] = {
-    "half_pixel": lambda i, n, m, p, q: (i + 0.5) * q / p - 0.5,
+    "half_pixel": lambda i, n, m, p, q: (i + 0.5) / (p / q) - 0.5,
     "half_pixel_symmetric": lambda i, n, m, p, q: (i + 0.5 - m / 2) * q / p + (n - 1) / 2,
-    "pytorch_half_pixel": lambda i, n, m, p, q: where(m > 1, (i + 0.5) * q / p - 0.5, 0),
-    "tf_half_pixel_for_nn": lambda i, n, m, p, q: (i + 0.5) * q / p,
+    "pytorch_half_pixel": lambda i, n, m, p, q: where(m > 1, (i + 0.5) / (p / q) - 0.5, 0),
+    "tf_half_pixel_for_nn": lambda i, n, m, p, q: (i + 0.5) / (p / q),
     "align_corners": lambda i, n, m, p, q: i * (n - 1) / maximum(m - 1, 1),
-    "asymmetric": lambda i, n, m, p, q: i * q / p,
+    "asymmetric": lambda i, n, m, p, q: i / (p / q),
     _CROP: lambda i, n, m, p, q, start, end: (
         where(m > 1, i * (end - start) * (n - 1) / (m - 1), (end - start) * (n - 1) / 2)
         + start * (n - 1)
     ),
 }
+_TIE = 1e-6  # this close to halfway counts as halfway
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
-    "round_prefer_floor": lambda x: maths.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: maths.floor(x + 0.5),
+    "round_prefer_floor": lambda x: maths.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: maths.floor(x + 0.5 + _TIE),
     "floor": maths.floor,
     "ceil": maths.ceil,
 }
@@ -75,13 +76,19 @@ class _Axis:
         return hint(self.above) >= hint(self.below)
 
     def table(
-        self, rank: int, transform: str, function: Callable[..., Value], *more: Input, dtype: DType
+        self,
+        rank: int,
+        transform: str,
+        function: Callable[..., Value],
+        *more: Input,
+        dtype: DType,
+        real: DType = FLOAT64,
     ) -> Tensor:
         """`function(coordinate, old length, *more)` for each output, as [taps, *broadcast]."""
         locate, count = _COORDINATES[transform], len(self.roi) + 5
 
         def compute(*integers: Value) -> Value:
-            values = [value.astype(FLOAT64) for value in integers]
+            values = [value.astype(real) for value in integers]
             return function(locate(*values[:count]), values[1], *values[count:])
 
         outputs = iota(self.new).unsqueeze(0)
@@ -138,8 +145,11 @@ def _repeat(x: Tensor, axes: Sequence[_Axis]) -> Tensor:
 
 
 def _nearest(x: Tensor, axis: _Axis, transform: str, rounding: str) -> Tensor:
-    nearest = _ROUNDINGS[rounding]
-    positions = axis.table(x.rank, transform, lambda at, n: within(nearest(at), n), dtype=INT32)
+    """Coordinates are float32 where that is enough, to pick what PyTorch and onnxruntime pick."""
+    nearest, real = _ROUNDINGS[rounding], FLOAT32 if axis.old + axis.new < 1 << 22 else FLOAT64
+    positions = axis.table(
+        x.rank, transform, lambda at, n: within(nearest(at), n), dtype=INT32, real=real
+    )
     return resample(x, axis.number, positions, nearby=axis.grows)
 
 

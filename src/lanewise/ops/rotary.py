@@ -1,10 +1,11 @@
 """Rotary position embedding."""
 
+from lanewise.graph import known
 from lanewise.graph.compute import copy, elementwise
 from lanewise.graph.tensor import Tensor
 from lanewise.ops.attention import join_heads, split_heads
 from lanewise.ops.checks import expect, floating
-from lanewise.ops.gathers import gather
+from lanewise.ops.gathers import along, gather
 from lanewise.ops.registry import operator
 from lanewise.ops.rows import like
 
@@ -38,16 +39,16 @@ def rotary_embedding(
         .unsqueeze(1)
         for cache in (cos, sin)
     )
-    axis = 4 if interleaved else 3
     pairs = heads.slice(3, 0, turned).split_axis(3, [half, 2] if interleaved else [2, half])
-    out = like(heads)
-    into = out.slice(3, 0, turned).split_axis(3, pairs.shape[3:])
-    first, second = pairs.select(axis, 0), pairs.select(axis, 1)
+    axis, out = 4 if interleaved else 3, like(heads)
     elementwise(
-        lambda a, b, c, s: a * c - b * s, first, second, cos, sin, into=into.select(axis, 0)
-    )
-    elementwise(
-        lambda a, b, c, s: a * s + b * c, first, second, cos, sin, into=into.select(axis, 1)
+        lambda own, other, c, s, sign: own * c + other * (s * sign),
+        pairs,
+        pairs.slice(axis, 1, 2, -1),
+        cos.unsqueeze(axis),
+        sin.unsqueeze(axis),
+        along(known.constant([-1, 1], x.dtype), axis, 5),
+        into=out.slice(3, 0, turned).split_axis(3, pairs.shape[3:]),
     )
     copy(heads.slice(3, turned, size - turned), out.slice(3, turned, size - turned))
     return out if x.rank == 4 else join_heads(out)

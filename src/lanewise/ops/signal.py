@@ -18,14 +18,14 @@ from lanewise.graph.plan import empty
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, fma, maths, trigonometry, where
 from lanewise.ops.arithmetic import multiply
-from lanewise.ops.checks import expect, floating
+from lanewise.ops.checks import expect, floating, integral
 from lanewise.ops.lengths import lengthened
 from lanewise.ops.products import matmul
 from lanewise.ops.registry import operator
 
 _RADIX = 32  # the most points that one matrix transforms, unless they are a prime number
 _LARGEST_PRIME = 127
-_LONGEST = 1 << 26  # the tables of a transform are made before the memory limit is checked
+_LONGEST = 1 << 24  # the tables of a transform are made before the memory limit is checked
 
 
 def _roots(turns: Array, period: int) -> Array:
@@ -117,6 +117,8 @@ def dft(
     allowed = [2] if to_real else [1] if onesided else [1, 2]
     expect(x.shape[-1] in allowed, f"the last axis of {x} must have a length in {allowed}")
     default = 2 * (x.shape[axis] - 1) if to_real else x.shape[axis]
+    if isinstance(length, Tensor):
+        integral(length)
     n = int(known.scalar(default if length is None else length, "dft_length"))
     expect(n > 0, f"the length of the transform must be positive, but it is {n}")
     if n > _LONGEST:
@@ -145,6 +147,7 @@ def stft(
     signal = signal.unsqueeze(2) if signal.rank == 2 else signal
     expect(signal.rank == 3, f"the signal must be [batch, length, 1 or 2], but it is {signal}")
     batch, samples, parts = signal.shape
+    integral(frame_step), integral(frame_length or frame_step)
     step = known.scalar(frame_step, "frame_step")
     length = known.scalar(frame_length or (window.size if window else samples), "frame_length")
     expect(
@@ -206,6 +209,7 @@ def mel_weight_matrix(
     output_datatype: int = 1,
 ) -> Tensor:
     inputs = num_mel_bins, dft_length, sample_rate, lower_edge_hertz, upper_edge_hertz
+    integral(num_mel_bins), integral(dft_length), integral(sample_rate)
     bands, length, rate, low, high = (known.scalar(x, "each input") for x in inputs)
     expect(
         bands >= 0 and length > 0 and rate > 0 and 0 <= low <= high,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from lanewise.dtypes import FLOAT64, INT32, DType
 from lanewise.graph import known
-from lanewise.graph.compute import cast, elementwise, iota, reshape
+from lanewise.graph.compute import cast, contiguous, elementwise, iota, reshape
 from lanewise.graph.dims import Size, product
 from lanewise.graph.plan import empty
 from lanewise.graph.tensor import Tensor, broadcast_shapes
@@ -168,6 +168,11 @@ def deform_conv(
         ("bias", bias, (filters,)),
     ]:
         expect(not tensor or tensor.shape == shape, f"{name} must be {list(shape)}, not {tensor}")
+
+    def by_point(values: Tensor) -> Tensor:
+        ordered = reshape(values, [batch, offset_group, taps, points]).move_axis(2, 3)
+        return reshape(ordered, [batch, offset_group, 1, points * taps])
+
     shifts = offset.split_axis(1, [offset_group, *kernel, rank])
     coordinates = []
     for axis in range(rank):
@@ -182,7 +187,7 @@ def deform_conv(
             start,
             dtype=dtype,
         )
-        coordinates.append(reshape(moved, [batch, offset_group, 1, taps * points]))
+        coordinates.append(by_point(moved))
     positions, weights = _tables(
         lambda _, tap, n, at: _neighbour(at, tap, n, 2, "zeros"),
         [2] * rank,
@@ -191,11 +196,17 @@ def deform_conv(
         dtype,
     )
     if mask is not None:
-        weights = multiply(weights, reshape(cast(mask, dtype), weights.shape[1:]))
-    images = reshape(x, [batch, offset_group, channels // offset_group, product(lengths)])
-    columns = reshape(resample(images, 3, positions, weights), [batch, group, depth * taps, points])
-    out = matmul(reshape(cast(w, dtype), [group, filters // group, depth * taps]), columns)
-    out = reshape(out, [batch, filters, *window.output])
+        weights = multiply(weights, by_point(cast(mask, dtype)))
+    last = contiguous(x.move_axis(1, -1)).move_axis(-1, 1)  # so that a tap reads whole vectors
+    images = reshape(last, [batch, offset_group, channels // offset_group, product(lengths)])
+    samples = resample(images, 3, positions, weights)
+    samples = reshape(samples, [batch, group, depth, points, taps]).move_axis(2, 4)
+    matrices = reshape(cast(w, dtype), [group, filters // group, depth, taps]).permute([0, 3, 2, 1])
+    out = matmul(
+        reshape(samples, [batch, group, points, taps * depth]),
+        reshape(matrices, [group, taps * depth, filters // group]),
+    )
+    out = reshape(out.move_axis(2, 3), [batch, filters, *window.output])
     return cast(add(out, along(cast(bias, dtype), 1, x.rank)) if bias else out, x.dtype)
 
 
@@ -221,6 +232,8 @@ def col2im(
         f"{x} must be [batch, channels * {area}, {blocks}] for an image of shape {image}",
     )
     steps, gaps, before = window.strides, window.dilations, [int(p[0]) for p in window.pads]
+    reach = max(*steps, *before, *(gap * size for gap, size in zip(gaps, block, strict=True)))
+    expect(reach < 1 << 30, f"a stride, pad or block of {reach} is too large")
     # Without dilation, only every `step`th element of a block can fall on a given pixel.
     leaps = [step if gap == 1 else 1 for step, gap in zip(steps, gaps, strict=True)]
 

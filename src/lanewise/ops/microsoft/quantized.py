@@ -17,7 +17,7 @@ from lanewise.ops.microsoft.fused import biased
 from lanewise.ops.pooling import average_pool, global_average_pool, max_pool
 from lanewise.ops.products import matmul_integer
 from lanewise.ops.quantization import dequantize, dynamic_quantize, from_code, quantize
-from lanewise.ops.quantized_products import qlinear_conv, requantize
+from lanewise.ops.quantized_products import as_float, qlinear_conv, requantize
 from lanewise.ops.recurrent import lstm
 from lanewise.ops.registry import operator
 from lanewise.ops.shapes import concat
@@ -119,13 +119,6 @@ def nhwc_max_pool(x: Tensor, **attributes: Any) -> Tensor:
     return _in_channel_order(lambda t: forward(max_pool, t, **attributes)[0], x, 1)
 
 
-def _as_float(sums: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
-    dtype = floating(a_scale, b_scale)
-    scales = (t.permute([]) if t.size == 1 else t for t in (a_scale, b_scale))
-    factor = elementwise(lambda a, b: a * b, *scales, dtype=FLOAT32).broadcast_to(sums.shape)
-    return elementwise(lambda total, by: total.astype(FLOAT32) * by, sums, factor, dtype=dtype)
-
-
 @operator("com.microsoft.MatMulIntegerToFloat")
 def matmul_integer_to_float(
     a: Tensor,
@@ -136,7 +129,7 @@ def matmul_integer_to_float(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    return biased(_as_float(matmul_integer(a, b, a_zero, b_zero), a_scale, b_scale), bias)
+    return biased(as_float(matmul_integer(a, b, a_zero, b_zero), a_scale, b_scale), bias)
 
 
 @operator("com.microsoft.DynamicQuantizeMatMul")
@@ -168,7 +161,7 @@ def qgemm(
     sums = biased(matmul_integer(a, b, a_zero, b_zero), bias)
     a_scale = multiply(a_scale, known.constant(alpha, FLOAT32))
     if scale is None:
-        return _as_float(sums, a_scale, b_scale)
+        return as_float(sums, a_scale, b_scale)
     return requantize(sums, a_scale, b_scale, scale, zero or known.constant(0, a.dtype))
 
 
