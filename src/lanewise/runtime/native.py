@@ -129,6 +129,13 @@ def _python(name: str, *arguments: Int | Pointer) -> Pointer:
     return Pointer(evaluate(ADDRESS, name, *arguments), INT64)
 
 
+def _call_python(function: Value | Pointer, items: list[Pointer]) -> Pointer:
+    vector = scratch(ADDRESS, len(items))
+    for position, item in enumerate(items):
+        vector[position] = item.address
+    return _python("PyObject_Vectorcall", function, vector, len(items), 0)
+
+
 def _is_null(pointer: Pointer) -> Value:
     return pointer.address == 0
 
@@ -259,12 +266,15 @@ class _Call:
             if is_small:
                 made.set(self.new_array(dtype, rank, shape).address)
                 continue
-            for is_huge in either(size >= pages.LEAST_BYTES):
-                if is_huge:
-                    take = self.settings[Setting.TAKE_PAGES]
-                    count = _python("PyLong_FromLongLong", size + ALIGNMENT)
-                    made.set(_python("PyObject_CallOneArg", take, count).address)
-                    invoke("Py_DecRef", count)
+            total = self.slots[self.table[_Table.TOTAL_BYTES]]
+            total -= self.slots[self.table[_Table.ARENA_BYTES]]
+            least = where(size < total, pages.LEAST_AMONG_OTHERS, pages.LEAST_ALONE)
+            for is_reused in either(size >= least):
+                if is_reused:
+                    sizes = [_python("PyLong_FromLongLong", n) for n in (size + ALIGNMENT, total)]
+                    made.set(_call_python(self.settings[Setting.TAKE_PAGES], sizes).address)
+                    for number in sizes:
+                        invoke("Py_DecRef", number)
                 else:
                     made.set(self.new_bytes(size + ALIGNMENT).address)
             memory = Pointer(made.get(), INT64)
@@ -342,12 +352,7 @@ class _Call:
         words = [context[word] for word in range(Context.STATUS, Context.SIZE)]
         handler = _python("PyTuple_GetItem", self.state, State.ON_FAILURE)
         items = [self.linked, *(_python("PyLong_FromLongLong", word) for word in (step, *words))]
-        vector = scratch(ADDRESS, len(items))
-        for position, item in enumerate(items):
-            vector[position] = item.address
-        self.finish(
-            _python("PyObject_Vectorcall", handler, vector, len(items), 0), *items[1:], *dropped
-        )
+        self.finish(_call_python(handler, items), *items[1:], *dropped)
 
     def run(self) -> None:
         settings, context = self.settings, scratch(INT64, Context.SIZE)
