@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from lanewise.errors import (
 )
 from lanewise.formats import files
 from lanewise.graph.model import Graph, Model, Port
+from lanewise.runtime.function import MOST_PROGRAMS
 from lanewise.runtime.resources import Resources
 from lanewise.runtime.runner import Runner
 from lanewise.runtime.settings import Settings
@@ -28,6 +30,31 @@ if TYPE_CHECKING:
     from lanewise.formats.tflite_file import Signature, Subgraph
 
 Details = dict[str, Any]
+
+
+class _Variables:
+    """The state that signatures share. The one that ran last holds the latest of its own."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Array] = {}
+        self.holder: _Entry | None = None
+
+    def hand_to(self, entry: _Entry) -> None:
+        if self.holder:
+            self.values.update(zip(self.holder.variables, self.holder.latest, strict=True))
+        constants, self.holder = entry.model.constants, entry
+        entry.latest = [self.values.get(name, constants[name].array) for name in entry.variables]
+
+    def reset(self) -> None:
+        self.values.clear()
+        self.holder = None
+
+
+def _as_array(value: Any, label: str) -> Array:
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise InvalidInputError(f"the value for {label} is not an array") from None
 
 
 class _Entry:
@@ -40,6 +67,9 @@ class _Entry:
         self.inputs: dict[int, Array] = {}
         self.arguments: list[Array] = []  # the inputs, and then the variables before the last run
         self.results: list[Array] = []  # the outputs, and then the variables after it
+        self.latest: list[Array] = []  # the variables for the next run
+        self._fed_back = slice(len(source.inputs), None), slice(len(source.outputs), None)
+        self._runs: dict[object, Callable[..., list[Array]]] = {}  # by the inputs' shapes
         self.places = {index: place for place, index in enumerate(source.outputs)}
         self.resize({index: source.tensors[index].declared.shape for index in source.inputs})
 
@@ -56,10 +86,7 @@ class _Entry:
 
     def _zeros(self, index: int, shape: Sequence[int]) -> Array:
         dtype = BY_NAME[self.source.tensors[index].declared.dtype]
-        if (
-            np.prod([max(size, 1) for size in shape], dtype=float) * dtype.itemsize
-            > self.settings.memory_limit
-        ):
+        if math.prod(max(size, 1) for size in shape) * dtype.itemsize > self.settings.memory_limit:
             raise LimitError(f"{self.label(index)}: {dtype}{list(shape)} does not fit in memory")
         return np.zeros(shape, dtype.numpy)
 
@@ -77,27 +104,36 @@ class _Entry:
         initial = [self.model.constants[name].array for name in self.variables]
         self.arguments[:] = [*(self.inputs[index] for index in self.source.inputs), *initial]
         self.results = []
-        self.run = self._runner([*self.model.graph.outputs, *map(Port, self.variables.values())])
+        key = tuple(array.shape for array in self.inputs.values())
+        if key not in self._runs:
+            if len(self._runs) >= MOST_PROGRAMS:
+                del self._runs[next(iter(self._runs))]
+            outputs = [*self.model.graph.outputs, *map(Port, self.variables.values())]
+            self._runs[key] = self._runner(outputs)
+        self.run = self._runs[key]
 
-    def step(self, state: dict[str, Array]) -> None:
+    def step(self, state: _Variables) -> None:
         """Run once, from the variables in `state`, and update them."""
-        if not state.keys() >= self.variables.keys():
-            state.update({n: self.model.constants[n].array for n in self.variables.keys() - state})
-        self.arguments[len(self.source.inputs) :] = map(state.__getitem__, self.variables)
-        self.results = self.run(*self.arguments)
-        state.update(zip(self.variables, self.results[len(self.source.outputs) :], strict=True))
+        if state.holder is not self:
+            state.hand_to(self)
+        arguments, (before, after) = self.arguments, self._fed_back
+        arguments[before] = self.latest
+        self.results = results = self.run(*arguments)
+        self.latest = results[after]
 
-    def assign(self, index: Any, value: Any) -> None:
-        index, value = self.checked(index), np.asarray(value)
+    def fitting(self, index: int, given: Any, *, any_shape: bool = False) -> Array:
+        """`given` as a value for an input."""
         if index not in self.inputs:
             raise InvalidInputError(f"{self.label(index)} is not an input, so it cannot be set")
         array = self.inputs[index]
-        if value.dtype.name != array.dtype.name or value.shape != array.shape:
+        value = given if type(given) is np.ndarray else _as_array(given, self.label(index))
+        same_dtype = value.dtype == array.dtype or value.dtype.name == array.dtype.name
+        if not (same_dtype and (any_shape or value.shape == array.shape)):
             raise InvalidInputError(
                 f"{self.label(index)} must be {array.dtype}{list(array.shape)}, "
                 f"but the value is {value.dtype.name}{list(value.shape)}"
             )
-        array[...] = value
+        return value
 
     @property
     def is_resized(self) -> bool:
@@ -148,7 +184,7 @@ class _Entry:
 class SignatureRunner:
     """Call it with one array for each of the signature's inputs, by name."""
 
-    def __init__(self, entry: _Entry, signature: Signature, state: dict[str, Array]) -> None:
+    def __init__(self, entry: _Entry, signature: Signature, state: _Variables) -> None:
         self._entry, self._signature, self._state = entry, signature, state
 
     def __call__(self, /, **inputs: Any) -> dict[str, Array]:
@@ -156,13 +192,11 @@ class SignatureRunner:
         if inputs.keys() != indices.keys():
             wanted, given = (", ".join(map(quote, names)) for names in (indices, inputs))
             raise InvalidInputError(f"the signature's inputs are {wanted}, but it got {given}")
-        arrays = {indices[name]: np.asarray(value) for name, value in inputs.items()}
-        if shapes := {
-            i: a.shape for i, a in arrays.items() if a.shape != entry.inputs.get(i, a).shape
-        }:
+        arrays = {i: entry.fitting(i, inputs[name], any_shape=True) for name, i in indices.items()}
+        if shapes := {i: a.shape for i, a in arrays.items() if a.shape != entry.inputs[i].shape}:
             entry.resize(shapes)
         for index, array in arrays.items():
-            entry.assign(index, array)
+            entry.inputs[index][...] = array
         entry.step(self._state)
         return {name: entry.array(index).copy() for name, index in self._signature.outputs.items()}
 
@@ -204,7 +238,7 @@ class Interpreter:
         self._file = tflite_file.unpack(content, files.format_of(content))
         self._settings = Settings(0 if num_threads in (None, -1) else num_threads or 0)
         self._entries: dict[int, _Entry] = {}
-        self._state: dict[str, Array] = {}
+        self._state = _Variables()
         self._main = self._entry(0)
         self._inputs = self._main.inputs
 
@@ -232,7 +266,9 @@ class Interpreter:
                 return
         except (KeyError, TypeError, AttributeError):
             pass
-        self._main.assign(tensor_index, value)
+        index = self._main.checked(tensor_index)
+        value = self._main.fitting(index, value)
+        self._inputs[index][...] = value
 
     def invoke(self) -> None:
         main = self._main
@@ -280,7 +316,7 @@ class Interpreter:
 
     def reset_all_variables(self) -> None:
         """Go back to the state before the first `invoke`."""
-        self._state.clear()
+        self._state.reset()
 
     def num_subgraphs(self) -> int:
         return len(self._file.subgraphs)
