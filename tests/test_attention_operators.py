@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from helpers import function
 from single_node import agree, normal, pick, run
 
 import lanewise as lw
+from lanewise.ops.microsoft.attention import group_query_attention
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))]
 
@@ -83,6 +85,20 @@ def test_group_query_attention(new, room, lengths, options, rng):
         outputs=3,
         **options,
     )
+
+
+def test_decoding_needs_one_plan(rng):
+    def step(x, keys, values, last, total):
+        inputs = x, x, x, keys, values, last, total
+        return group_query_attention(*inputs, num_heads=2, kv_num_heads=2)[:3]
+
+    compiled, x = function(step), normal(rng, 1, 70, 16)
+    (whole,) = run("Attention", x, x, x, q_num_heads=2, kv_num_heads=2, is_causal=1, opset=23)
+    caches = [x[:, :2].reshape(1, 2, 2, 8).swapaxes(1, 2).copy()] * 2
+    for n in range(2, 70):
+        out, *caches = compiled.call(x[:, n : n + 1], *caches, np.int32([n]), np.int32([n + 1]))
+        np.testing.assert_allclose(out[:, 0], whole[:, n], atol=1e-5)
+    assert len(compiled.programs) == 1
 
 
 def test_cached_lengths_are_checked(rng):

@@ -71,6 +71,13 @@ def test_resize_in_old_opsets(operator, opset, mode, rng):
     agree(operator, normal(rng, 1, 2, 6, 8), scales, opset=opset, mode=mode)
 
 
+def test_a_long_signal(rng):
+    x = normal(rng, 100)
+    expected = np.interp((np.arange(12800) + 0.5) / 128 - 0.5, np.arange(100), x)
+    (got,) = run("Resize", x, None, np.float32([128]), mode="linear")
+    np.testing.assert_allclose(got, expected, atol=1e-6)
+
+
 def test_a_scale_is_the_fraction_that_it_stands_for():
     (y,) = run("Resize", np.arange(10, dtype=np.float32), None, np.float32([0.7]))
     assert y.tolist() == [0, 2, 3, 4, 6, 7, 9]

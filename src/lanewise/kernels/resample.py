@@ -12,10 +12,12 @@ from lanewise.jit import (
     any_lane,
     as_value,
     call,
+    ceil_div,
     either,
     fma,
     is_static,
     loop,
+    minimum,
     parallel,
     spans,
     target,
@@ -24,6 +26,7 @@ from lanewise.jit import (
 from lanewise.kernels.views import Fused, Index, View
 
 _UNROLLED_TAPS = 4
+_CHUNK = 4096  # elements of a long row that one task takes
 
 
 class Taps(NamedTuple):
@@ -50,7 +53,7 @@ def _pick(line: Pointer, length: Int, step: Int, positions: Value, nearby: bool)
         if scattered:
             picked.set(line.gather(positions))
         else:
-            left = where(length - start < lanes, length - start, lanes)
+            left = minimum(length - start, lanes)
             picked.set(_permuted(line[Span(start, lanes, left)], relative))
     return picked.get()
 
@@ -93,8 +96,11 @@ def resample(
         across = span.keep(span.positions(), 0) * lines.strides[-1]
         return lines.at(row).gather(at.astype(target().index) * step + across)
 
-    for row in parallel(outer, width * taps * (4 if along_line else 2)):
-        for span in spans(0, width, lanes):
+    short = isinstance(width, int) and width <= _CHUNK
+    cost = minimum(width, _CHUNK) * taps * (4 if along_line else 2)
+    for *row, chunk in parallel([*outer, 1 if short else ceil_div(width, _CHUNK)], cost):
+        start = chunk * _CHUNK
+        for span in spans(start, width if short else minimum(start + _CHUNK, width), lanes):
             if weights is None:
                 out[*row, span] = fetch(0, row, span)
                 continue

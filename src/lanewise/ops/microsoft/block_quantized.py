@@ -47,7 +47,7 @@ def _product(
         [in_panels(words, 3), in_panels(scales, 2), in_panels(zeros, 2)]
     )
     dot = dots.fastest(target, UINT8, INT8, INT32)
-    in_bytes = coarse and dot.depth == 4 and (bits < 8 or not dot.left_shift)
+    in_bytes = coarse and type(dot) is dots.Quads and (bits < 8 or not dot.left_shift)
     rows = [
         empty(INT8 if in_bytes else FLOAT32, a.shape),
         *(empty(FLOAT32, a.shape[:2]) for _ in "ab"),
