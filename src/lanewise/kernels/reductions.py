@@ -47,7 +47,7 @@ def best_of(x: Row, counter: DType, *, largest: bool = True, last: bool = False)
         lanes, extreme = target().lanes(x.dtype), LARGEST if largest else SMALLEST
         starts = x.pieces(size := _PIECE_STEPS * lanes)
         bests = starts.map(lambda at: x.piece(at, size, lanes).fold(extreme), dtype=x.dtype)
-        x = x.piece(bests.fold_with(fold, starts)[1], size, method.lanes)
+        x = x.piece(bests.fold_with(fold, starts)[1], size, method.depth)
     return x.fold_with(fold, x.positions(counter))[1]
 
 

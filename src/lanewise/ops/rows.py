@@ -104,54 +104,56 @@ def lies_across(x: Tensor, rank: int = 1) -> bool:
     return same(x.shape[-1], 1) or 0 < row_step < step
 
 
-def _strip(method: Method, count: Size) -> Method:
+def _strip(method: Method, x: Tensor, must_turn: bool) -> Method:
     """The wider the strip, the longer the runs of memory that it reads."""
-    lanes, has_many = method.lanes, current().target.registers > 16
-    if at_most(count, lanes // 2) and not method.is_costly:  # a wider load would straddle lines
-        return replace(method, across=True, lanes=lanes // (4 if count <= lanes // 4 else 2))
+    lanes, has_many = method.depth, current().target.registers > 16
+    count, run = x.shape[-method.rank - 1], x.shape[-1]
+    if at_most(count, min(lanes, MOST_SIDE)) and not (must_turn or at_most(run, MOST_SIDE - 1)):
+        # Several positions at once fill the lanes, and hide each other's latencies.
+        height = next(width for width in (4, 8, MOST_SIDE) if count <= width)
+        return replace(method, across=True, height=height, depth=UNROLL)
     if at_most(count, 2 * lanes):
         registers = 1 if count <= lanes else 2
     elif method.cost == 1 and lanes <= MOST_SIDE and at_least(count, 24 * lanes):
         registers = 16 if has_many and count >= 48 * lanes else 8
     else:
         registers = UNROLL if has_many or not method.is_costly else 2
-    return replace(method, across=True, lanes=lanes * registers)
+    return replace(method, across=True, height=lanes * registers, depth=1)
 
 
 def _direction(method: Method, x: Tensor, can_turn: bool, must_turn: bool) -> Method:
-    lanes, rank, side = method.lanes, method.rank, min(method.lanes, MOST_SIDE)
+    """`method` goes along one row. `must_turn` says that an output lies across the rows."""
+    lanes, rank, side = method.depth, method.rank, min(method.depth, MOST_SIDE)
     count, run, step = x.shape[-rank - 1], x.shape[-1], x.strides[-1]
-    if lanes == 1 or same(count, 1):
-        return method
-    if lies_across(x, rank) or (same(step, x.strides[-rank - 1]) and at_most(run, lanes)):
-        return _strip(method, count)
     most = _TILE // side if must_turn and can_turn else 2 * side
     if rank == 1 and at_most(run, most) and not at_most(count, side // 2):
+        across = replace(method, across=True, height=side, depth=1)
         if can_turn and same(step, 1):
-            longest = _bound(run, side, most)
-            return replace(method, across=True, turned=True, lanes=side, longest=longest, fits=True)
+            return replace(across, turned=True, longest=_bound(run, side, most), fits=True)
         if not can_turn or run <= side // 2:
-            return replace(method, across=True)
+            return across
     # Rows side by side hide each other's latencies. Long ones need not, and would crowd the cache.
     if at_least(run, BLOCK_STEPS * lanes + 1) or at_most(count, 2):
         return method
     is_cramped = method.is_costly and current().target.registers <= 16
-    return replace(method, stack=2 if is_cramped else UNROLL)
+    return replace(method, height=2 if is_cramped else UNROLL)
 
 
 def _sized(method: Method, x: Tensor) -> Method:
     """Keep short rows on the stack, and share a few long ones between threads."""
+    rank, depth, height, target = method.rank, method.depth, method.height, current().target
     if method.turned:
         return method
-    lanes, rank, length = method.lanes, method.rank, product(x.shape[-method.rank :])
-    height = lanes if method.across else method.stack
-    limits = () if method.across else (lanes, BLOCK_STEPS * lanes)
-    if rank == 1 and 0 < (longest := _bound(length, *limits, _TILE // height)) <= _TILE // height:
-        return replace(method, longest=longest, fits=lanes > 1)
+    length, room = product(x.shape[-rank:]), _TILE // height
+    limits = () if method.across else (depth, BLOCK_STEPS * depth)
+    if rank == 1 and 0 < (longest := _bound(length, *limits, room)) <= room:
+        return replace(method, longest=longest, fits=target.vector_bytes > 0)
     tasks = product(x.shape[: -rank - 1]) * ceil_div(x.shape[-rank - 1], height)
     # Few lengths ever cross this bound, so it is worth a guard even in a model.
-    is_long = current().target.threaded and length >= _SHARED_SIZE // (16 if method.across else 1)
-    return replace(method, shared=True, stack=1) if is_long and tasks < _FEW_TASKS else method
+    is_long = target.threaded and length >= _SHARED_SIZE // (16 if method.across else 1)
+    if is_long and tasks < _FEW_TASKS:
+        return replace(method, shared=True, height=height if method.across else 1)
+    return method
 
 
 def _lower(
@@ -168,7 +170,12 @@ def _lower(
     dtypes = [x.dtype, lined[0].dtype, works_in or x.dtype]
     target = current().target
     written = [o.target for o in lined if isinstance(o, Operand) and o.target is not None]
-    must_turn = any(not same(t.shape[-1], 1) and lies_across(t) for t in written if rank == 1)
-    method = Method(rank, min(map(target.lanes, dtypes)), cost=cost)
-    method = _direction(method, x, all(map(target.masks, dtypes)), must_turn)
+    crossings = [lies_across(t) for t in written if rank == 1 and not same(t.shape[-1], 1)]
+    method = Method(rank, lanes := min(map(target.lanes, dtypes)), cost=cost)
+    if lanes > 1 and not same(x.shape[-rank - 1], 1):
+        is_window = same(x.strides[-1], x.strides[-rank - 1]) and at_most(x.shape[-1], lanes)
+        if is_window or lies_across(x, rank):
+            method = _strip(method, x, not all(crossings))
+        else:
+            method = _direction(method, x, all(map(target.masks, dtypes)), any(crossings))
     launch(traverse, kernel, _sized(method, x), tuple(lined), keywords)
