@@ -33,7 +33,7 @@ from lanewise.kernels.views import Fused, Strided, View
 _SLICE_BYTES = 400_000  # of a panel, to stay in the second-level cache while all rows use it
 _SMALL_STACK_SUMS = 128  # that wait for the epilogue in an exported model
 CACHED_ELEMENTS = 100_000  # a smaller result, and its input, are likely to be in the cache
-_LINE_BYTES = 64
+_LINE_BYTES, _PAGE_BYTES = 64, 4096
 _LONGEST_PREFETCHED_ROW = 1024  # bytes; the processor follows longer rows by itself
 _FLOAT_TERMS = 256  # a longer running sum loses too much to rounding
 
@@ -51,8 +51,8 @@ def heights(tile: Tile, rows: Int, remaining: Int) -> Iterator[int]:
 class Streamed:
     """A slice of a panel that comes from memory, with each vector in a stream of its own.
 
-    The processor fetches several streams faster than one. When there are more tiles than streams,
-    they also share out the prefetching of the next slice.
+    With more tiles than streams, the tiles share out the prefetching of the next slice. With
+    fewer, the product waits on memory, and each stream is fetched a page ahead.
     """
 
     tile: Tile
@@ -69,7 +69,11 @@ class Streamed:
             number, pace = row // tile.rows, where(turns > 0, group // maximum(turns, 1), 0)
             offset = self.steps * (group + number // tile.vectors * pace)
             prefetch = self.start + (number % tile.vectors * self.stride + offset), pace
-        return tile.multiply(rows, depth, self.start, stream_stride=self.stride, prefetch=prefetch)
+        page = _PAGE_BYTES // tile.dot.right.itemsize
+        ahead = page * (turns == 0) if isinstance(turns, int) else where(turns == 0, page, 0)
+        return tile.multiply(
+            rows, depth, self.start, stream_stride=self.stride, lookahead=ahead, prefetch=prefetch
+        )
 
 
 def product(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from lanewise.jit import Int, Pointer, Span, Value, Variable, ceil_div, grid, loop
+from lanewise.jit import Int, Pointer, Span, Value, Variable, ceil_div, grid, is_static, loop
 from lanewise.jit.targets import Target
 from lanewise.kernels.dots import Dot
 from lanewise.kernels.views import Strided
@@ -69,13 +69,15 @@ class Tile:
         *,
         panel_stride: Int | None = None,
         stream_stride: Int | None = None,
+        lookahead: Int = 0,
         prefetch: tuple[Pointer, Int] | None = None,
     ) -> list[list[Value]]:
         """The sums over `depth` of each row times the panel, as one vector for each of `spans`.
 
         `depth` counts steps of the dot, and its strides say how they move along a row. With a
         `stream_stride`, each vector of the panel has all its depth in a row, that far from the
-        next one's. `prefetch` is an address, and how far it moves at each step.
+        next one's. Each is prefetched `lookahead` elements early. `prefetch` is one more address
+        to fetch, and how far it moves at each step.
         """
         dot, zero = self.dot.here(), [[0] * self.vectors] * len(rows)
         totals = [[Variable(x, dot.total, dot.lanes) for x in row] for row in initial or zero]
@@ -87,6 +89,8 @@ class Tile:
         for index in _steps(depth.shape, dot.unroll):
             offset, here = depth.locate(index)[0], panel + position
             right = [dot.load_right(here + v * apart) for v in range(self.vectors)]
+            for v in range(0 if is_static(lookahead, 0) else self.vectors):
+                (here + (v * apart + lookahead)).prefetch()
             for row, row_totals in zip(rows, totals, strict=True):
                 left = dot.load_left(row + offset)
                 for total, column in zip(row_totals, right, strict=True):

@@ -239,7 +239,7 @@ def _collect_tile(
 def winograd(
     x: Fused, weights: View, out: Fused, workspace: View, borders: Sequence[Int], *, layout: Layout
 ) -> None:
-    """`x` and `out` are [N, *spatial, channels]; `weights` is [vector, panel, point, depth, lane]."""
+    """`x` and `out` are [N, *spatial, C]; `weights` is [vector, panel, point, depth, lane]."""
     axes, tile, depth = layout.axes, layout.tile, layout.depth
     row, point_stride, sums_stride = layout.strides
     images, *sizes, columns = out.shape
