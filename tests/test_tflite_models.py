@@ -82,6 +82,20 @@ def test_inner_layers_equal_tflite_micro(name, rng):
     assert len(answers) > 5
 
 
+@pytest.mark.parametrize("name", ["kws_ref_model", "pretrainedResnet_quant"])
+def test_any_batch_and_thread_count_gives_the_same_bits(name, rng):
+    model = load(f"mlperf_tiny/{name}")
+    theirs, x = micro(model), np.concatenate(list(varied_inputs(model, rng, 7)))
+    expected = np.concatenate([theirs([row[None]])[0] for row in x])
+    interpreter, session = lw.Interpreter(None, model, num_threads=3), lw.InferenceSession(model)
+    interpreter.resize_tensor_input(0, x.shape)
+    assert_agree(caller(interpreter)([x]), [expected])
+    for batch in (7, 2):
+        assert_agree(
+            session.run(None, {session.get_inputs()[0].name: x[:batch]}), [expected[:batch]]
+        )
+
+
 @pytest.mark.parametrize("name", FLOAT)
 def test_float_models_agree_with_tflite_micro(name, rng):
     model = load(name)

@@ -159,6 +159,19 @@ def test_int8_weights_with_float_activations_are_exact(rng):
     np.testing.assert_allclose(ours(content(graph(layer)))([values])[0], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("depth", [1, 77, 3000, 40_000])
+def test_dense_int8_weights_with_float_rows_lose_little(depth, rng):
+    """The first row and column give the largest possible sum."""
+    data, scales = rng.integers(-127, 128, (9, depth)), rng.uniform(0.01, 0.02, 9)
+    x = np.float32(rng.normal(size=(6, depth)) * np.array([[1], [1e20], [1e-20], [0], [1], [1]]))
+    data[0], x[0], x[5, 0] = -128, 1, np.nan
+    inputs = [T("float32", x.shape), const(data, "int8", scales)]
+    (got,) = ours(content(graph(op("FULLY_CONNECTED", inputs, T("float32", (6, 9))))))([x])
+    error = np.abs(got - x @ (data * scales[:, None]).T)
+    assert np.all(error[:5] <= 1e-3 * depth**0.5 * np.abs(x[:5]).max(1, keepdims=True))
+    assert np.isnan(got[5]).all()
+
+
 @pytest.mark.parametrize("dtype", ALL)
 def test_batch_matmul(dtype, rng):
     (rows, depth, columns), adjoint = rng.integers(1, 30, 3), rng.random(2) < 0.5

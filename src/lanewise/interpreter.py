@@ -65,6 +65,7 @@ class _Entry:
         self.resources = Resources(model, settings)
         self.variables: dict[str, str] = dict(model.metadata["state"])
         self.inputs: dict[int, Array] = {}
+        self.slots: dict[int, tuple[Array, object, object]] = {}  # also the dtype and the shape
         self.arguments: list[Array] = []  # the inputs, and then the variables before the last run
         self.results: list[Array] = []  # the outputs, and then the variables after it
         self.latest: list[Array] = []  # the variables for the next run
@@ -101,6 +102,7 @@ class _Entry:
     def resize(self, shapes: dict[int, tuple[int, ...]]) -> None:
         """Each set of shapes gets a program of its own, in which every size is a constant."""
         self.inputs.update({index: self._zeros(index, shape) for index, shape in shapes.items()})
+        self.slots.update({index: (a, a.dtype, a.shape) for index, a in self.inputs.items()})
         initial = [self.model.constants[name].array for name in self.variables]
         self.arguments[:] = [*(self.inputs[index] for index in self.source.inputs), *initial]
         self.results = []
@@ -240,7 +242,7 @@ class Interpreter:
         self._entries: dict[int, _Entry] = {}
         self._state = _Variables()
         self._main = self._entry(0)
-        self._inputs = self._main.inputs
+        self._slots = self._main.slots
 
     def _entry(self, subgraph: int) -> _Entry:
         from lanewise.formats import tflite_reader
@@ -260,15 +262,15 @@ class Interpreter:
     def set_tensor(self, tensor_index: int, value: Any) -> None:
         """Copy `value` into an input. Its dtype and shape must be the input's."""
         try:
-            array = self._inputs[tensor_index]
-            if value.dtype == array.dtype and value.shape == array.shape:
+            array, dtype, shape = self._slots[tensor_index]
+            if value.dtype == dtype and value.shape == shape:
                 array[...] = value
                 return
         except (KeyError, TypeError, AttributeError):
             pass
         index = self._main.checked(tensor_index)
         value = self._main.fitting(index, value)
-        self._inputs[index][...] = value
+        self._main.inputs[index][...] = value
 
     def invoke(self) -> None:
         main = self._main

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lanewise.dtypes import INT8, INT32, UINT8, Array
+from lanewise.dtypes import INT8, INT32, UINT8, Array, from_numpy
 from lanewise.jit import Span, Value, call, concat, split, table, target, where
 
 _REGISTER = 64
@@ -10,7 +10,7 @@ _REGISTER = 64
 
 def look_up(entries: Array, x: Value) -> Value:
     """The entry, one of 256 bytes, at each lane's bits."""
-    index, dtype = x.view(UINT8), table(entries[:1]).dtype
+    index, dtype = x.view(UINT8), from_numpy(entries.dtype)
     if x.lanes == 1:
         return table(entries)[index.astype(INT32)]
     if not target().has("avx512vbmi"):  # gathers of words exist where those of bytes do not

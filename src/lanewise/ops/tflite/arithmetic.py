@@ -16,7 +16,7 @@ from lanewise.ops import arithmetic, logic
 from lanewise.ops.checks import expect, same_dtype
 from lanewise.ops.gathers import along
 from lanewise.ops.tflite.activations import UNCLAMPED, by_sign
-from lanewise.ops.tflite.builtin import Declared, Stored, builtin, onnx
+from lanewise.ops.tflite.builtin import Declared, Stored, builtin, onnx, stored
 from lanewise.ops.tflite.scaling import (
     Multiplier,
     activated,
@@ -112,9 +112,9 @@ def _from_steps(total: Tensor, x: Stored, out: Declared) -> Tensor:
 @builtin("ADD_N")
 def add_n(first: Stored, *rest: Stored, out: Declared) -> Tensor:
     if not out.is_quantized:
-        return functools.reduce(arithmetic.add, rest, first.permute(range(first.rank)))
+        return arithmetic.total(first, *rest)
     same_dtype(first, *rest)
-    steps = (centred(Stored(**{**vars(x), "q": first.q})) for x in (first, *rest))
+    steps = (centred(stored(x, first.q)) for x in (first, *rest))
     return _from_steps(functools.reduce(arithmetic.add, steps), first, out)
 
 

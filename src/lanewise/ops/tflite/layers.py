@@ -9,18 +9,18 @@ from lanewise.graph import known
 from lanewise.graph.compute import cast, reshape
 from lanewise.graph.dims import ceil_div, hint
 from lanewise.graph.tensor import Tensor
-from lanewise.ops.arithmetic import add, multiply
+from lanewise.ops.arithmetic import add
 from lanewise.ops.checks import expect
 from lanewise.ops.convolution import conv, conv_integer
-from lanewise.ops.products import matmul_integer, sums_of_products
-from lanewise.ops.tflite.builtin import Declared, Stored, builtin
+from lanewise.ops.products import matmul, matmul_integer
+from lanewise.ops.tflite.builtin import Declared, Stored, builtin, stored
+from lanewise.ops.tflite.hybrid import scaled_sums
 from lanewise.ops.tflite.scaling import (
     UNBOUNDED,
     Multiplier,
     activated,
     dequantize,
     extent,
-    numbers,
     requantize_sums,
 )
 from lanewise.ops.transposed_convolution import conv_transpose
@@ -43,6 +43,18 @@ def _total_type(x: Stored, bias: Stored | None, bias_type: str) -> DType:
     return INT32 if (bias.dtype is INT32 if bias else bias_type == "INT32") else INT64
 
 
+def _per_map(bias: Tensor, sums: Tensor) -> Tensor:
+    maps = sums.shape[-1]
+    expect(bias.size == maps, f"the bias {bias} does not fit {maps} output channels")
+    return reshape(bias, [maps])
+
+
+def _biased(sums: Tensor, bias: Stored | None, activation: str) -> Tensor:
+    if bias is not None:
+        sums = add(sums, _per_map(cast(dequantize(bias), sums.dtype), sums))
+    return activated(sums, activation)
+
+
 def layer(
     sums: Sums,
     x: Stored,
@@ -51,28 +63,14 @@ def layer(
     out: Declared,
     activation: str = "NONE",
     bias_type: str = "",
-    *,
-    mixed: bool = False,
 ) -> Tensor:
-    """Sums of products, with the bias, the change of scale and the activation.
-
-    `mixed` tells that `sums` can multiply floats by integer weights, which are quicker to fetch.
-    """
-    if x.dtype is FLOAT32 and mixed and w.q.is_quantized and not any(w.q.zero_points):
-        y = sums(x, w)
-        y = multiply(y, numbers(w.q.channel_scales(y.shape[-1]), FLOAT32))
-    elif x.dtype.is_float:
-        y = sums(x, cast(dequantize(w), x.dtype))
-    else:
-        expect(x.q.is_quantized and w.q.is_quantized, f"{x} and {w} must both be quantized")
-        zeros = known.constant(x.q.zero, x.dtype), known.constant(w.q.zero, w.dtype)
-        y = sums(x, w, *zeros, dtype=_total_type(x, bias, bias_type))
-    maps, offsets = y.shape[-1], None
-    if bias is not None:
-        expect(bias.size == maps, f"the bias {bias} does not fit {maps} output channels")
-        offsets = reshape(cast(dequantize(bias), y.dtype) if y.dtype.is_float else bias, [maps])
-    if y.dtype.is_float:
-        return activated(add(y, offsets) if offsets else y, activation)
+    """Sums of products, with the bias, the change of scale and the activation."""
+    if x.dtype.is_float:
+        return _biased(sums(x, cast(dequantize(w), x.dtype)), bias, activation)
+    expect(x.q.is_quantized and w.q.is_quantized, f"{x} and {w} must both be quantized")
+    zeros = known.constant(x.q.zero, x.dtype), known.constant(w.q.zero, w.dtype)
+    y = sums(x, w, *zeros, dtype=_total_type(x, bias, bias_type))
+    maps, offsets = y.shape[-1], bias and _per_map(bias, y)
     product = x.q.scale * w.q.channel_scales(maps)
     fixed = isinstance(w.size, int) and isinstance(maps, int)
     bound = hint(w.size) // max(hint(maps), 1) * extent(x) * extent(w) if fixed else UNBOUNDED
@@ -166,7 +164,7 @@ def transpose_conv(
 
 
 def _product(a: Tensor, b: Tensor, *zeros: Tensor, **total: Any) -> Tensor:
-    return matmul_integer(a, b, *zeros, **total) if zeros else cast(sums_of_products(a, b), a.dtype)
+    return matmul_integer(a, b, *zeros, **total) if zeros else matmul(a, b)
 
 
 def dense_sums(x: Tensor, w: Tensor, *zeros: Tensor, **total: Any) -> Tensor:
@@ -191,11 +189,10 @@ def fully_connected(
     fits = w.rank == 2 and w.shape[1] != 0 and x.size % w.shape[1] == 0
     expect(fits, f"the weights {w} do not fit {x}")
 
-    def sums(x: Tensor, w: Tensor, *zeros: Tensor, **total: Any) -> Tensor:
-        rows = x if keep_num_dims else reshape(x, (x.size // w.shape[1], w.shape[1]))
-        return dense_sums(rows, w, *zeros, **total)
-
-    return layer(sums, x, w, bias, out, activation, quantized_bias_type, mixed=True)
+    rows = stored(x if keep_num_dims else reshape(x, (x.size // w.shape[1], w.shape[1])), x.q)
+    if x.dtype is FLOAT32 and w.q.is_quantized and x.rank and (sums := scaled_sums(rows, w)):
+        return _biased(sums, bias, activation)
+    return layer(dense_sums, rows, w, bias, out, activation, quantized_bias_type)
 
 
 @builtin("BATCH_MATMUL")

@@ -8,7 +8,7 @@ import numpy as np
 from lanewise.dtypes import INT8, INT16, INT32, INT64
 from lanewise.errors import UnsupportedError
 from lanewise.graph import known
-from lanewise.graph.compute import cast, concatenate, copy, elementwise, reshape
+from lanewise.graph.compute import concatenate, copy, elementwise, reshape
 from lanewise.graph.plan import empty
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, clamp, fma, maths
@@ -123,7 +123,7 @@ def lstm(
     needed = [*range(1, 9), *range(12, 16), 18, 19]
     expect(x.rank == 3 and given.keys() == {*needed}, f"it needs rank 3, and its inputs {needed}")
     *parameters, hidden, cell = (given[number] for number in needed)
-    steps = x.permute(range(3)) if time_major else x.move_axis(1, 0)
+    steps = x if time_major else x.move_axis(1, 0)
     (length, batch, size), units = steps.shape, parameters[-1].size
     shapes = [(units, size)] * 4 + [(units, units)] * 4 + [(units,)] * 4
     fits = all(p.shape == shape for p, shape in zip(parameters, shapes, strict=True))
@@ -151,6 +151,18 @@ def lstm(
     )
 
 
+def _features(x: Stored, weights: Stored, state: Stored) -> Tensor:
+    """What an SVDF adds to its memory."""
+    if x.dtype.is_float:
+        return dense_sums(x, dequantize(weights))
+    expect(x.dtype is weights.dtype is INT8 and state.q.is_quantized, "it needs int8 or floats")
+    sums, bound = dense_sums(x, weights, known.constant(x.q.zero, INT8)), int(x.shape[1]) << 15
+    by = Multiplier.of(x.q.scale * weights.q.scale / state.q.scale)
+    steps = requantize_sums(sums, by, Declared(state.q.dtype), bound=bound)
+    # As in TFLite Micro, the zero point comes after the clamp, and may wrap.
+    return add(steps, numbers(state.q.zero, state.dtype))
+
+
 @builtin("SVDF")
 def svdf(
     x: Stored,
@@ -168,36 +180,22 @@ def svdf(
     batch, (filters, memory) = x.shape[0], times.shape
     fits = rank > 0 and memory > 0 and filters % rank == 0 and features.shape[0] == filters
     expect(fits, f"{features} and {times} do not fit each other and rank {rank}")
-    expect(
-        bias is None or bias.shape == (filters // rank,), f"the bias {bias} does not fit {times}"
-    )
-    if x.dtype.is_float:
-        newest, weights = dense_sums(x, dequantize(features)), dequantize(times)
-    else:
-        expect(
-            x.dtype is features.dtype is INT8 and state.q.is_quantized, "it needs int8 or floats"
-        )
-        sums = dense_sums(x, features, known.constant(x.q.zero, INT8))
-        by = Multiplier.of(x.q.scale * features.q.scale / state.q.scale)
-        newest = requantize_sums(
-            sums, by, state.q._replace(zero_points=(0,)), bound=int(x.shape[1]) << 15
-        )
-        # As in TFLite Micro, the zero point comes after the clamp, and may wrap.
-        newest, weights = add(newest, numbers(state.q.zero, state.dtype)), cast(times, times.dtype)
-    history = reshape(state, (batch, memory, filters)).slice(1, 1, memory - 1)
-    history = concatenate([history, newest.unsqueeze(1)], 1)
+    units = filters // rank
+    expect(bias is None or bias.shape == (units,), f"the bias {bias} does not fit {units} units")
+    kept = reshape(state, (batch, memory, filters)).slice(1, 1, memory - 1)
+    history = concatenate([kept, _features(x, features, state).unsqueeze(1)], 1)
     total, zero = (x.dtype, 0) if x.dtype.is_float else (INT32, state.q.zero)
-    products = elementwise(
-        lambda h, w: (h.astype(total) - zero) * w.astype(total),
-        history,
-        copy(weights.permute((1, 0))),
-        dtype=total,
-    )
-    sums = reduce_sum(products, [1], keepdims=0).split_axis(1, (filters // rank, rank))
-    sums = reduce_sum(sums, [2], keepdims=0) if rank > 1 else sums.select(2, 0)
+    weights = copy((dequantize(times) if x.dtype.is_float else times).permute((1, 0)))
+
+    def weigh(value: Value, weight: Value) -> Value:
+        return (value.astype(total) - zero) * weight.astype(total)
+
+    sums = reduce_sum(elementwise(weigh, history, weights, dtype=total), [1], keepdims=0)
+    if rank > 1:
+        sums = reduce_sum(sums.split_axis(1, (units, rank)), [2], keepdims=0)
     if x.dtype.is_float:
-        return activated(add(sums, bias) if bias else sums, activation), reshape(
-            history, state.shape
-        )
-    by = Multiplier.of(state.q.scale * times.q.scale / out.scale)
-    return requantize_sums(sums, by, out, bias=bias), reshape(history, state.shape)
+        y = activated(add(sums, bias) if bias else sums, activation)
+    else:
+        by = Multiplier.of(state.q.scale * times.q.scale / out.scale)
+        y = requantize_sums(sums, by, out, bias=bias)
+    return y, reshape(history, state.shape)

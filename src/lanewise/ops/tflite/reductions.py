@@ -62,7 +62,7 @@ def _sum(x: Stored, axes: list[int], out: Declared, keep: bool, *, mean: bool) -
     if not out.is_quantized:
         return _along(reductions.reduce_mean if mean else reductions.reduce_sum, axes, keep)(x)
     count = int(product([x.shape[axis] for axis in axes]))
-    bound = count << x.dtype.bits - (x.dtype.kind == "int")
+    bound = count * (int(x.dtype.largest) + 1)
     factor, exponent = map(int, Multiplier.of(x.q.scale / out.scale))
     if mean and count:
         shift = min(count.bit_length() - 1, 32, 31 + exponent)

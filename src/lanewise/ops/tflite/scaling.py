@@ -198,15 +198,8 @@ def extent(x: Stored) -> int:
 
 
 def rescaled(x: Stored, real: Any, out: Declared, activation: str = "NONE") -> Tensor:
-    by, zero = Multiplier.of(real), x.q.zero
-    return requantize(
-        cast(x, INT32),
-        by,
-        out,
-        activation,
-        bias=-zero,
-        bound=1 << x.dtype.bits - (x.dtype.kind == "int"),
-    )
+    by, bound = Multiplier.of(real), int(x.dtype.largest) + 1
+    return requantize(cast(x, INT32), by, out, activation, bias=-x.q.zero, bound=bound)
 
 
 def dequantize(x: Stored) -> Tensor:

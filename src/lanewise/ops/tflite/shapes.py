@@ -6,7 +6,7 @@ import numpy as np
 
 from lanewise.dtypes import BOOL, INT32, INT64
 from lanewise.graph import compute, known
-from lanewise.graph.compute import cast, elementwise, iota
+from lanewise.graph.compute import elementwise, iota
 from lanewise.graph.dims import LARGEST_SIZE, Size, product
 from lanewise.graph.known import scalar, sizes
 from lanewise.graph.tensor import Tensor, broadcast_shapes
@@ -134,7 +134,8 @@ def split_v(x: Stored, lengths: Stored, axis: Stored) -> tuple[Tensor, ...]:
 
 @builtin("SLICE")
 def slice_(x: Stored, begin: Stored, size: Stored) -> Tensor:
-    starts, lengths, result = sizes(begin, "begin"), sizes(size, "size"), x.permute(range(x.rank))
+    starts, lengths = sizes(begin, "begin"), sizes(size, "size")
+    result: Tensor = x
     misfit = f"begin {starts} and size {lengths} do not lie within {x}"
     expect(len(starts) == len(lengths) == x.rank, misfit)
     for axis, (start, length) in enumerate(zip(starts, lengths, strict=True)):
@@ -164,7 +165,8 @@ def strided_slice(
     entries = range(len(starts))
     unnamed = x.rank - sum(not (ellipsis_mask | new_axis_mask) >> n & 1 for n in entries)
     expect(unnamed >= 0 and ellipsis_mask.bit_count() < 2, f"begin {starts} does not fit {x}")
-    result, axis = x.permute(range(x.rank)), 0
+    result: Tensor = x
+    axis = 0
     for n, start, stop, step in zip(entries, starts, stops, steps, strict=True):
         if ellipsis_mask >> n & 1:
             axis += unnamed
@@ -186,7 +188,7 @@ def strided_slice(
 
 @builtin("REVERSE_V2")
 def reverse(x: Stored, axes: Stored) -> Tensor:
-    result = x.permute(range(x.rank))
+    result: Tensor = x
     for axis in x.axes(sizes(axes, "the axes")):
         result = shapes.slice_axis(result, axis, LARGEST_SIZE, -LARGEST_SIZE, -1)
     return result
@@ -202,7 +204,8 @@ def pad(x: Stored, paddings: Stored, value: Stored | None = None) -> Tensor:
 @builtin("MIRROR_PAD")
 def mirror_pad(x: Stored, paddings: Stored, *, mode: str = "REFLECT") -> Tensor:
     expect(mode in ("REFLECT", "SYMMETRIC"), f"its mode is {mode}, which is not defined")
-    result, skip = x.permute(range(x.rank)), int(mode == "REFLECT")
+    result: Tensor = x
+    skip = int(mode == "REFLECT")
     for axis, (before, after) in enumerate(_pairs(paddings, x.rank, "the paddings")):
         length = x.shape[axis]
         if before != 0 or after != 0:
@@ -308,7 +311,8 @@ def dynamic_update_slice(x: Stored, update: Stored, starts: Stored) -> Tensor:
     def source(position: Value, start: Value, room: Value) -> Value:
         return position - clamp(start.astype(INT64), 0, room)
 
-    spread, inside = update.permute(range(x.rank)), known.constant(True)
+    spread: Tensor = update
+    inside = known.constant(True)
     for axis, (length, size) in enumerate(zip(x.shape, update.shape, strict=True)):
         if size != length:
             positions = elementwise(source, iota(length), starts.select(0, axis), length - size)
@@ -322,7 +326,8 @@ def dynamic_update_slice(x: Stored, update: Stored, starts: Stored) -> Tensor:
 @builtin("ONE_HOT")
 def one_hot(indices: Stored, depth: Stored, on: Stored, off: Stored, *, axis: int = -1) -> Tensor:
     expect(on.size == off.size == 1, f"the on and off values must be scalars, not {on} and {off}")
-    axis, count = indices.axis(axis, extra=1), scalar(cast(depth, integral(depth)), "the depth")
+    integral(indices), integral(depth)
+    axis, count = indices.axis(axis, extra=1), scalar(depth, "the depth")
     positions = gathers.along(iota(count), axis, indices.rank + 1)
     operands = on.permute([]), off.permute([]), indices.unsqueeze(axis), positions
     return elementwise(
