@@ -172,5 +172,5 @@ def test_winograd_at_any_size(kernel, dilations, channels, maps, rng):
         x = draw(rng, (2, channels, *(size + n for n in range(len(kernel)))), np.float32)
         exact = convolved(x.astype(float), w, **attributes)
         np.testing.assert_allclose(compiled.call(x)[0], exact, rtol=0, atol=1e-5 * abs(exact).max())
-    ((_, _, program),) = compiled.programs
-    assert "lanewise_winograd" in [kernel.entry for kernel in program.kernels]
+    (linked,) = compiled.programs
+    assert "lanewise_winograd" in [kernel.entry for kernel in linked[2].kernels]
