@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import model
+from processes import in_new_process
 
 import lanewise as lw
 
@@ -26,15 +26,6 @@ def layer(threads):
 def answer(session, rows):
     x = np.sin(np.arange(rows * 96, dtype=np.float32)).reshape(rows, 96)
     return session.run(None, {"x": x})[0].tobytes()
-
-
-def in_new_process(script):
-    """What the script prints. It sees this module's names."""
-    script = f"import threading\nfrom test_concurrency import *\n{script}"
-    command = [sys.executable, "-W", "ignore", "-c", script]
-    paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
-    environment = os.environ | {"PYTHONPATH": paths}
-    return subprocess.check_output(command, env=environment, text=True, timeout=300).strip()
 
 
 def resident_bytes():
@@ -66,6 +57,7 @@ def test_threads_that_fail_at_once_report_one_whole_failure():
 @linux
 def test_forks_while_other_threads_run_plan_and_compile():
     script = """
+import threading
 session, going = layer(3), True
 expected = answer(session, 500), answer(layer(1), 1)
 def keep_running():
@@ -85,7 +77,7 @@ for _ in range(12):
 going = False
 print(statuses)
 """
-    assert in_new_process(script) == str([0] * 12)
+    assert in_new_process(__name__, script) == str([0] * 12)
 
 
 def test_a_session_goes_to_a_spawned_process():
@@ -96,6 +88,7 @@ def test_a_session_goes_to_a_spawned_process():
 
 def test_the_interpreter_exits_with_work_in_flight():
     script = """
+import threading
 started = threading.Semaphore(0)
 def work():
     session, x = layer(2), np.ones((20000, 96), np.float32)
@@ -108,7 +101,7 @@ for _ in range(9):
     started.acquire()
 print("leaving")
 """
-    assert in_new_process(script) == "leaving"
+    assert in_new_process(__name__, script) == "leaving"
 
 
 @linux
@@ -123,7 +116,7 @@ while any(awake()):
     time.sleep(0.01)
 print(len(awake()) >= 3, any(any(awake()) for _ in range(50)))
 """
-    assert in_new_process(script) == "True False"
+    assert in_new_process(__name__, script) == "True False"
 
 
 @linux
@@ -146,7 +139,7 @@ for rounds in ({count} // 10, {count}):
     levels.append(resident_bytes())
 print(levels[1] - levels[0])
 """
-    assert int(in_new_process(script)) < 2_000_000
+    assert int(in_new_process(__name__, script)) < 2_000_000
 
 
 @linux
@@ -170,4 +163,4 @@ for first in (0, 100):
     levels.append(code_bytes())
 print(levels[0] > 0, levels[1] - levels[0])
 """
-    assert in_new_process(script) == "True 0"
+    assert in_new_process(__name__, script) == "True 0"

@@ -56,7 +56,8 @@ def _sparse(tensor: onnx.SparseTensorProto, folder: Folder) -> Array:
 
 def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto, folder: Folder) -> Array:
     """The tensor's elements, in memory that does not keep the parsed file alive."""
-    name = f"tensor {quote(tensor.name if isinstance(tensor, onnx.TensorProto) else tensor.values.name)}"
+    named = tensor if isinstance(tensor, onnx.TensorProto) else tensor.values
+    name = f"tensor {quote(named.name)}"
     try:
         if isinstance(tensor, onnx.SparseTensorProto):
             return _sparse(tensor, folder)

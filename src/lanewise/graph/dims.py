@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
@@ -18,6 +19,8 @@ Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
 Relation: TypeAlias = Literal["zero", "nonzero", "nonnegative"]
 
 LARGEST_SIZE = 1 << 48
+# Repeated products grow exponentially, so beyond this their factors become guarded numbers.
+_HEAVIEST_PRODUCT = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +51,16 @@ class Symbols:
             self.atoms.append(Atom(operation, operands, hint, low, high))
             self._known[key] = Dim(self, (((len(self.atoms) - 1,), 1),))
         return self._known[key]
+
+    def behind(self, number: int, done: Container[object]) -> list[int]:
+        """An atom and those that it is computed from, in order, without the ones in `done`."""
+        found, pending = {number}, [number]
+        while pending:
+            operands = self.atoms[pending.pop()].operands
+            used = {atom for size in operands for monomial, _ in _terms(size) for atom in monomial}
+            pending += (fresh := {atom for atom in used - found if atom not in done})
+            found |= fresh
+        return sorted(found)
 
     def polynomial(self, terms: dict[Monomial, int]) -> Size:
         kept = tuple(sorted(term for term in terms.items() if term[1]))
@@ -117,6 +130,10 @@ class Dim:
             total_low, total_high = total_low + min(ends), total_high + max(ends)
         return total_low, total_high
 
+    @property
+    def _weight(self) -> int:
+        return sum(len(monomial) for monomial, _ in self.terms)
+
     def __repr__(self) -> str:
         return str(self.hint)
 
@@ -129,6 +146,8 @@ class Dim:
     def __mul__(self, other: Size) -> Size:
         if same(other, 1):
             return self
+        if isinstance(other, Dim) and self._weight * other._weight > _HEAVIEST_PRODUCT:
+            return int(self) * int(other)
         terms: dict[Monomial, int] = {}
         for left, a in self.terms:
             for right, b in _terms(other):

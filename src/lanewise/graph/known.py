@@ -17,7 +17,7 @@ from lanewise import cache
 from lanewise.dtypes import BOOL, INT64, STRING, Array, DType, integer
 from lanewise.errors import InvalidInputError
 from lanewise.graph.constants import Constant
-from lanewise.graph.dims import Dim, Size
+from lanewise.graph.dims import Dim, Size, hint
 from lanewise.graph.operands import result
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Buffer, Tensor, dense_strides
@@ -223,9 +223,11 @@ def _wrapped(size: Size, dtype: DType) -> Size:
     if dtype is BOOL:
         return bool(size)
     low = int(dtype.lowest)
-    if isinstance(size, Dim) and (
-        dtype is INT64 or low <= size <= min(int(dtype.largest), 1 << 62)
-    ):
+    if dtype is INT64:  # a later call in which it overflows is planned again
+        fits = low <= hint(size) <= dtype.largest
+    else:
+        fits = low <= size <= min(int(dtype.largest), 1 << 62)
+    if fits and isinstance(size, Dim):
         return size
     return (int(size) - low) % (1 << dtype.bits) + low
 

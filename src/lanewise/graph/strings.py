@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.dtypes import STRING, Array
-from lanewise.errors import InvalidInputError, UnsupportedError, quote
+from lanewise.errors import InvalidInputError, InvalidModelError, UnsupportedError, quote
 
 _tables: ContextVar[ChainMap[int, str]] = ContextVar("strings")
 
@@ -58,5 +58,8 @@ def decoded(value: Any) -> Any:
     if value is None or value.dtype != STRING.numpy:
         return value
     known = _tables.get()
-    texts = [known[code] for code in value["string"].reshape(-1).tolist()]
+    try:
+        texts = [known[code] for code in value["string"].reshape(-1).tolist()]
+    except KeyError:
+        raise InvalidModelError("an operator on numbers was given strings") from None
     return np.array(texts, object).reshape(value.shape)

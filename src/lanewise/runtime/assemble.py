@@ -7,7 +7,7 @@ from lanewise.dtypes import BY_NAME
 from lanewise.errors import LimitError
 from lanewise.graph import arena
 from lanewise.graph.constants import Constant
-from lanewise.graph.dims import Dim, Size, Terms, ceil_div, hint
+from lanewise.graph.dims import Dim, Size, Terms, ceil_div, hint, product, same
 from lanewise.graph.plan import Step, current
 from lanewise.graph.tensor import COUNTER, Buffer, Tensor
 from lanewise.jit.module import Source
@@ -65,19 +65,24 @@ class _Code:
 
     def _atom(self, number: int) -> int:
         if number not in self._computed:
-            atom = current().symbols.atoms[number]
-            name, _, dtype = atom.operation.partition(" ")
-            if name in ("slot", "threads"):
-                slot = int(atom.operands[0]) if atom.operands else Slot.THREADS
-                self.slots[slot] = atom.hint
-            elif name == "load":
-                address, width = self.size(atom.operands[0]), self.number(BY_NAME[dtype].itemsize)
-                slot = self.apply(Operation.LOAD, address, width, atom.hint)
-            else:
-                operation = Operation.MAXIMUM if name == "max" else Operation.FLOOR_DIVIDE
-                slot = self.apply(operation, *map(self.size, atom.operands))
-            self._computed[number] = slot
+            # Its operands first, without recursion: a chain of them may be as long as the model.
+            for needed in current().symbols.behind(number, self._computed):
+                self._computed[needed] = self._new_atom(needed)
         return self._computed[number]
+
+    def _new_atom(self, number: int) -> int:
+        atom = current().symbols.atoms[number]
+        name, _, dtype = atom.operation.partition(" ")
+        if name in ("slot", "threads"):
+            slot = int(atom.operands[0]) if atom.operands else Slot.THREADS
+            self.slots[slot] = atom.hint
+        elif name == "load":
+            address, width = self.size(atom.operands[0]), self.number(BY_NAME[dtype].itemsize)
+            slot = self.apply(Operation.LOAD, address, width, atom.hint)
+        else:
+            operation = Operation.MAXIMUM if name == "max" else Operation.FLOOR_DIVIDE
+            slot = self.apply(operation, *map(self.size, atom.operands))
+        return slot
 
     def _polynomial(self, terms: Terms) -> int:
         if terms not in self._computed:
@@ -171,6 +176,8 @@ def assemble(
         Output(t.dtype.name, tuple(map(code.size, t.shape)), bases[t.buffer]) for t in outputs
     ]
     output_bytes = [code.size(tensor.size * tensor.dtype.itemsize) for tensor in outputs]
+    for tensor in outputs:  # NumPy also refuses an empty array whose other dimensions overflow
+        code.size(product([n for n in tensor.shape if not same(n, 0)]) * tensor.dtype.itemsize)
     total_bytes = code.fold(Operation.ADD, [arena_bytes, *output_bytes])
     return Program(
         tuple(inputs),

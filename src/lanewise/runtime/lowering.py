@@ -2,44 +2,37 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from lanewise.errors import InvalidInputError, LanewiseError
+from lanewise.errors import InvalidInputError, LanewiseError, LimitError
 from lanewise.graph import known
 from lanewise.graph.constants import Constant
-from lanewise.graph.dims import Dim, Size, key_of
+from lanewise.graph.dims import LARGEST_SIZE, Dim, Size, hint, key_of
 from lanewise.graph.known import Item, Pause
 from lanewise.graph.model import Graph, Node
 from lanewise.graph.operands import flatten
 from lanewise.graph.tensor import Tensor
 from lanewise.ops import registry
 from lanewise.ops.patterns import RULES, Origin
+from lanewise.runtime import routes
 from lanewise.runtime.planner import Planner
 from lanewise.runtime.program import Program
 from lanewise.runtime.stages import Continuation, Layout, Pattern, Stage, layout_of, unflatten
 
-
-def _branch(node: Node, taken: bool) -> list[Node]:
-    graph: Graph = node.attributes["then_branch" if taken else "else_branch"]
-    pairs = zip(graph.outputs, node.outputs, strict=True)
-    return [
-        *graph.nodes,
-        *(Node("Identity", (p.name,), (name,), {}, node.label) for p, name in pairs),
-    ]
+MOST_RANK = 32
 
 
-def _needed(nodes: Sequence[Node], wanted: set[str]) -> list[Node]:
-    """The nodes that lead to `wanted`, which gains their inputs."""
-    kept = []
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.outputs):
-            wanted.update(filter(None, node.inputs))
-            kept.append(node)
-    return kept[::-1]
+def _check_size(item: Item) -> None:
+    """Views cost no memory, so the memory limit alone does not bound them."""
+    for tensor in filter(None, flatten(item)):
+        if tensor.rank > MOST_RANK:
+            raise LimitError(f"a tensor has rank {tensor.rank}, but the limit is {MOST_RANK}")
+        if math.prod(hint(size) or 1 for size in tensor.shape) > LARGEST_SIZE:
+            raise LimitError(f"{tensor} is past the limit of {LARGEST_SIZE:,} elements")
 
 
 class StagePlanner:
@@ -49,16 +42,11 @@ class StagePlanner:
         self, planner: Planner, graph: Graph, constants: Mapping[str, Constant], stage: Stage
     ) -> None:
         self._planner, self._constants, self._stage = planner, constants, stage
+        self._graph, self._branches = graph, list(stage.branches)
         self._outputs = [port.name for port in graph.outputs]
-        self._nodes = _needed(graph.nodes, set(self._outputs))
-        for position, taken in stage.branches:
-            self._nodes[position : position + 1] = _branch(self._nodes[position], taken)
-        self._branches = list(stage.branches)
-        self._fed = {port.name for port in graph.inputs}
+        self._route = routes.find(graph, constants, stage.branches)
         self._arguments: list[Tensor] = []
         self._origins: dict[str, Origin] = {}
-        readers = (node for node in graph.all_nodes() if node.operator != "Shape")
-        self._readers = Counter([*self._outputs, *(name for n in readers for name in n.inputs)])
         self.values: dict[str, Item] = {"": None}
 
     def _declare(self, arguments: Iterator[Any]) -> None:
@@ -88,30 +76,32 @@ class StagePlanner:
 
     def _get(self, name: str) -> Item:
         if name not in self.values:
-            self.values[name] = known.from_constant(self._constants[name])
+            if name in self._constants:
+                self.values[name] = known.from_constant(self._constants[name])
+            else:
+                self._lower_again(self._route.makers(name, self.values))
         return self.values[name]
 
-    def _fixed(self, position: int) -> tuple[list[Node], set[str]]:
-        """The earlier nodes that only depend on constants, and all such values.
-
-        Each stage plans those anew, and so folds them, instead of being passed their results.
-        """
-        nodes, names = [], {"", *self._constants} - self._fed
-        for node in self._nodes[:position]:
-            if names.issuperset(node.inputs) and registry.find(node.operator).pure:
-                names.update(node.outputs)
-                nodes.append(node)
-        return nodes, names
+    def _lower_again(self, nodes: Sequence[Node]) -> None:
+        """Each stage plans the fixed values that it needs anew, and so folds them."""
+        plan = self._planner.plan
+        outer, plan.answers = (plan.label, plan.questions, plan.answers), {}
+        for node in nodes:
+            plan.label = node.label
+            self._lower(node)
+        plan.label, plan.questions, plan.answers = outer
 
     def _lower(self, node: Node) -> None:
         operator = registry.find(node.operator)
         extra = {"outputs": len(node.outputs)} if operator.counts_outputs else {}
         inputs = [self._get(name) for name in node.inputs]
         operator.check_kinds(inputs)
+        _check_size(inputs)
         made = operator.lower(*inputs, **node.attributes, **extra)
         results = made if isinstance(made, tuple) else (made,)
         if any(node.outputs[len(results) :]):
             raise InvalidInputError(f"it has {len(node.outputs)} outputs, but makes {len(results)}")
+        _check_size([*results])
         results = self._recognise(node, results)
         self.values.update((n, r) for n, r in zip(node.outputs, results, strict=False) if n)
 
@@ -125,10 +115,10 @@ class StagePlanner:
         first, name = results[0], node.outputs[0]
         if not (self._planner.plan.optimise and name and isinstance(first, Tensor)):
             return results
-        origin = Origin(first, node.operator, inputs, node.attributes, self._readers[name])
+        origin = Origin(first, node.operator, inputs, node.attributes, self._route.readers[name])
         if inputs and inputs[0].tensor is first:  # it changed nothing
             origin = inputs[0]
-            origin.readers += self._readers[name] - 1
+            origin.readers += self._route.readers[name] - 1
         else:
             for rule in RULES.get(node.operator, ()):
                 if better := rule(origin):
@@ -140,30 +130,25 @@ class StagePlanner:
     def plan(self, arguments: Sequence[Any]) -> tuple[Program, Continuation | None]:
         plan, position = self._planner.plan, self._stage.position
         self._declare(iter(arguments))
-        answers, plan.answers = plan.answers, {}
+        nodes = self._route.nodes[position:][::-1]
         try:
-            wanted = {*self._outputs, *(name for n in self._nodes[position:] for name in n.inputs)}
-            for node in _needed(self._fixed(position)[0], wanted):
-                plan.label = node.label
-                self._lower(node)
-            plan.answers = answers
-            while position < len(self._nodes):
-                node = self._nodes[position]
+            while nodes:
+                node = nodes.pop()
                 plan.label, plan.questions = node.label, 0
                 if node.operator == "If":
                     taken = bool(known.scalar(self._get(node.inputs[0]), "the condition"))
-                    self._nodes[position : position + 1] = _branch(node, taken)
+                    nodes += routes.branch(node, taken)[::-1]
                     self._branches.append((position, taken))
                 else:
                     self._lower(node)
                     position += 1
                 plan.answers = {}
+            results = [self._get(name) for name in self._outputs]
         except Pause as pause:
             return self._pause(position, pause)
         except LanewiseError as error:
             raise type(error)(f"{plan.label}: {error}") from None
         plan.label = ""
-        results = [self._get(name) for name in self._outputs]
         if all(isinstance(result, Tensor) for result in results):
             return self._planner.finish(list(flatten(results))), None
         tensors = [tensor for tensor in flatten(results) if tensor is not None]
@@ -171,11 +156,9 @@ class StagePlanner:
         return self._planner.finish(tensors), Continuation(picks, layout_of(results))
 
     def _pause(self, position: int, pause: Pause) -> tuple[Program, Continuation]:
-        plan, fixed = self._planner.plan, self._fixed(position)[1]
-        later = [name for node in self._nodes[position:] for name in node.inputs] + self._outputs
-        alive: dict[str | int, Item] = {
-            name: self.values[name] for name in later if name in self.values and name not in fixed
-        }
+        plan, route = self._planner.plan, routes.find(self._graph, self._constants, self._branches)
+        names_alive = sorted(name for name in self.values if route.is_passed_on(name, position))
+        alive: dict[str | int, Item] = {name: self.values[name] for name in names_alive}
         alive.update(plan.answers.items())
         places = {tensor.key: number for number, tensor in enumerate(self._arguments)}
         outputs: list[Tensor] = []

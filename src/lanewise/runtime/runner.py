@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lanewise import cache
-from lanewise.errors import LanewiseError
+from lanewise.errors import LanewiseError, LimitError
 from lanewise.graph.model import Graph
 from lanewise.graph.operands import flatten
 from lanewise.runtime.function import Function, as_native
@@ -53,8 +53,15 @@ def _restore_or_plan(
 ) -> tuple[Program, Continuation | None]:
     if shelf and (restored := shelf.take(arguments)):
         return restored
-    program, then = _plan(graph, resources, stage, arguments)
-    resources.place(program)
+    try:
+        program, then = _plan(graph, resources, stage, arguments)
+        resources.place(program)
+    except RecursionError:
+        raise LimitError("its sizes or constants are computed through too many steps") from None
+    except MemoryError as error:
+        if isinstance(error, LimitError):
+            raise
+        raise LimitError(f"planning it needs more memory than there is: {error}") from None
     if shelf:
         shelf.put(program, then)
     return program, then

@@ -1,0 +1,1 @@
+"""The fuzzers. `python -m fuzzing --help`, with `tests` on PYTHONPATH, tells how to run them."""

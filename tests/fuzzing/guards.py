@@ -1,0 +1,121 @@
+"""Puts every input, output, weight and temporary buffer next to a page that cannot be touched.
+
+A kernel that strays then dies at once. Fresh memory is filled with junk, so that reading what was
+never written shows in the answers.
+"""
+
+import ctypes
+import dataclasses
+import math
+import mmap
+import types
+
+import numpy as np
+
+from lanewise.formats import files
+from lanewise.graph.dims import hint
+from lanewise.jit import compiler
+from lanewise.runtime import assemble, native
+from lanewise.runtime.program import Operation, Slot
+
+PAGE = mmap.PAGESIZE
+ROOM, ROOMS = 1 << 18, 256  # in the arena, each buffer has a room of its own, after a guard page
+JUNK = 0x7B
+
+_protect = ctypes.CDLL(None).mprotect
+_protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+# Which end of each buffer touches its guard, and whether rooms replace the real arena's layout.
+state = types.SimpleNamespace(at_end=True, rooms=True)
+
+
+def _pages(size):
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+
+
+def _empty(shape, dtype):
+    size = math.prod(shape) * dtype.itemsize
+    inner = size + -size % PAGE
+    memory = _pages(inner + 2 * PAGE)
+    for start in (0, PAGE + inner):
+        assert _protect(memory.ctypes.data + start, PAGE, 0) == 0
+    start = PAGE + (inner - size) * state.at_end
+    memory[start : start + size] = JUNK
+    return np.ndarray(shape, dtype, memory, start)
+
+
+def guarded(array):
+    """A copy between guard pages."""
+    if not isinstance(array, np.ndarray) or array.dtype.kind in "OSU":
+        return array
+    copy = _empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+_word, _object = ctypes.c_ssize_t, ctypes.py_object
+
+
+@ctypes.PYFUNCTYPE(_object, _word, _object, ctypes.c_int, ctypes.POINTER(_word), *[_word] * 4)
+def _new_array(kind, dtype, rank, shape, *rest):
+    return _empty(shape[:rank], dtype)
+
+
+def _guard_outputs():
+    load_fixed = compiler.load_fixed
+
+    def load(trace, symbols):
+        if "new_array" in symbols:
+            symbols = symbols | {"new_array": ctypes.cast(_new_array, ctypes.c_void_p).value}
+            return load_fixed(traced_with_guards, symbols)
+        return load_fixed(trace, symbols)
+
+    def traced_with_guards():
+        return native._trace()
+
+    compiler.load_fixed = load
+    native._ALIGNED_BYTES = 1 << 62  # so every output comes from `new_array`
+    native._method.cache_clear()
+
+
+def _guard_weights():
+    link = native.link
+
+    def guarded_link(program, tag=None):
+        copies = [
+            (s, types.SimpleNamespace(memory=guarded(c.memory))) for s, c in program.constants
+        ]
+        return link(dataclasses.replace(program, constants=tuple(copies)), tag)
+
+    native.link = guarded_link
+
+
+def _guard_arena():
+    arena, plan_arena = _pages(ROOM * ROOMS + PAGE), assemble._plan_arena
+    arena[:] = JUNK
+    for start in range(0, len(arena), ROOM):
+        assert _protect(arena.ctypes.data + start, PAGE, 0) == 0
+
+    def plan_rooms(code, uses):
+        sizes = {buffer: buffer.size * buffer.dtype.itemsize for buffer in uses}
+        crowded = len(uses) > ROOMS or any(hint(size) > ROOM - PAGE for size in sizes.values())
+        if crowded or not state.rooms:
+            return plan_arena(code, uses)
+        offsets = {}
+        for room, (buffer, size) in enumerate(sizes.items()):
+            fits = Operation.REQUIRE_AT_LEAST, Slot.ZERO, code.number(ROOM - PAGE), code.size(size)
+            code.code.append(fits)
+            start = (room + 1) * ROOM - size if state.at_end else room * ROOM + PAGE
+            offsets[buffer] = code.size(start)
+        # A program that asks for no arena keeps the address that its slot starts with.
+        code.slots[Slot.ARENA] = arena.ctypes.data
+        return offsets, Slot.ZERO
+
+    assemble._plan_arena = plan_rooms
+
+
+def install():
+    """For the rest of this process, which must run one model at a time."""
+    files._LEAST_CACHED_BYTES = math.inf  # these programs hold addresses
+    _guard_outputs()
+    _guard_weights()
+    _guard_arena()

@@ -1,0 +1,62 @@
+"""Seeded slices of the fuzzers in `fuzzing/`, and proof that their guard pages work."""
+
+import sys
+
+import numpy as np
+import pytest
+from helpers import evaluate
+from processes import in_new_process
+
+from lanewise.graph.compute import copy
+from lanewise.graph.known import constant
+from lanewise.graph.operands import mutable
+from lanewise.graph.plan import empty, launch
+
+pytest.importorskip("onnxruntime")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the fuzzers fork, and read /proc")
+
+
+@pytest.mark.parametrize(
+    ("kind", "start", "stop"),
+    [
+        ("graphs", 0, 8),
+        ("onnx", 0, 160),
+        ("tflite", 0, 80),
+        pytest.param("graphs", 8, 60, marks=pytest.mark.slow),
+        pytest.param("onnx", 160, 640, marks=pytest.mark.slow),
+        pytest.param("tflite", 80, 400, marks=pytest.mark.slow),
+    ],
+)
+def test_every_case_is_answered_or_refused(kind, start, stop):
+    script = f"""
+from fuzzing import campaign
+case = campaign.prepare({kind!r})
+counts = campaign.run(case, range({start}, {stop}))
+print(counts.total(), counts["answered"] > counts.total() // 5)
+"""
+    assert in_new_process(__name__, script) == f"{stop - start} True"
+
+
+def stray(number):
+    """Reads one element outside an input, a weight, a temporary or an output."""
+    from fuzzing import guards
+
+    def peek(tensor, out, at):
+        out[0] = tensor[at]
+
+    def body(x):
+        out = empty(x.dtype, [3])
+        tensor = [x, constant([1, 2, 3], x.dtype), copy(x), out][number // 4]
+        launch(peek, tensor, mutable(out), 3 if guards.state.at_end else -1)
+        return out
+
+    evaluate(body, guards.guarded(np.ones(3, np.int32)))
+
+
+def test_guard_pages_catch_a_kernel_that_strays():
+    script = """
+from fuzzing import campaign
+campaign.prepare("graphs")
+print(dict(campaign.run(stray, [0, 1, 4, 5, 8, 9, 12, 13])))
+"""
+    assert in_new_process(__name__, script).endswith("{'SIGSEGV': 8}")
