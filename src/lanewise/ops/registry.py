@@ -14,10 +14,22 @@ from functools import cache, cached_property
 from typing import Any, TypeVar
 
 from lanewise import ops
-from lanewise.errors import InvalidModelError, UnsupportedError, printable
+from lanewise.errors import InvalidModelError, UnsupportedError, printable, quote
 from lanewise.graph.model import Graph, Node
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+
+# What a file may give for an attribute with each annotation; other domains have no schema.
+_ATTRIBUTE_TYPES: dict[object, tuple[type, ...]] = {
+    int: (int,),
+    int | None: (int,),
+    float: (float, int),
+    float | None: (float, int),
+    str: (str,),
+    Sequence[int]: (tuple,),
+    Sequence[int] | None: (tuple,),
+    Sequence[float]: (tuple,),
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +44,7 @@ class Operator:
     @cached_property
     def _annotations(self) -> list[str]:
         parameters = self.signature.parameters.values()
-        return [str(p.annotation) for p in parameters if p.kind is not p.KEYWORD_ONLY]
+        return [str(p.annotation) for p in parameters if p.kind < p.KEYWORD_ONLY]
 
     def check_kinds(self, inputs: Sequence[object]) -> None:
         """Refuse a tensor, sequence or absent input where its annotation allows none."""
@@ -91,3 +103,9 @@ def _check_node(node: Node, found: Operator) -> None:
         found.signature.bind(*node.inputs, **node.attributes, **extra)
     except TypeError as error:
         raise InvalidModelError(f"{node.label}: {printable(str(error))}") from None
+    for name, value in node.attributes.items():
+        parameter = found.signature.parameters.get(name)
+        kinds = _ATTRIBUTE_TYPES.get(parameter.annotation) if parameter else None
+        if kinds and not isinstance(value, kinds):
+            wanted = f"its attribute {name} must be of type {kinds[0].__name__}"
+            raise InvalidModelError(f"{node.label}: {wanted}, but it is {quote(value)}")
