@@ -172,7 +172,7 @@ def _run_c(folder, exported, arguments, words):
         _call(folder, folder / "main")
         return
     start = "-nostartfiles", "--specs=rdimon.specs", "-T", FIRMWARE / "board.ld"
-    flags = exported.compiler_flags.split()
+    flags = *exported.compiler_flags.split(), "-Wl,-z,noexecstack"
     _call(folder, "arm-none-eabi-gcc", *flags, *start, FIRMWARE / "startup.c", *sources)
     board = "-M", BOARDS[exported.target][0], "-nographic", "-semihosting", "-icount", "0"
     _call(folder, "qemu-system-arm", *board, "-kernel", "main", stdin=subprocess.DEVNULL)

@@ -4,8 +4,7 @@ import re
 from typing import NamedTuple
 
 from lanewise.export import libm
-from lanewise.jit import compiler, llvm
-from lanewise.jit.module import Source
+from lanewise.jit import llvm
 from lanewise.jit.targets import Target
 
 _NOT_LOADED = re.compile(r"$|\.(rela?\.|symtab|strtab|note|comment|llvm|\w+\.attributes)")
@@ -60,6 +59,6 @@ def compile_module(text: str, target: Target) -> Compiled:
     if needed := libm.called_in(assembly):
         text = libm.definitions(needed, target) + text
         assembly = _assembly(text, target)
-    code = compiler.object_code(Source("", text, target, (), ()))
+    code = llvm.object_code(text, target.machine)
     flash = sum(size for name, size in llvm.section_sizes(code) if not _NOT_LOADED.match(name))
     return Compiled(code, flash, _stack_bytes(assembly, target))

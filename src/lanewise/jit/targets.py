@@ -30,6 +30,8 @@ class Target:
 
     def lanes(self, dtype: DType) -> int:
         """How many values of `dtype` one register holds."""
+        if dtype.bits == 64 and self.has("mve"):  # Helium has next to no arithmetic on these
+            return 1
         return max(1, self.vector_bytes // dtype.compute.itemsize)
 
     def has(self, feature: str) -> bool:

@@ -104,6 +104,22 @@ class Pairs(Dot):
 
 
 @dataclass(frozen=True)
+class Widening(Dot):
+    """NEON without SDOT: eight 16-bit products, which SADALP adds up in pairs."""
+
+    def load_left(self, at: Pointer) -> Value:
+        pair = at[Span(0, 2)].view(INT16).broadcast(self.lanes)
+        return (pair ^ 0x8080 if self.left_shift else pair).view(INT8)
+
+    def load_right(self, at: Pointer) -> Value:
+        return at[Span(0, 2 * self.lanes)]
+
+    def step(self, total: Value, left: Value, right: Value) -> Value:
+        products = call("llvm.aarch64.neon.smull", INT16, 2 * self.lanes, left, right)
+        return total + call("llvm.aarch64.neon.saddlp", INT32, self.lanes, products)
+
+
+@dataclass(frozen=True)
 class Halves(Dot):
     """Arm's DSP extension: a word's even and odd bytes are widened, and multiplied in pairs."""
 
@@ -163,11 +179,15 @@ def fastest(on: Target, left: DType, right: DType, total: DType) -> Dot:
         return Quads(*dtypes, lanes, 4, 128 * (left is INT8))
     if in_bytes and on.has("dotprod"):
         return Quads(*dtypes, lanes, 4, to_signed, feature="dotprod")
+    if in_bytes and on.has("neon"):
+        return Widening(*dtypes, lanes, 2, to_signed, temporaries=5, feature="neon")
     if in_bytes and on.has("mve"):
         return Across(*dtypes, 1, 16, to_signed, feature="mve", shapes=((1, 4),), unroll=4)
     if in_bytes and on.has("dsp"):
-        return Halves(*dtypes, 1, 4, feature="dsp", shapes=((2, 2), (1, 4)), unroll=4)
+        return Halves(*dtypes, 1, 4, feature="dsp", shapes=((2, 2), (1, 4)), unroll=16)
     if (in_bytes or left is INT16) and pair_lanes(on):
         feature = {4: "sse2", 8: "avx2", 16: "avx512bw"}[pair_lanes(on)]
         return Pairs(INT16, right, total, pair_lanes(on), 2, feature=feature)
+    if not on.vector_bytes and on.registers <= 8:
+        return Dot(*dtypes, 1, shapes=((1, 4),), unroll=4)
     return plain(on, left, right, total)
