@@ -110,6 +110,7 @@ def cases(seed: int) -> Iterator[Case]:
     yield case("top_k", 200_000, k=20_000)
     yield case("top_k", 64, 2000, k=2000)
     yield case("top_k", 500_000, k=500_000)
+    yield case("top_k", 100_000, k=100_000, dtype="float64")
     yield case("top_k", 150_000, k=40, content="ascending")
     yield case("top_k", 150_000, k=40, content="equal")
     yield case("top_k", 1, 80, 64, 64, k=3, axis=1)

@@ -61,10 +61,13 @@ def values(rng, shape, dtype):
         return rng.random(shape) < pick(rng, [0.01, 0.5, 0.99])
     if dtype in INTEGERS:
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-        low, high = pick(rng, [(low, high), (low, low + 2), (high - 2, high)])
+        low, high = pick(
+            rng, [(low, high), (low, low + 2), (high - 2, high), (0, high >> 40 or 99)]
+        )
         return rng.integers(low, high, shape, dtype, endpoint=True)
     x = np.asarray(rng.normal(0, pick(rng, [0.01, 1, 8]), shape))
     x = np.round(x) if rng.random() < 0.3 else x
+    x = x + rng.integers(0, 1000, shape) * 1e-15 if rng.random() < 0.2 else x  # the last bits
     x = np.sort(x, None).reshape(shape) if rng.random() < 0.2 else x
     for special in (np.nan, np.inf, -np.inf):
         if rng.random() < 0.25:

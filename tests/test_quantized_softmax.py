@@ -2,39 +2,21 @@
 
 import numpy as np
 import pytest
+import tflite_helpers
 from array_checks import log_softmax64
+from tflite_helpers import T, content, graph, op
 
 import lanewise as lw
 
 
 def micro(q, scale, log):
     """TFLite Micro's answer."""
-    runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
-    schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
-    import flatbuffers
-
-    def tensor(scale, zero_point):
-        quantization = schema.QuantizationParametersT(scale=[scale], zeroPoint=[zero_point])
-        return schema.TensorT(shape=q.shape, type=schema.TensorType.INT8, quantization=quantization)
-
-    node = schema.OperatorT(inputs=[0], outputs=[1])
-    if not log:
-        node.builtinOptionsType = schema.BuiltinOptions.SoftmaxOptions
-        node.builtinOptions = schema.SoftmaxOptionsT(beta=1.0)
-    code = schema.BuiltinOperator.LOG_SOFTMAX if log else schema.BuiltinOperator.SOFTMAX
-    tensors = [tensor(scale, 0), tensor(1 / 16, 127) if log else tensor(1 / 256, -128)]
-    model = schema.ModelT(
-        version=3,
-        operatorCodes=[schema.OperatorCodeT(deprecatedBuiltinCode=code, builtinCode=code)],
-        subgraphs=[schema.SubGraphT(tensors=tensors, inputs=[0], outputs=[1], operators=[node])],
-        buffers=[schema.BufferT()],
-    )
-    builder = flatbuffers.Builder()
-    builder.Finish(model.Pack(builder), b"TFL3")
-    interpreter = runtime.Interpreter.from_bytes(bytes(builder.Output()), arena_size=1 << 20)
-    interpreter.set_input(q, 0)
-    interpreter.invoke()
-    return interpreter.get_output(0)
+    given = T("int8", q.shape, scale)
+    if log:
+        node = op("LOG_SOFTMAX", [given], T("int8", q.shape, 1 / 16, 127))
+    else:
+        node = op("SOFTMAX", [given], T("int8", q.shape, 1 / 256, -128), "Softmax", beta=1.0)
+    return tflite_helpers.micro(content(graph(node)))([q])[0]
 
 
 @pytest.mark.parametrize("log", [False, True])

@@ -1,6 +1,7 @@
 """TopK."""
 
 from lanewise.dtypes import INT32, INT64
+from lanewise.errors import LimitError
 from lanewise.graph import known
 from lanewise.graph.dims import Size, product, smaller
 from lanewise.graph.operands import Operand, merged, mutable, result, source, viewed
@@ -22,9 +23,9 @@ def _launch(
     x: Operand | Tensor, origins: Tensor | None, values: Operand, indices: Operand, largest: bool
 ) -> None:
     *tasks, k = values.shape
-    words = 2 if x.dtype.bits == 64 or x.shape[-1] >= 1 << 31 else 1
+    rows = 2 if x.dtype.bits == 64 else 1
     room = (smaller(2 * k, x.shape[-1]) + kernels.SLACK) // 8 * 8 + 8
-    workspace = empty(INT64, (smaller(threads(), product(tasks)), words, room))
+    workspace = empty(INT64, (smaller(threads(), product(tasks)), rows, room))
     launch(kernels.top_k, x, origins, values, indices, mutable(workspace), largest=largest)
 
 
@@ -69,6 +70,8 @@ def top_k(
     count, length = counts[0], x.shape[axis]
     expect(0 <= count <= length, f"k is {count}, but axis {axis} of {x} has length {length}")
     numeric(x)
+    if length > kernels.MOST_LENGTH:
+        raise LimitError(f"axis {axis} of {x} is longer than {kernels.MOST_LENGTH:,}")
     if not x.is_empty and at_most(count, _FEW) and count > 0:
         if count == 1 and largest:
             indices = arg_max(x, axis=axis)
