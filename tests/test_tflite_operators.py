@@ -109,7 +109,7 @@ def test_transposed_convolution(dtype, rng):
     x, y = tensor(rng, dtype, (2, *output, channels)), tensor(rng, dtype, (2, *size, maps))
     bias_type = "int64" if dtype == "int16" else None
     w, bias = parameters(rng, x, (maps, *kernel, channels), bias_type=bias_type)
-    inputs = [const(y.shape), w, x, *[bias] * pick(rng, 0, 1)]
+    inputs = [const(pick(rng, y.shape, [0] * 4)), w, x, *[bias] * pick(rng, 0, 1)]
     compare(rng, op("TRANSPOSE_CONV", inputs, y, "TransposeConv", **options))
 
 

@@ -135,6 +135,8 @@ def transpose_conv(
     quantized_bias_type: str,
 ) -> Tensor:
     asked, strides = known.sizes(shape, "the output's shape"), (stride_h, stride_w)
+    if len(asked) == w.rank == 4 and asked[3] != w.shape[0]:
+        asked = list(out.shape)  # TFLite Micro never reads the input, so its models may not fill it
     expect(len(asked) == x.rank == w.rank == 4, f"{x}, {w} and the shape {asked} need rank 4")
     expect(min(strides) > 0, f"its strides must be positive, but they are {list(strides)}")
     before, after, extra = [], [], []
