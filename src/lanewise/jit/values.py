@@ -20,6 +20,15 @@ def type_text(dtype: DType, lanes: int = 1) -> str:
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
+def _fenced(x: Value) -> Value:
+    """Hides where a Helium vector of floats comes from.
+
+    LLVM 22 gets NaN wrong when it compares one with a scalar or with itself, and aborts when it
+    converts a doubled one to integers.
+    """
+    return intrinsic("arithmetic.fence", x) if x.lanes > 1 and target().has("mve") else x
+
+
 def _binary(
     signed: str, unsigned: str, floating: str, *, swap: bool = False
 ) -> Callable[[Value, Number], Value]:
@@ -28,6 +37,8 @@ def _binary(
         opcode = floating if a.dtype.is_float else signed if a.dtype.kind == "int" else unsigned
         if not opcode:
             raise TypeError(f"{signed or floating} is not defined on {a.dtype}")
+        if "fcmp" in opcode:
+            a, b = a if opcode.endswith(("eq", "ne")) else _fenced(a), _fenced(b)
         dtype = BOOL if "cmp" in opcode else a.dtype
         return emit(dtype, a.lanes, f"{opcode} {a.typed}, {b.name}")
 
@@ -114,9 +125,10 @@ class Value:
             return self != 0
         sign = "s" if (new if old.is_float else old).kind == "int" else "u"
         if old.is_float and not new.is_float:
+            real = _fenced(self)
             if saturate:
-                return call(f"llvm.fpto{sign}i.sat", new, self.lanes, self)
-            converted = self.converted(f"fpto{sign}i", new)
+                return call(f"llvm.fpto{sign}i.sat", new, self.lanes, real)
+            converted = real.converted(f"fpto{sign}i", new)
             return converted._like(f"freeze {converted.typed}")
         if old.is_float:
             return self.converted("fpext" if new.bits > old.bits else "fptrunc", new)
@@ -150,6 +162,9 @@ class Value:
             return shuffle(self, self, range(self.lanes)[lane])
         if self.lanes == 1:
             return self
+        if self.dtype is BOOL and isinstance(lane, Value):  # LLVM aborts on this for Helium
+            chosen = self & (constant(range(self.lanes), lane.dtype) == lane)
+            return call("llvm.vector.reduce.or", BOOL, 1, chosen)
         return emit(self.dtype, 1, f"extractelement {self.typed}, {as_value(lane).typed}")
 
 
