@@ -56,11 +56,11 @@ Rule = Callable[[Origin], tuple[Tensor, ...] | None]
 RULES: dict[str, list[Rule]] = {}
 
 
-def _rule(*operators: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def rule(*operators: str) -> Callable[[Rule], Rule]:
+    def register(found: Rule) -> Rule:
         for operator in operators:
-            RULES.setdefault(operator, []).append(rule)
-        return rule
+            RULES.setdefault(operator, []).append(found)
+        return found
 
     return register
 
@@ -93,7 +93,7 @@ def _divisions(origin: Origin) -> list[tuple[Origin, Origin]]:
     return found
 
 
-@_rule("Div", "Mul")
+@rule("Div", "Mul")
 def _normalisation(origin: Origin) -> tuple[Tensor, ...] | None:
     """x / sqrt(mean(x^2) + epsilon), where x may itself be y - mean(y)."""
     for x, root in _divisions(origin):
@@ -112,7 +112,7 @@ def _normalisation(origin: Origin) -> tuple[Tensor, ...] | None:
     return None
 
 
-@_rule("Erf")
+@rule("Erf")
 def _erf_of_quotient(origin: Origin) -> tuple[Tensor, ...] | None:
     """As in GELU. A product is much cheaper than the division, and erf hides the difference."""
     for x, divisor in origin.inputs[0].either_order("Div")[:1]:
@@ -128,7 +128,7 @@ def _softmax_axis(origin: Origin) -> int | None:
     return None if spans_several or "beta" in origin.attributes else x.axis(axis)
 
 
-@_rule("TopK")
+@rule("TopK")
 def _best_of_softmax(origin: Origin) -> tuple[Tensor, ...] | None:
     ranked, attributes = origin.inputs[0], origin.attributes
     if ranked.operator not in ("Softmax", "LogSoftmax") or ranked.readers > 1:
@@ -173,7 +173,7 @@ def _scores(origin: Origin) -> tuple[Origin, float, Tensor | None] | None:
     return None
 
 
-@_rule("MatMul")
+@rule("MatMul")
 def _attention(origin: Origin) -> tuple[Tensor, ...] | None:
     """softmax(scale * q @ k + bias) @ v, perhaps with the rows that are NaN set to zero."""
     (weights, v), unseeing, readers = origin.inputs, math.nan, 1
@@ -200,7 +200,7 @@ def _attention(origin: Origin) -> tuple[Tensor, ...] | None:
     return (attend(q, keys, v.tensor, scale=scale * k_scale, bias=bias, unseeing=unseeing),)
 
 
-@_rule("MatMul")
+@rule("MatMul")
 def _one_hot_product(origin: Origin) -> tuple[Tensor, ...] | None:
     """(x == [0, 1, 2, ...]) @ table is row x of the table, or zeros."""
     one_hot, table = origin.inputs[0], origin.inputs[1].tensor

@@ -12,7 +12,7 @@ from lanewise.ops.convolution import conv_integer
 from lanewise.ops.lengths import lengthened
 from lanewise.ops.microsoft.block_quantized import matmul_n_bits
 from lanewise.ops.microsoft.fused import biased
-from lanewise.ops.patterns import Origin, _rule
+from lanewise.ops.patterns import Origin, rule
 from lanewise.ops.products import matmul_integer
 from lanewise.ops.quantization import per_axis
 from lanewise.ops.quantized_products import as_float
@@ -51,7 +51,7 @@ def _operands(origin: Origin, output_axis: int) -> tuple[_Codes, _Codes] | None:
     return (x, w) if fits else None
 
 
-@_rule("Conv")
+@rule("Conv")
 def _integer_convolution(origin: Origin) -> tuple[Tensor, ...] | None:
     if not (found := _operands(origin, 0)):
         return None
@@ -61,7 +61,7 @@ def _integer_convolution(origin: Origin) -> tuple[Tensor, ...] | None:
     return (biased(as_float(sums, x.scale, per_axis(w.scale, sums, 1)), bias),)
 
 
-@_rule("MatMul", "Gemm")
+@rule("MatMul", "Gemm")
 def _integer_product(origin: Origin) -> tuple[Tensor, ...] | None:
     given = {"transA": 0, "transB": 0, "alpha": 1, "beta": 1} | dict(origin.attributes)
     found = _operands(origin, 0 if given["transB"] else 1)
@@ -74,7 +74,7 @@ def _integer_product(origin: Origin) -> tuple[Tensor, ...] | None:
     return (biased(out, origin.inputs[2].tensor if len(origin.inputs) > 2 else None),)
 
 
-@_rule("MatMul")
+@rule("MatMul")
 def _packed_product(origin: Origin) -> tuple[Tensor, ...] | None:
     """Weights in blocks along the depth stay small, in place of becoming floats."""
     w = _codes(origin.inputs[1])
