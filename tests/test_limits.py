@@ -5,6 +5,7 @@ import sys
 import threading
 
 import numpy as np
+import onnx
 import pytest
 from helpers import evaluate, model, session
 from processes import in_new_process
@@ -31,13 +32,18 @@ TOO_MUCH = {
     ),
     "a view": ("e = Expand(x, vast) y = ReduceMax(e)", "elements"),
     "an empty output": ("y = Expand(x, hollow)", "elements"),
+    "a shape": ("s = Expand(zero, row) y = Reshape(x, s)", "decides a shape"),
+    "samples": (
+        "e = Expand(x, many) y = Multinomial <sample_size = 2000000000> (e)",
+        "bytes of memory",
+    ),
     "rank": ("y = Reshape(x, ones)", "rank 33"),
 }
 
 
 def refusal(case):
     constants = {"huge": HUGE, "row": HUGE[:1], "zero": 0, "ones": np.ones(33, np.int64)}
-    constants |= {"vast": HUGE << 10, "hollow": np.array([0, 1 << 62, 1 << 62])}
+    constants |= {"vast": HUGE << 10, "many": [1000, 2], "hollow": np.array([0, 1 << 62, 1 << 62])}
     text = f"g (float[1] x) => (y) {{ {TOO_MUCH[case][0]} }}"
     try:
         session(text, **constants).run(None, {"x": np.ones(1, np.float32)})
@@ -67,6 +73,23 @@ def test_the_memory_limit_holds_for_each_run_of_one_plan():
     assert limited.run(None, {"x": np.ones(1000, np.float32)})[0].sum() == -1000
     with pytest.raises(lw.LimitError, match="4,004 bytes of memory, but the limit is 4,000"):
         limited.run(None, {"x": np.ones(1001, np.float32)})
+
+
+def test_scan_outputs_count_against_the_limit():
+    text = """g (float[100] x) => (all) {
+        all = Loop <body = b (int64 i, bool c) => (d, s) {
+            d = Identity(c) s = Neg(x) }> ("", "") }"""
+    limited = lw.InferenceSession(model(text), lw.SessionOptions(memory_limit=100_000))
+    with pytest.raises(lw.LimitError, match="scan outputs"):
+        limited.run(None, {"x": np.ones(100, np.float32)})
+
+
+def test_a_small_file_cannot_unpack_to_a_large_one():
+    proto = onnx.load_from_string(model("g () => (y) { y = Neg(w) }"))
+    values, indices = map(onnx.numpy_helper.from_array, (np.float32([1]), np.array([0])), "wi")
+    proto.graph.sparse_initializer.add(values=values, indices=indices, dims=[1 << 28])
+    with pytest.raises(lw.LimitError, match='tensor "w": unpacking the model needs 1,073,741,824'):
+        lw.InferenceSession(proto.SerializeToString())
 
 
 def test_a_size_that_is_squared_again_and_again_wraps_like_any_int64():

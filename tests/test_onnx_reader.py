@@ -200,3 +200,9 @@ def test_backend_runs_a_single_node():
     node = helper.make_node("Sub", ["a", "b"], ["c"])
     assert backend.run_node(node, [np.int8([5, 1]), np.int8(2)])["c"].tolist() == [3, -1]
     assert backend.supports_device("CPU") and not backend.supports_device("CUDA:0")
+
+
+def test_strings_that_are_made_while_planning_last_beyond_the_first_run():
+    text = "g () => (string[2] t) { t = Cast <to = 8> (x) }"
+    casting = lw.InferenceSession(model(text, x=np.array([1, 20])))
+    assert [casting.run(None, {})[0].tolist() for _ in range(2)] == [["1", "20"]] * 2

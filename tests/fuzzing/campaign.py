@@ -42,7 +42,11 @@ def outcome(case, number):
     try:
         with interrupts.checking(stop_endless_loops), warnings.catch_warnings(action="error"):
             case(number)
-    except lw.LanewiseError:
+    except lw.LanewiseError as error:
+        while error.__context__:
+            error = error.__context__
+        if isinstance(error, MemoryError | RecursionError) and not isinstance(error, lw.LimitError):
+            return _fault(error)  # only the cap has stopped it
         return "refused", ""
     except Exception as error:
         return _fault(error)

@@ -20,12 +20,11 @@ from lanewise.runtime.program import Operation, Slot
 
 PAGE = mmap.PAGESIZE
 ROOM, ROOMS = 1 << 18, 256  # in the arena, each buffer has a room of its own, after a guard page
-JUNK = 0x7B
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 # Which end of each buffer touches its guard, and whether rooms replace the real arena's layout.
-state = types.SimpleNamespace(at_end=True, rooms=True)
+state = types.SimpleNamespace(at_end=True, rooms=True, junk=0x7B)
 
 
 def _pages(size):
@@ -39,7 +38,7 @@ def _empty(shape, dtype):
     for start in (0, PAGE + inner):
         assert _protect(memory.ctypes.data + start, PAGE, 0) == 0
     start = PAGE + (inner - size) * state.at_end
-    memory[start : start + size] = JUNK
+    memory[start : start + size] = state.junk
     return np.ndarray(shape, dtype, memory, start)
 
 
@@ -91,7 +90,7 @@ def _guard_weights():
 
 def _guard_arena():
     arena, plan_arena = _pages(ROOM * ROOMS + PAGE), assemble._plan_arena
-    arena[:] = JUNK
+    arena[:] = state.junk
     for start in range(0, len(arena), ROOM):
         assert _protect(arena.ctypes.data + start, PAGE, 0) == 0
 

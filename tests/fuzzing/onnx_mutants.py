@@ -3,18 +3,19 @@
 import contextlib
 import math
 import random
+import re
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, defs, helper, numpy_helper
 
 import lanewise as lw
-from fuzzing import damage
-from fuzzing.guards import guarded
+from fuzzing import damage, guards
 
 WORDS = """SAME_UPPER SAME_LOWER VALID NOTSET reflect edge wrap constant linear cubic nearest
 bidirectional reverse add mul max none mean sum align_corners tf_crop_and_resize asymmetric CRD
 border reflection not_larger Relu LEFT ii->i ...,... ->"""
+_RANDOM = re.compile(rb"Random|Bernoulli|Multinomial|Dropout")
 OPERATORS = sorted({schema.name for schema in defs.get_all_schemas() if not schema.domain})
 
 
@@ -56,6 +57,9 @@ class Mutant:
         chosen = self._pick(node.attribute)
         if rng.random() < 0.1:
             node.attribute.remove(chosen)
+        elif rng.random() < 0.1:
+            other = rng.choice([2, 2.5, "two", [1, 2], [0.5, 2.0], ["two"]])
+            chosen.CopyFrom(helper.make_attribute(chosen.name, other))
         elif chosen.type == AttributeProto.INT:
             chosen.i = damage.integer(rng, chosen.i)
         elif chosen.type == AttributeProto.FLOAT:
@@ -155,9 +159,28 @@ def mutant(seeds, number):
     return damage.content(rng, content) if rng.random() < 0.15 else content, [first, made.feeds]
 
 
+def _bits(value):
+    if isinstance(value, np.ndarray):
+        elements = value.tolist() if value.dtype == object else value.tobytes()
+        return value.dtype, value.shape, elements
+    return value and [_bits(item) for item in value]
+
+
+def _outcome(session, feeds):
+    try:
+        return _bits(session.run(None, {name: guards.guarded(v) for name, v in feeds.items()}))
+    except lw.LimitError:
+        raise
+    except lw.LanewiseError:
+        return None
+
+
 def run(seeds, number):
-    content, runs = mutant(seeds, number)
-    session = lw.InferenceSession(content)
-    for turn, feeds in enumerate(runs):
-        with contextlib.suppress(lw.LanewiseError) if turn else contextlib.nullcontext():
-            session.run(None, {name: guarded(value) for name, value in feeds.items()})
+    """The second inputs must get the same from a used session as from a new one."""
+    content, (first, second) = mutant(seeds, number)
+    used = lw.InferenceSession(content)
+    used.run(None, {name: guards.guarded(value) for name, value in first.items()})
+    outcome = _outcome(used, second)
+    if not _RANDOM.search(content):
+        guards.state.junk ^= 0xFF
+        assert outcome == _outcome(lw.InferenceSession(content), second), "a new session differs"

@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
 from lanewise.errors import InvalidModelError, quote
+from lanewise.graph.limits import MOST_GROWTH, check_memory
+
+_FREE_BYTES = 1 << 28
 
 
 def file_digest(path: Path) -> bytes:
@@ -21,15 +24,27 @@ def _version(path: Path) -> tuple[int, ...]:
 class Folder:
     """Finds them, and nothing outside the folder. A model given as bytes has no path."""
 
-    def __init__(self, model_path: Path | None) -> None:
-        self._model_path = model_path
+    def __init__(self, model_path: Path | None, model_bytes: int = 0) -> None:
+        self._model_path, self._unpacked_bytes = model_path, 0
+        self._sizes: dict[object, int] = {None: model_bytes}
         self.found: dict[str, tuple[Path, tuple[int, ...]]] = {}
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(self._sizes.values())
 
     def find(self, location: str) -> Path:
         if location not in self.found:
             path = self._resolve(location)
-            self.found[location] = path, _version(path)
+            self.found[location] = path, (version := _version(path))
+            self._sizes[version] = version[1]  # once, however many names it has
         return self.found[location][0]
+
+    def unpack(self, size: int) -> None:
+        """Count bytes that are about to be made. A small file can name the same ones many times."""
+        self._unpacked_bytes += size
+        limit = _FREE_BYTES + MOST_GROWTH * self.file_bytes
+        check_memory(self._unpacked_bytes, limit, "unpacking the model")
 
     def digests(self, locations: Iterable[str]) -> list[bytes] | None:
         """Those of the files' contents, or None if one has changed since it was first found."""

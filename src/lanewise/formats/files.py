@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from lanewise.errors import InvalidInputError, InvalidModelError, quote
@@ -41,7 +42,7 @@ def digest_of(content: bytes, path: Path | None) -> bytes:
 
 def _read(source: ModelSource) -> tuple[Model, bytes, Folder]:
     content, path = content_of(source)
-    digest, folder = digest_of(content, path), Folder(path)
+    digest, folder = digest_of(content, path), Folder(path, len(content))
     # Each reader is slow to import, and most programs need only one.
     if format_of(content) == "onnx":
         from lanewise.formats import onnx_reader
@@ -53,6 +54,7 @@ def _read(source: ModelSource) -> tuple[Model, bytes, Folder]:
         from lanewise.formats import tflite_file, tflite_reader
 
         model = tflite_reader.read(tflite_file.unpack(content, format_of(content)))
+    model = replace(model, file_bytes=folder.file_bytes)
     return stored.keyed(model, digest, folder), digest, folder
 
 

@@ -218,6 +218,8 @@ class _Reader:
         }
         if function := self._functions.get((domain, name, proto.overload)):
             return self._call(function, proto, inputs, given, scope)
+        if scope.in_function:
+            self._folder.unpack(proto.ByteSize() + sum(a.ByteSize() for a, _ in given.values()))
         if not domain and domain not in scope.opsets:
             raise InvalidModelError(f"{label} needs an opset for ai.onnx, but the model has none")
         types = {key: attribute.type for key, (attribute, _) in given.items()}

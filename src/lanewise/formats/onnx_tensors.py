@@ -24,6 +24,7 @@ def _external(tensor: onnx.TensorProto, dtype: DType, folder: Folder) -> Array:
             f"it needs {needed} bytes, but names {length} at offset {offset} of "
             f"{quote(entries['location'])}, which has {available}"
         )
+    folder.unpack(needed)
     data = np.fromfile(path, np.uint8, needed, offset=offset)
     if bits >= 8:
         return data.view(dtype.numpy).reshape(tensor.dims)
@@ -44,6 +45,7 @@ def _dense(tensor: onnx.TensorProto, folder: Folder) -> Array:
 
 def _sparse(tensor: onnx.SparseTensorProto, folder: Folder) -> Array:
     values, indices = _dense(tensor.values, folder), _dense(tensor.indices, folder)
+    folder.unpack(max(math.prod(tensor.dims), 0) * values.itemsize)
     dense = np.zeros(tensor.dims, values.dtype)
     if values.shape != indices.shape[:1]:
         raise InvalidModelError(
@@ -62,6 +64,8 @@ def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto, folder: Folder) 
         if isinstance(tensor, onnx.SparseTensorProto):
             return _sparse(tensor, folder)
         return _dense(tensor, folder)
+    except LimitError as error:
+        raise LimitError(f"{name}: {error}") from None
     except MemoryError:
         raise LimitError(f"{name} of shape {list(tensor.dims)} does not fit in memory") from None
     except (ValueError, TypeError, OverflowError, OSError) as error:

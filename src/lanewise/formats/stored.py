@@ -12,6 +12,7 @@ from lanewise.errors import InvalidModelError
 from lanewise.formats.external import Folder
 from lanewise.graph import plain
 from lanewise.graph.constants import Constant, StoredConstant
+from lanewise.graph.limits import MOST_GROWTH
 from lanewise.graph.model import Graph, Model, Node, Port
 
 _RECORDS = (Model, Graph, Node, Port)
@@ -89,7 +90,7 @@ def store(model: Model, digest: bytes, folder: Folder, reread: Reread) -> Model:
         content, constants = _encoded(model)
     except plain.NotPlainError:
         return model
-    if sum(constant.nbytes for constant in constants) > cache.limit():
+    if sum(constant.nbytes for constant in constants) > MOST_GROWTH * model.file_bytes:
         return model
     if folder.found:
         cache.write(_locations_key(digest), json.dumps(list(folder.found)).encode())

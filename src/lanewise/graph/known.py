@@ -15,9 +15,10 @@ from numpy.lib.stride_tricks import as_strided
 
 from lanewise import cache
 from lanewise.dtypes import BOOL, INT64, STRING, Array, DType, integer
-from lanewise.errors import InvalidInputError
+from lanewise.errors import InvalidInputError, LimitError
 from lanewise.graph.constants import Constant
 from lanewise.graph.dims import Dim, Size, hint
+from lanewise.graph.limits import MOST_PLANNING_ELEMENTS, check_memory
 from lanewise.graph.operands import result
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Buffer, Tensor, dense_strides
@@ -38,6 +39,11 @@ class Pause(Exception):  # noqa: N818
     function: Callable[..., list[Any]] | None = None
 
 
+def allow(size: int) -> None:
+    """Refuse to make a table of this many bytes while planning, if that is past the limit."""
+    check_memory(size, current().allowance)
+
+
 def from_constant(value: Constant) -> Tensor:
     value = current().constants.setdefault(value.key, value)
     buffer = Buffer(value.dtype, math.prod(value.shape), constant=value)
@@ -55,6 +61,7 @@ def is_constant(x: Tensor) -> bool:
 
 
 def _constant_behind(x: Tensor) -> Constant:
+    allow(int(x.size) * x.dtype.itemsize)  # a broadcast view may be copied
     if x.buffer.constant is None:
         (folded,) = current().evaluate([x.buffer])
         x.buffer.constant = current().constants.setdefault(folded.key, folded)
@@ -84,6 +91,7 @@ def derive(
 
     It is made once for all of a model's plans, so `make` must depend on its arguments alone.
     """
+    allow(math.prod(shape) * dtype.itemsize)
     sources = [_constant_behind(a) if isinstance(a, Tensor) else None for a in arguments]
     recipe = [
         (source.key, a.dtype, a.shape, a.strides, a.offset) if source else a
@@ -92,7 +100,8 @@ def derive(
     key = cache.digest(make.__module__, make.__qualname__, dtype, shape, recipe)
 
     def build() -> Array:
-        return make(*(array(a) if isinstance(a, Tensor) else a for a in arguments))
+        pairs = zip(arguments, sources, strict=True)
+        return make(*(_view(source.array.reshape(-1), a) if source else a for a, source in pairs))
 
     return from_constant(Constant(key, dtype, tuple(shape), build))
 
@@ -167,6 +176,8 @@ def _ask(question: Pause) -> Any:
 
 def read(x: Tensor) -> Array:
     """The elements of a small tensor, as objects: signed integers may be `Dim`s."""
+    if hint(x.size) > MOST_PLANNING_ELEMENTS:
+        raise LimitError(f"{x} decides a shape, so it may have {MOST_PLANNING_ELEMENTS:,} elements")
     if x.dtype is STRING:
         raise InvalidInputError(f"it needs numbers, but got {x}")
     current().questions += 1

@@ -65,4 +65,5 @@ class Model:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     # The text behind its string constants (see `strings`), or None if it has no use for strings.
     strings: dict[int, str] | None = None
+    file_bytes: int = 0  # with its data files
     key: str = ""  # stands for its content, if its plans are worth caching

@@ -44,6 +44,7 @@ def _context() -> Pointer:
 
 def require(condition: Value | bool, message: str, *details: Int) -> None:
     """Stop the run unless the scalar `condition` holds. `details` fill the `{}` in `message`."""
+    assert len(details) <= MOST_DETAILS
     current().messages.append(message)
     status, at = len(current().messages), _context() + Context.STATUS
     with when(~as_value(condition)):

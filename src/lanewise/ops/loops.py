@@ -10,11 +10,14 @@ import numpy as np
 from lanewise.dtypes import BOOL, FLOAT32, INT64, Array
 from lanewise.graph import interrupts, known
 from lanewise.graph.known import Item
+from lanewise.graph.limits import check_memory
 from lanewise.graph.model import Graph, Port
 from lanewise.graph.plan import current
 from lanewise.graph.tensor import Tensor
 from lanewise.ops.checks import expect
 from lanewise.ops.registry import operator
+
+_ARRAY_BYTES = 200  # what Python needs to hold one
 
 
 def _runner(body: Graph, inputs: int, outputs: int) -> Callable[..., list[Any]]:
@@ -70,11 +73,13 @@ def loop(
     carried = len(values) - body.captures
     expect(outputs >= carried, f"it carries {carried} values, but has {outputs} outputs")
     run, tested = _runner(body, 2 + len(values), 1 + outputs), condition is not None
+    allowance = current().allowance
     if trips is not None:
         expect(trips.dtype is INT64 and trips.size == 1, f"the trip count cannot be {trips}")
 
     def iterate(count: Array | None, going: Array, *given: Any) -> list[Any]:
         state, around, rows = list(given[:carried]), given[carried:], []
+        held = 0
         for number in itertools.count() if count is None else range(count.item()):
             if tested and not _holds(going):
                 break
@@ -82,6 +87,8 @@ def loop(
             state = made[:carried]
             if outputs > carried:
                 rows.append(made[carried:])
+                held += sum(getattr(part, "nbytes", 0) + _ARRAY_BYTES for part in rows[-1])
+                check_memory(held, allowance, "keeping its scan outputs")
         return state + _columns(rows, body.outputs[1 + carried :])
 
     return tuple(known.on_host(iterate, trips, condition or known.constant(True, BOOL), *values))

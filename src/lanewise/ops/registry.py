@@ -14,22 +14,11 @@ from functools import cache, cached_property
 from typing import Any, TypeVar
 
 from lanewise import ops
-from lanewise.errors import InvalidModelError, UnsupportedError, printable, quote
+from lanewise.errors import InvalidModelError, UnsupportedError, printable
 from lanewise.graph.model import Graph, Node
+from lanewise.ops.attributes import check_call
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
-
-# What a file may give for an attribute with each annotation; other domains have no schema.
-_ATTRIBUTE_TYPES: dict[object, tuple[type, ...]] = {
-    int: (int,),
-    int | None: (int,),
-    float: (float, int),
-    float | None: (float, int),
-    str: (str,),
-    Sequence[int]: (tuple,),
-    Sequence[int] | None: (tuple,),
-    Sequence[float]: (tuple,),
-}
 
 
 @dataclass(frozen=True)
@@ -100,12 +89,6 @@ def check(graph: Graph) -> None:
 def _check_node(node: Node, found: Operator) -> None:
     extra = {"outputs": len(node.outputs)} if found.counts_outputs else {}
     try:
-        found.signature.bind(*node.inputs, **node.attributes, **extra)
-    except TypeError as error:
-        raise InvalidModelError(f"{node.label}: {printable(str(error))}") from None
-    for name, value in node.attributes.items():
-        parameter = found.signature.parameters.get(name)
-        kinds = _ATTRIBUTE_TYPES.get(parameter.annotation) if parameter else None
-        if kinds and not isinstance(value, kinds):
-            wanted = f"its attribute {name} must be of type {kinds[0].__name__}"
-            raise InvalidModelError(f"{node.label}: {wanted}, but it is {quote(value)}")
+        check_call(found.signature, node.inputs, {**node.attributes, **extra})
+    except InvalidModelError as error:
+        raise InvalidModelError(f"{node.label}: {error}") from None

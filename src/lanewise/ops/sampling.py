@@ -23,6 +23,8 @@ from lanewise.dtypes import (
 from lanewise.graph import known, randomness
 from lanewise.graph.compute import cast, elementwise, iota, reshape
 from lanewise.graph.dims import Size, product
+from lanewise.graph.limits import check_memory
+from lanewise.graph.plan import current
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, fma, maths, trigonometry, where
 from lanewise.ops.checks import expect, floating
@@ -119,7 +121,10 @@ def multinomial(
     expect(chosen in (INT32, INT64), f"dtype must be int32 or int64, but it is {chosen}")
     expect(0 <= sample_size < 2**31, f"sample_size cannot be {sample_size}")
 
+    allowance = current().allowance
+
     def sample(rows: Array) -> list[Array]:
+        check_memory((len(rows) + 2) * sample_size * 8, allowance)
         picks = np.empty((len(rows), sample_size), chosen.numpy)
         for row, into in zip(rows, picks, strict=True):
             expect(math.isfinite(row.max()), f"the largest logit of a row is {row.max()}")

@@ -8,6 +8,8 @@ import numpy as np
 
 from lanewise.dtypes import FLOAT64, INT64, STRING, UINT64, Array, DType
 from lanewise.errors import InvalidInputError, UnsupportedError, printable, quote
+from lanewise.graph.limits import check_memory
+from lanewise.graph.plan import current
 from lanewise.graph.tensor import Tensor, broadcast_shapes
 from lanewise.ops.checks import expect
 from lanewise.ops.host import computed
@@ -144,9 +146,11 @@ def tf_idf_vectorizer(
     expect(len(weights) in (0, len(ngram_indexes)), "weights and ngram_indexes differ in length")
     places = dict(zip(grams, ngram_indexes, strict=False))
     lengths = range(max(min_gram_length, 1), min(max_gram_length, len(ngram_counts)) + 1)
+    allowance = current().allowance
 
     def vectorise(tokens: Array) -> list[Array]:
         rows = np.atleast_2d(tokens).tolist()
+        check_memory(len(rows) * (max(ngram_indexes) + 1) * 4, allowance)
         counts = np.zeros((len(rows), max(ngram_indexes) + 1), np.float32)
         for row, found in zip(rows, counts, strict=True):
             for length in lengths:

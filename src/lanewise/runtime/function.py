@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lanewise.dtypes import Array, from_numpy
-from lanewise.errors import InvalidInputError, LimitError
+from lanewise.errors import InvalidInputError
+from lanewise.graph.limits import over_memory
 from lanewise.jit import forks
 from lanewise.runtime import native
 from lanewise.runtime.program import Program
@@ -31,11 +32,6 @@ def _keep_numbers(arguments: Sequence[Any]) -> Sequence[Any]:
     return [a if type(a) in (int, float) else as_native(a) for a in arguments]
 
 
-def over_limit(needed: int, settings: Settings) -> LimitError:
-    limit = settings.memory_limit
-    return LimitError(f"this needs {needed:,} bytes of memory, but the limit is {limit:,}")
-
-
 class Function:
     """`call(*arguments)` gives the list of outputs, and after them the program's tag if it has one.
 
@@ -54,7 +50,7 @@ class Function:
 
         def on_failure(linked: Any, step: int, status: int, *details: int) -> NoReturn:
             if step == native.OVER_MEMORY_LIMIT:
-                raise over_limit(details[0], settings)
+                raise over_memory(details[0], settings.memory_limit)
             program: Program = linked[2]
             launch = program.steps[step]
             message = program.kernels[launch.kernel].messages[status - 1].format(*details)

@@ -13,6 +13,7 @@ from lanewise.graph import known
 from lanewise.graph.constants import Constant
 from lanewise.graph.dims import LARGEST_SIZE, Dim, Size, hint, key_of
 from lanewise.graph.known import Item, Pause
+from lanewise.graph.limits import MOST_RANK
 from lanewise.graph.model import Graph, Node
 from lanewise.graph.operands import flatten
 from lanewise.graph.tensor import Tensor
@@ -22,8 +23,6 @@ from lanewise.runtime import routes
 from lanewise.runtime.planner import Planner
 from lanewise.runtime.program import Program
 from lanewise.runtime.stages import Continuation, Layout, Pattern, Stage, layout_of, unflatten
-
-MOST_RANK = 32
 
 
 def _check_size(item: Item) -> None:
@@ -97,7 +96,7 @@ class StagePlanner:
         inputs = [self._get(name) for name in node.inputs]
         operator.check_kinds(inputs)
         _check_size(inputs)
-        made = operator.lower(*inputs, **node.attributes, **extra)
+        made = operator.lower(*inputs, **{**node.attributes, **extra})
         results = made if isinstance(made, tuple) else (made,)
         if any(node.outputs[len(results) :]):
             raise InvalidInputError(f"it has {len(node.outputs)} outputs, but makes {len(results)}")

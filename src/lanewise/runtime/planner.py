@@ -12,13 +12,14 @@ from lanewise.dtypes import FLOAT64, INT64, Array, from_numpy
 from lanewise.graph.compute import copy
 from lanewise.graph.constants import Constant
 from lanewise.graph.dims import LARGEST_SIZE, Dim, Size, hint, product
+from lanewise.graph.limits import check_memory
 from lanewise.graph.plan import Plan
 from lanewise.graph.schedule import producers, schedule
 from lanewise.graph.tensor import Buffer, Shape, Tensor, dense_strides
 from lanewise.jit.compiler import key_of
 from lanewise.jit.targets import Target, host
 from lanewise.runtime.assemble import assemble
-from lanewise.runtime.function import Function, over_limit
+from lanewise.runtime.function import Function
 from lanewise.runtime.program import Input, Needs, Program, Slot
 from lanewise.runtime.settings import Settings
 
@@ -35,6 +36,7 @@ class Planner:
         target: Target | None = None,
     ) -> None:
         self.plan = Plan(target or host(), constants, self._evaluate, optimise=settings.optimise)
+        self.plan.allowance = settings.memory_limit
         self.named: dict[tuple[str, int], Size] = {}
         self._settings = settings
         self._inputs: list[tuple[Input, Buffer]] = []
@@ -98,12 +100,9 @@ class Planner:
             spec._replace(needs=spec.needs | (int(Needs.WRITEABLE) if buffer.writers else 0))
             for spec, buffer in self._inputs
         ]
-        return self._within_limit(assemble(inputs, steps, outputs))
-
-    def _within_limit(self, program: Program) -> Program:
-        """Each run checks this too, but only after the time that compiling takes."""
-        if program.slots[program.total_bytes] > self._settings.memory_limit:
-            raise over_limit(program.slots[program.total_bytes], self._settings)
+        program = assemble(inputs, steps, outputs)
+        # Each run checks this too, but only after the time that compiling takes.
+        check_memory(program.slots[program.total_bytes], self._settings.memory_limit)
         return program
 
     def _evaluate(self, buffers: Sequence[Buffer]) -> list[Constant]:
@@ -112,12 +111,13 @@ class Planner:
         target, self.plan.target = self.plan.target, host()
         try:
             steps = schedule(producers(buffers), set(buffers), fold=False)
-            program = self._within_limit(assemble([], steps, outputs, once=True))
+            program = assemble([], steps, outputs, once=True)
         finally:
             self.plan.target = target
+        check_memory(program.slots[program.total_bytes], self.plan.allowance, "folding constants")
         sources = [value.key for _, value in program.constants], [*map(key_of, program.kernels)]
         recipe = cache.digest(sources, program.slots, [step[:2] for step in program.steps])
-        settings = self._settings
+        settings = Settings(self._settings.threads, self.plan.allowance)
         run = functools.cache(lambda: Function(lambda: (program, None), settings).call())
         return [
             Constant(f"{recipe}.{n}", b.dtype, (int(b.size),), lambda n=n: run()[n])  # type: ignore[misc]

@@ -12,13 +12,13 @@ from lanewise import cache
 from lanewise.dtypes import Array, DType
 from lanewise.errors import LimitError
 from lanewise.graph.constants import ALIGNMENT, Constant, StoredConstant
+from lanewise.graph.limits import MOST_GROWTH, check_memory
 from lanewise.graph.model import Model
 from lanewise.jit import compiler
 from lanewise.runtime.program import Program
 from lanewise.runtime.settings import Settings
 
 _HUGE_PAGE = 1 << 21
-_MOST_GROWTH = 16  # of a model's weights by unpacking and padding, before they count as new memory
 
 
 class MissingError(Exception):
@@ -49,6 +49,8 @@ class Resources:
         # Packed and folded weights, for as long as some program uses them.
         self.derived: weakref.WeakValueDictionary[str, Constant] = weakref.WeakValueDictionary()
         self._own = {value.key: value for value in model.constants.values()}
+        self.allowance = settings.memory_limit + MOST_GROWTH * model.file_bytes
+        check_memory(sum(value.nbytes for value in self._own.values()), self.allowance, "the model")
         # Planning may add to a model's strings, which a stored program would then lack.
         cacheable = model.key and model.strings is None
         self.key = cache.digest(model.key, compiler.host_key()) if cacheable else ""
@@ -82,12 +84,7 @@ class Resources:
         new = [value for _, value in program.constants if value.home is None]
         sizes = (value.nbytes + -value.nbytes % ALIGNMENT for value in new)
         *starts, total = itertools.accumulate(sizes, initial=0)
-        own_bytes = sum(value.nbytes for value in self._own.values())
-        if total > self.settings.memory_limit + _MOST_GROWTH * own_bytes:
-            raise LimitError(
-                f"its packed and folded weights need {total:,} bytes of memory, "
-                f"but the limit is {self.settings.memory_limit:,}"
-            )
+        check_memory(total, self.allowance, "packing its weights")
         block = new_block(total)
         for value, start in zip(new, starts, strict=True):
             value.fill(home := block[start : start + value.nbytes])

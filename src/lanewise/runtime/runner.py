@@ -42,6 +42,7 @@ def _plan(
     from lanewise.runtime.planner import Planner
 
     planner = Planner(resources.settings, resources.derived)
+    planner.plan.allowance = resources.allowance
     planner.plan.specialise = len(graph.nodes) <= _FEW_NODES
     planner.plan.subprogram = lambda body: Runner(body, resources).run_items
     with planner.plan.active():

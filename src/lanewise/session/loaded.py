@@ -116,7 +116,7 @@ class LoadedModel:
         run_items, nothing = Runner(graph, self._resources).run_items, [None] * len(absent)
 
         def call(*values: Any) -> Any:
-            with strings.table(texts or {}):
+            with strings.table({} if texts is None else texts):
                 return strings.decoded(run_items(*prepare(values), *nothing))
 
         return call

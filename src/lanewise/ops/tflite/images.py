@@ -1,5 +1,6 @@
 """Pooling and resizing of [batch, height, width, channels]."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ from lanewise.ops.windows import Window
 def _counts(x: Tensor, window: Window) -> Array:
     """How many of each window's positions lie inside `x`: one number, or [height, width]."""
     inside = []
+    known.allow(16 * math.prod(map(int, window.output)))
     for axis, size in enumerate(x.shape[2:]):
         starts = np.arange(int(window.output[axis])) * window.strides[axis] - int(
             window.pads[axis][0]
@@ -96,6 +98,7 @@ def _spans(x: Stored, size: Stored, align_corners: bool) -> list[tuple[int, int,
     lengths = [int(length) for length in known.sizes(size, "the size")]
     fits = x.rank == 4 and not x.is_empty and len(lengths) == 2 and min(lengths) > 0
     expect(fits, f"{x} cannot be resized to {lengths}")
+    known.allow(64 * sum(lengths))
     inner = [int(align_corners and length > 1) for length in lengths]
     return [
         (axis, length, int(x.shape[axis]) - less, length - less)
