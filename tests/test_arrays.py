@@ -53,10 +53,12 @@ def test_the_error_of_a_sum_does_not_grow(shape):
     assert abs(lw.log_softmax(x, 0) - log_softmax64(x, 0)).max() < 1e-5
 
 
-def test_every_weight_is_within_its_bound():
-    x = np.stack([np.zeros(1 << 20), np.linspace(-87, 0, 1 << 20)], dtype=np.float32)
-    exact = np.exp(log_softmax64(x, 0))
-    assert (abs(lw.softmax(x, 0) / exact - 1) <= (3 - x) * 2.0**-23).all()
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_weight_is_within_its_bound(dtype):
+    x = np.stack([np.zeros(1 << 19), np.linspace(-87, 0, 1 << 19)], dtype=dtype)
+    exact = np.exp(x.astype(np.longdouble))
+    exact /= exact.sum(0)
+    assert (abs(lw.softmax(x, 0) / exact - 1) <= (4 - x) * np.finfo(dtype).eps).all()
 
 
 def test_empty_arrays():

@@ -4,62 +4,33 @@ An element lies 0 to 255 steps below its row's maximum, so its exponential comes
 """
 
 from lanewise.dtypes import FLOAT32, INT32, UINT8, DType
-from lanewise.jit import (
-    Span,
-    Value,
-    call,
-    clamp,
-    fma,
-    maths,
-    maximum,
-    minimum,
-    per_register,
-    target,
-    where,
-)
+from lanewise.jit import Value, clamp, fma, maths, maximum, minimum, where
 from lanewise.kernels import fixed_point
 from lanewise.kernels.fixed_point import high_multiply, leading_zeros, rounding_shift
 from lanewise.kernels.folds import LARGEST, SUM
 from lanewise.kernels.rows import Row
-from lanewise.kernels.views import View
+from lanewise.kernels.wide_lookup import Table, look_up
 
-DISTANCES = 256
 EXPONENT_BITS = 5  # the integer bits of an exponent
 _SUM_BITS = 12  # and those of a sum of exponentials
 _FAR = -(1 << 30)  # an exponent of -16, where every output is already the lowest
 
 
-def _look_up(table: View, index: Value) -> Value:
-    """Sixteen registers hold the table, and choosing among them beats a gather several times."""
-    if not target().has("avx512f") or index.lanes % 16:
-        return table.pointer.gather(index)
-
-    def choose(index: Value, start: int = 0, size: int = DISTANCES) -> Value:
-        if size == 32:
-            low, high = (table.pointer.view(INT32)[Span(start + at, 16)] for at in (0, 16))
-            return call("llvm.x86.avx512.vpermi2var.d.512", INT32, 16, low, index, high)
-        half = size // 2
-        low, high = choose(index, start, half), choose(index, start + half, half)
-        return where((index & half) != 0, high, low)
-
-    return per_register(choose, index).view(table.dtype)
-
-
 def _distances(x: Row) -> Row:
     x = x.kept()
     peak = x.fold(LARGEST)
-    return x.map(lambda v: (peak - v).view(UINT8).astype(INT32), dtype=INT32)
+    return x.map(lambda v: (peak - v).view(UINT8), dtype=UINT8)
 
 
-def _entries(table: View, distances: Row) -> Row:
-    return distances.map(lambda d: _look_up(table, d), dtype=table.dtype)
+def _entries(table: Table, distances: Row) -> Row:
+    return distances.map(lambda d: look_up(table, d), dtype=table.entries.dtype)
 
 
 def _saturated(value: Value, dtype: DType) -> Value:
     return clamp(value, dtype.lowest, dtype.largest).astype(INT32).astype(dtype)
 
 
-def table_softmax(x: Row, scale: Row, zero_point: Row, out: Row, *, weights: View) -> None:
+def table_softmax(x: Row, scale: Row, zero_point: Row, out: Row, *, weights: Table) -> None:
     terms = _entries(weights, _distances(x)).kept()
     gain = 1 / (terms.fold(SUM) * scale.first.astype(FLOAT32))
     gain, zero = minimum(gain, FLOAT32.largest), zero_point.first.astype(FLOAT32)
@@ -68,7 +39,7 @@ def table_softmax(x: Row, scale: Row, zero_point: Row, out: Row, *, weights: Vie
 
 
 def table_log_softmax(
-    x: Row, slope: Row, scale: Row, zero_point: Row, out: Row, *, weights: View
+    x: Row, slope: Row, scale: Row, zero_point: Row, out: Row, *, weights: Table
 ) -> None:
     distances = _distances(x)
     output_scale, zero = scale.first.astype(FLOAT32), zero_point.first.astype(FLOAT32)
@@ -97,7 +68,7 @@ def _fixed_total(weights: Row, dtype: DType) -> Value:
     return weights.map(lambda w: ((w >> (_SUM_BITS - 1)) + 1) >> 1).astype(dtype).fold(SUM)
 
 
-def fixed_softmax(x: Row, out: Row, *, weights: View, total_dtype: DType) -> None:
+def fixed_softmax(x: Row, out: Row, *, weights: Table, total_dtype: DType) -> None:
     terms = _entries(weights, _distances(x)).kept()
     total = _fixed_total(terms, total_dtype)
     zeros, spare_bits = leading_zeros(total), total_dtype.bits - 32
@@ -110,7 +81,7 @@ def fixed_softmax(x: Row, out: Row, *, weights: View, total_dtype: DType) -> Non
 
 
 def fixed_log_softmax(
-    x: Row, out: Row, *, weights: View, exponents: View, total_dtype: DType
+    x: Row, out: Row, *, weights: Table, exponents: Table, total_dtype: DType
 ) -> None:
     distances = _distances(x)
     total = _fixed_total(_entries(weights, distances), total_dtype)

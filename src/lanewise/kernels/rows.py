@@ -36,7 +36,7 @@ from lanewise.kernels import turning
 from lanewise.kernels.folds import Fold, State
 from lanewise.kernels.row_lanes import Across, Along, Lanes, Step
 from lanewise.kernels.views import Fused, View
-from lanewise.kernels.walks import Method, Walk
+from lanewise.kernels.walks import UNROLL, Method, Walk
 
 _FIRST = Step(Span(0, 1))
 
@@ -130,7 +130,7 @@ class Row:
         if turning.must_turn(walk, out.views[:1]):
             turning.store(walk, out, values.dtype, values.read)
             return
-        for step in walk.steps():
+        for step in walk.steps(UNROLL if out.dtype.itemsize == 1 else 2):
             walk.lanes.store(out, step, values.read(step))
 
     def put(self, value: Value) -> None:

@@ -106,16 +106,16 @@ class _Share:
         return spans(0, width, lanes)
 
     def _list(self, index: Sequence[Int], start: Int, count: Int, words: Pointer) -> Int:
-        """Write this thread's part of a batch as offset * _BATCH + number, and tell how many."""
+        """Write a batch's offsets, and tell how many. Those `owned` carry their number with them."""
         steps = [leaf.strides[len(index)] for listing in self.indices for leaf in listing.leaves]
         is_dense = all(is_static(step, 1) or is_static(step, 2) for step in steps)
         listed = Variable(0)
         for span in spans(0, count, target().lanes(INT64) if is_dense else 1):
             offsets, is_mine = self._locate(index, span.at(start + span.start))
-            word = offsets.astype(INT64) << _BATCH_BITS | span.positions(INT64)
             if not self.owned:
-                words[Span(span.start, span.width)] = word
+                words[Span(span.start, span.width)] = offsets
                 continue
+            word = offsets.astype(INT64) << _BATCH_BITS | span.positions(INT64)
             if span.width > 1:
                 name, rest = "llvm.experimental.vector.compress", constant(0, INT64, span.width)
                 word = call(name, INT64, span.width, word, is_mine, rest)
@@ -131,9 +131,11 @@ class _Share:
         for start in loop(0, length, _BATCH):
 
             def entry(number: Int, *within: Int) -> tuple[Pointer, list[Int]]:
-                word = words[number]
-                at = [*index, start + (word & (_BATCH - 1)).astype(target().index), *within]
-                return self.out.at(at) + (word >> _BATCH_BITS), at
+                offset = words[number]
+                if self.owned:
+                    offset, number = offset >> _BATCH_BITS, offset & (_BATCH - 1)
+                at = [*index, start + number, *within]
+                return self.out.at(at) + offset, at
 
             count = self._list(index, start, minimum(length - start, _BATCH), words)
             whole = count & -_UNROLL if is_point else 0

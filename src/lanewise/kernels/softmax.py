@@ -2,13 +2,22 @@
 
 import math
 
-from lanewise.dtypes import FLOAT32, INT32, UINT16, DType
+from lanewise.dtypes import FLOAT32, INT32, DType, integer
 from lanewise.jit import Value, call, constant, maths, minimum, per_register, target, where
 from lanewise.kernels.folds import LARGEST_NUMBER, SUM
 from lanewise.kernels.rows import Row
 
-# A minimax fit of 2^f from 0 to 1
-_POWER_OF_TWO = (1, 0.693151312, 0.240164444, 0.055799935, 0.00901699972, 0.00186714452)
+# 2^f from 0 to 1: a minimax fit for float32, and a Chebyshev one for float64
+_POWER_OF_TWO = {
+    32: (1, 0.693151312, 0.240164444, 0.055799935, 0.00901699972, 0.00186714452),
+    64: (
+        *(1, 0.6931471805599453, 0.24022650695909673, 0.05550410866498067, 0.009618129105151757),
+        *(0.001333355834393728, 0.00015403521219107733, 1.5252998899728418e-05),
+        *(1.3210583477765189e-06, 1.0236023803275179e-07, 6.634445866251414e-09),
+        6.123092916826387e-10,
+    ),
+}
+_DOWN = 9  # round down, and raise no exception
 
 
 def _half(v: Value, beta: Value) -> Value:
@@ -40,18 +49,19 @@ def _below_peak(x: Row, beta: Row | None) -> Row:
 def weight(v: Value) -> Value:
     """e^v for v <= 0 or NaN, and exactly 1 at 0.
 
-    With AVX-512 the relative error is up to (2 - v) / 2^23, like that of the subtraction which
-    made v. That takes two thirds of the instructions that an error below 3 ULP would.
+    With AVX-512 the error is up to 3 - v ULP, like that of the subtraction which made v. That
+    takes two thirds of the instructions that an error below 3 ULP would.
     """
-    if not (target().has("avx512dq") and v.dtype is FLOAT32 and v.lanes % 16 == 0):
+    lanes = target().lanes(v.dtype)
+    if not target().has("avx512dq") or v.lanes % lanes:
         return maths.exp_nonpositive(v)
 
     def power_of_two(t: Value) -> Value:
-        rest = constant(-1, UINT16), constant(4, INT32)  # every lane, in the current rounding
-        name, downwards = "llvm.x86.avx512.mask.{}.ps.512", constant(9, INT32)
-        fraction = call(name.format("reduce"), FLOAT32, 16, t, downwards, t, *rest)
-        scaled = maths.polynomial(fraction, _POWER_OF_TWO)
-        return call(name.format("scalef"), FLOAT32, 16, scaled, t, t, *rest)
+        rest = constant(-1, integer(lanes)), constant(4, INT32)  # all lanes; the current rounding
+        name = f"llvm.x86.avx512.mask.{{}}.{'ps' if t.dtype is FLOAT32 else 'pd'}.512"
+        fraction = call(name.format("reduce"), t.dtype, lanes, t, constant(_DOWN, INT32), t, *rest)
+        scaled = maths.polynomial(fraction, _POWER_OF_TWO[t.dtype.bits])
+        return call(name.format("scalef"), t.dtype, lanes, scaled, t, t, *rest)
 
     return per_register(power_of_two, v * math.log2(math.e))
 

@@ -84,7 +84,7 @@ class Walk:
         return Walk(Method(1, depth), replace(self.lanes, depth=depth), [stop], start, inputs)
 
     def _prefetch(self, step: Step) -> None:
-        """Ask for what comes next. A costly kernel does so in its second pass, when memory idles."""
+        """Ask for what comes next: in a costly kernel's second pass, when memory idles."""
         method, lanes = self.method, self.lanes
         if self.passes != 1 + (method.is_costly and isinstance(lanes, Along)):
             return
@@ -124,10 +124,10 @@ class Walk:
             return iter([Span(0, depth, stop)])
         return spans(start, stop, depth, unroll)
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self, unroll: int) -> Iterator[Step]:
         """A pass in no particular order."""
         self.passes += 1
-        unroll = min(self.method.unroll, 2)
+        unroll = min(self.method.unroll, unroll)
         if not self.method.shared:
             for index in grid(self.shape[:-1]):
                 yield from (Step(span, index) for span in self._spans(0, self.shape[-1], unroll))

@@ -1,6 +1,7 @@
 """Softmax and LogSoftmax of 8-bit integers, with a float table or as TFLite Micro computes them."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ from lanewise.errors import quote
 from lanewise.graph import known
 from lanewise.graph.compute import elementwise, iota
 from lanewise.graph.operands import result, source
+from lanewise.graph.plan import current, empty
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, maths
 from lanewise.kernels import quantized_softmax as kernels
 from lanewise.kernels.fixed_point import ONE, quantize_multiplier
+from lanewise.kernels.wide_lookup import ENTRIES, Table
 from lanewise.ops.checks import expect
 from lanewise.ops.rows import at_most, like, over_rows
 
@@ -66,18 +69,26 @@ def apply(
 ) -> Tensor:
     """`numbers` are scalars that hold the `parameters`. Tables of constants are folded."""
     expect(x.dtype in (INT8, UINT8), f"it needs int8 or uint8, but got {x.dtype}")
-    axis, out, distances = x.axis(axis), like(x, dtype), iota(kernels.DISTANCES)
+    axis, out = x.axis(axis), like(x, dtype)
+
+    def table(function: Callable[..., Value], *scalars: Tensor, dtype: DType = INT32) -> Table:
+        entries = elementwise(function, iota(ENTRIES), *scalars, dtype=dtype)
+        if not current().target.has("avx512vbmi") or at_most(x.size, 4 * ENTRIES):
+            return Table(entries, None)
+        shifts, planes = iota(4, 0, 8).unsqueeze(1), empty(UINT8, (4, ENTRIES))
+        elementwise(lambda e, s: e >> s.astype(INT32), entries.view(INT32), shifts, into=planes)
+        return Table(entries, planes)
+
     keywords: dict[str, Any] = {"works_in": INT32, "cost": _COST}
     if method == "table":
-        keywords["weights"] = elementwise(_float_weight, distances, numbers[0], dtype=FLOAT32)
+        keywords["weights"] = table(_float_weight, numbers[0], dtype=FLOAT32)
         kernel = kernels.table_log_softmax if log else kernels.table_softmax
         over_rows(kernel, [axis], source(x), *numbers[not log :], result(out), **keywords)
         return out
-    keywords["weights"] = elementwise(kernels.fixed_weight, distances, *numbers, dtype=INT32)
+    keywords["weights"] = table(kernels.fixed_weight, *numbers)
     keywords["total_dtype"] = INT32 if at_most(x.shape[axis], _SHORT) else INT64
     if log:
-        exponents = elementwise(kernels.fixed_exponent, distances, *numbers, dtype=INT32)
-        keywords["exponents"] = exponents
+        keywords["exponents"] = table(kernels.fixed_exponent, *numbers)
     fixed = kernels.fixed_log_softmax if log else kernels.fixed_softmax
     over_rows(fixed, [axis], source(x), result(out), **keywords)
     return out

@@ -15,7 +15,7 @@ from lanewise.kernels.walks import BLOCK_STEPS, MOST_SIDE, UNROLL, Method
 
 RowOperand: TypeAlias = Operand | Tensor | None
 
-_TILE = 8192  # elements of a row or strip that may be kept on the stack
+_TILE = 8192  # 32-bit elements of a row or strip that may be kept on the stack
 _SHARED_SIZE = 1 << 14  # elements of a row or strip from which threads may share it
 _FEW_TASKS = 16
 
@@ -42,18 +42,22 @@ def over_rows(
     *operands: RowOperand,
     works_in: DType | None = None,
     cost: int = 1,
+    prefers_across: bool = False,
     **keywords: Any,
 ) -> None:
     """Call `kernel(*rows, **keywords)` for each row along `axes` of the first operand.
 
     The others have its shape, or that of `per_row`; plain tensors are broadcast to it. `works_in`
     is the widest type that the kernel computes in, and `cost` its operations for one element.
+    It `prefers_across` if merging the lanes of one row would cost it more than transposing rows.
     """
     assert operands[0] is not None
     shape = operands[0].shape
     operands = tuple(o.broadcast_to(shape) if isinstance(o, Tensor) else o for o in operands)
     flops = product(shape) * cost
-    defer(_lower, kernel, tuple(axes), operands, keywords, works_in, cost, flops=flops)
+    defer(
+        _lower, kernel, tuple(axes), operands, keywords, works_in, cost, prefers_across, flops=flops
+    )
 
 
 def at_most(size: Size, limit: int) -> bool:
@@ -122,7 +126,7 @@ def _strip(method: Method, x: Tensor, must_turn: bool) -> Method:
 
 
 def _direction(method: Method, x: Tensor, can_turn: bool, must_turn: bool) -> Method:
-    """`method` goes along one row. `must_turn` says that an output lies across the rows."""
+    """`method` goes along one row. With `must_turn`, longer rows are worth transposing."""
     lanes, rank, side = method.depth, method.rank, min(method.depth, MOST_SIDE)
     count, run, step = x.shape[-rank - 1], x.shape[-1], x.strides[-1]
     most = _TILE // side if must_turn and can_turn else 2 * side
@@ -144,7 +148,7 @@ def _sized(method: Method, x: Tensor) -> Method:
     rank, depth, height, target = method.rank, method.depth, method.height, current().target
     if method.turned:
         return method
-    length, room = product(x.shape[-rank:]), _TILE // height
+    length, room = product(x.shape[-rank:]), _TILE // height // (2 if x.dtype.bits == 64 else 1)
     limits = () if method.across else (depth, BLOCK_STEPS * depth)
     if rank == 1 and 0 < (longest := _bound(length, *limits, room)) <= room:
         return replace(method, longest=longest, fits=target.vector_bytes > 0)
@@ -163,6 +167,7 @@ def _lower(
     keywords: dict[str, Any],
     works_in: DType | None,
     cost: int,
+    prefers_across: bool,
 ) -> None:
     lined, rank = line_up(operands, axes)
     assert lined[0] is not None
@@ -177,5 +182,6 @@ def _lower(
         if is_window or lies_across(x, rank):
             method = _strip(method, x, not all(crossings))
         else:
-            method = _direction(method, x, all(map(target.masks, dtypes)), any(crossings))
+            can_turn = all(map(target.masks, dtypes))
+            method = _direction(method, x, can_turn, prefers_across or any(crossings))
     launch(traverse, kernel, _sized(method, x), tuple(lined), keywords)

@@ -1,5 +1,7 @@
 """TopK."""
 
+from typing import Any
+
 from lanewise.dtypes import INT32, INT64
 from lanewise.errors import LimitError
 from lanewise.graph import known
@@ -17,6 +19,7 @@ from lanewise.ops.rows import at_least, at_most, lies_across, line_up, over_rows
 _SHARED_LENGTH = 1 << 16  # from here, threads share a row if there are few
 _FEW_ROWS = 4
 _FEW = 8  # so many of the best fit in registers
+_SHORT = 128  # rows up to this long are transposed for that
 
 
 def _launch(
@@ -49,14 +52,16 @@ def _suits_lanes(x: Tensor, axis: int) -> bool:
     """Whether each row will have a lane of its own."""
     (rows,), _ = line_up([x], [axis])
     assert isinstance(rows, Tensor)
-    lanes = current().target.lanes(INT32)
-    return lanes > 1 and at_least(rows.shape[-2], lanes) and lies_across(rows)
+    target, length = current().target, rows.shape[-1]
+    lanes, is_short = target.lanes(INT32), at_most(length, _SHORT) and target.masks(x.dtype)
+    return lanes > 1 and at_least(rows.shape[-2], lanes) and (is_short or lies_across(rows))
 
 
 def _few(x: Tensor, axis: int, count: int, largest: bool) -> tuple[Tensor, Tensor]:
     indices = empty(INT64, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
     places = (result(indices.slice(axis, place, 1)) for place in range(count))
-    over_rows(kernels.few, [axis], source(x), *places, works_in=INT64, cost=4, largest=largest)
+    how: dict[str, Any] = {"works_in": INT64, "cost": 4, "prefers_across": True}
+    over_rows(kernels.few, [axis], source(x), *places, largest=largest, **how)
     return gather_elements(x, indices, axis=axis), indices
 
 

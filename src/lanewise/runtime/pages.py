@@ -30,10 +30,10 @@ _UNUSED = _references([np.empty(0)], 0)
 
 def _take(size: int, total: int) -> Array:
     for position in range(len(_blocks)):
-        if size <= _blocks[position].size <= size + size // 4:
-            if _references(_blocks, position) == _UNUSED:
-                _blocks.append(_blocks.pop(position))
-                return _blocks[-1]
+        fits = size <= _blocks[position].size <= size + size // 4
+        if fits and _references(_blocks, position) == _UNUSED:
+            _blocks.append(_blocks.pop(position))
+            return _blocks[-1]
     if size < total:
         size += size // 8  # among several outputs there is often a cache, which grows
     # In `y = f(x)`, the last call's outputs still live while the next are made.
