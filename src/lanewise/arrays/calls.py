@@ -115,13 +115,15 @@ def writable(out: Any) -> Array:
 
 def is_same(a: Array, b: Array) -> bool:
     """Whether two arrays are one view of one memory."""
-    return a is b or a.__array_interface__ == b.__array_interface__
+    return a is b or (np.may_share_memory(a, b) and a.__array_interface__ == b.__array_interface__)
 
 
 def is_apart(out: Array, arguments: Sequence[Any]) -> bool:
     """Whether native code may write to `out` while it reads the arguments."""
-    usable = out.flags.aligned and out.dtype.isnative
-    return usable and not any(np.may_share_memory(out, argument) for argument in arguments)
+    for argument in arguments:
+        if type(argument) is ndarray and np.may_share_memory(out, argument):
+            return False
+    return out.flags.aligned and out.dtype.isnative
 
 
 def deliver(made: Array, out: Any) -> Array:
