@@ -46,11 +46,16 @@ def run(operator, x, w, fixed, *constants, **attributes):
         ((7, 33), (33,), np.float32),
         ((200, 3500), (3500, 70), np.float32),
         ((4, 0), (0, 3), np.float32),
+        ((2, 2, 50), (50, 700), np.float32),
+        ((5, 3, 9), (5, 9, 21), np.int32),
     ],
 )
 def test_matmul(left, right, dtype, fixed, rng):
     a, b = draw(rng, left, dtype), draw(rng, right, dtype)
-    assert_close(run(matmul, a, b, fixed), a.astype(float) @ b.astype(float), dtype)
+    if dtype is np.int32:
+        np.testing.assert_array_equal(run(matmul, a, b, fixed), a @ b)
+    else:
+        assert_close(run(matmul, a, b, fixed), a.astype(float) @ b.astype(float), dtype)
 
 
 def test_one_plan_serves_all_sizes_of_a_transposed_product(rng):
@@ -59,6 +64,11 @@ def test_one_plan_serves_all_sizes_of_a_transposed_product(rng):
         a, b, c = (draw(rng, shape, np.float32) for shape in [(m, k), (n, k), (n,)])
         assert_close(compiled.call(a, b, c)[0], 0.5 * a.astype(float) @ b.T + 2 * c)
     assert len(compiled.programs) == 1
+
+
+def test_one_row_times_a_transposed_matrix(rng):
+    a, b = draw(rng, (1, 70), np.float32), draw(rng, (45, 70), np.float32)
+    assert_close(evaluate(lambda a, b: gemm(a, b, transB=1), a, b), a.astype(float) @ b.T)
 
 
 def test_mismatched_product_is_refused():
@@ -73,6 +83,7 @@ def test_mismatched_product_is_refused():
         (np.int8, np.uint8, 37, True),
         (np.int16, np.int8, 9, True),
         (np.uint8, np.uint8, 20, False),
+        (np.int8, np.int8, 31, False),
     ],
 )
 def test_integer_products_are_exact(left, right, depth, fixed, rng):

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lanewise.dtypes import ADDRESS, BOOL, FLOAT32, DType
+from lanewise.dtypes import ADDRESS, BOOL, FLOAT32, INT32, DType
 from lanewise.jit.module import Function, current, target
 
 
@@ -21,12 +21,18 @@ def type_text(dtype: DType, lanes: int = 1) -> str:
 
 
 def _fenced(x: Value) -> Value:
-    """Hides where a Helium vector of floats comes from.
+    """Hides where a Helium vector of floats comes from, by averaging its bits with themselves.
 
     LLVM 22 gets NaN wrong when it compares one with a scalar or with itself, and aborts when it
-    converts a doubled one to integers.
+    converts a doubled one to integers. Its own `arithmetic.fence` aborts among predicated code.
     """
-    return intrinsic("arithmetic.fence", x) if x.lanes > 1 and target().has("mve") else x
+    if x.lanes == 1 or x.dtype is not FLOAT32 or not target().has("mve"):
+        return x
+    if x.lanes > 4:
+        return shuffle(_fenced(x[: x.lanes // 2]), _fenced(x[x.lanes // 2 :]), range(x.lanes))
+    bits = shuffle(x, x, range(4)).view(INT32)
+    same = call("llvm.arm.mve.vhadd", INT32, 4, bits, bits, constant(0, INT32))
+    return same.view(FLOAT32)[: x.lanes]
 
 
 def _binary(

@@ -29,7 +29,7 @@ from lanewise.jit import (
     transpose,
     where,
 )
-from lanewise.kernels.product import pack_panel
+from lanewise.kernels.packing import pack_panel
 from lanewise.kernels.tile import Tile
 from lanewise.kernels.views import Fused, Strided, View
 

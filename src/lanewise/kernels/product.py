@@ -21,7 +21,6 @@ from lanewise.jit import (
     scratch,
     spans,
     target,
-    transpose,
     unravel,
     volume,
     when,
@@ -188,55 +187,3 @@ def _write(
             for span in whole if full else spans(0, rest, lanes):
                 out[*index, span.at(start + span.start)] = line[Span(span.start, lanes)]
             walker.advance()
-
-
-def pack_panel(
-    right: View | Fused,
-    batch: Sequence[Int],
-    start: Int,
-    into: Pointer,
-    tile: Tile,
-    part: tuple[Int, Int] | None = None,
-) -> None:
-    """Copy right[batch, depth, n] from column `start` as a panel, with zeros past the end.
-
-    `part` is where to start in the depth, and how much of it to take.
-    """
-    (top, depth), columns = part or (0, right.shape[-2]), right.shape[-1]
-    lanes, views = tile.dot.lanes, right.views if isinstance(right, Fused) else [right]
-    turned = any(is_static(view.strides[-2], 1) for view in views)
-    for offset in loop(0, tile.width, lanes):
-        first, out = start + offset, into + offset
-        for exists in either(first < columns):
-            span = Span(first, lanes, minimum(lanes, columns - first))
-            if not exists:
-                for step in loop(depth):
-                    out[Span(step * tile.width, lanes)] = 0
-            elif turned:
-                square = scratch(into.dtype.compute, lanes * lanes)
-                for step in loop(0, depth, lanes):
-                    even = isinstance(depth, int) and depth % lanes == 0
-                    steps = Span(top + step, lanes, None if even else minimum(lanes, depth - step))
-                    for lane in loop(lanes):
-                        column = minimum(first + lane, columns - 1)
-                        square[Span(lane * lanes, lanes)] = right[*batch, steps, column]
-                    lines = transpose([square[Span(n * lanes, lanes)] for n in range(lanes)])
-                    _store_rows(lines, out + step * tile.width, tile.width, steps)
-            else:
-                for step in loop(depth):
-                    line = right[*batch, top + step, span]
-                    out[Span(step * tile.width, lanes)] = span.keep(line, 0)
-
-
-def _store_rows(vectors: Sequence[Value], into: Pointer, stride: int, which: Span) -> None:
-    for number, vector in enumerate(vectors):
-        with when(which.count is None or number < which.count):
-            into[Span(number * stride, vector.lanes)] = vector
-
-
-def pack(right: Fused, out: View, *, tile: Tile) -> None:
-    """Lay right[batch, depth, n] out in panels."""
-    *batch_shape, depth, columns = right.shape
-    for *batch, panel in parallel([*batch_shape, tile.panels(columns)], 2 * depth * tile.width):
-        into = out.at(batch) + panel * depth * tile.width
-        pack_panel(right, batch, panel * tile.width, into, tile)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.dtypes import INT8, UINT8, Array, DType
-from lanewise.graph.compute import cast, copy, elementwise
+from lanewise.graph.compute import cast, copy, elementwise, reshape
 from lanewise.graph.constants import aligned_zeros
 from lanewise.graph.dims import Dim, ceil_div, product, same
 from lanewise.graph.known import array, constant, derive, is_constant
@@ -20,6 +20,7 @@ from lanewise.graph.plan import current, defer, empty, launch
 from lanewise.graph.tensor import Tensor, merge_axes
 from lanewise.kernels import dots
 from lanewise.kernels import product as kernels
+from lanewise.kernels.packing import pack
 from lanewise.kernels.tile import Tile
 from lanewise.ops.reductions import reduce_sum
 
@@ -28,8 +29,6 @@ _CACHED_BYTES = 100_000  # weights under this size are soon in the cache, if the
 
 def dot_for(left: DType, right: Tensor, total: DType) -> dots.Dot:
     """The step that `contract` takes. The caller gives it a left operand of dtype `dot.left`."""
-    if not is_constant(right):
-        return dots.plain(current().target, left, right.dtype, total)
     return dots.fastest(
         current().target, left, INT8 if right.dtype is UINT8 else right.dtype, total
     )
@@ -67,18 +66,16 @@ def packed(right: Tensor, batch_rank: int, run: int, tile: Tile, streamed: bool 
     """`right` as [batch, panels]. The innermost `run` steps of depth are contiguous on the left."""
     batch, columns = right.shape[:batch_rank], right.shape[-1]
     depth = product(right.shape[batch_rank:-1])
-    if is_constant(right):
-        depth = depth // run * ceil_div(run, tile.dot.depth) * tile.dot.depth
-    shape = (*batch, ceil_div(columns, tile.width) * tile.width * depth)
-    if is_constant(right):
+    step, fixed = tile.dot.depth, is_constant(right)
+    padded = depth // run * ceil_div(run, step) if fixed else ceil_div(depth, step)
+    shape = (*batch, ceil_div(columns, tile.width) * tile.width * padded * step)
+    if fixed:
         recipe = right, batch_rank, run, tile, streamed
         return derive(_panels, tile.dot.right, [*map(int, shape)], *recipe)
-    matrix = right.try_reshape((*batch, depth, columns)) or copy(right).try_reshape(
-        (*batch, depth, columns)
-    )
-    assert matrix is not None
-    out = empty(right.dtype, shape)
-    launch(kernels.pack, source(matrix), mutable(out), tile=tile)
+    if right.dtype is not tile.dot.right:
+        right = elementwise(lambda value: value ^ 0x80, right, dtype=INT8)
+    out = empty(tile.dot.right, shape)
+    launch(pack, source(reshape(right, (*batch, depth, columns))), mutable(out), tile=tile)
     return out
 
 
@@ -176,8 +173,7 @@ def contract_integers(
         shape = [*map(int, batch), int(columns)]
         column_sums = derive(_sum_of_depth, total, shape, right, batch_rank, total)
     else:
-        ones = constant(1, dot.left).broadcast_to((*batch, 1, *depth_shape))
-        column_sums = contract(ones, right, batch_rank, dot)
+        column_sums = reduce_sum(cast(right, total), range(batch_rank, right.rank - 1), keepdims=0)
     column_sums = column_sums.try_reshape((*batch, *row_axes, columns)) or column_sums
     centred = elementwise(
         lambda s, z, n: s - z * n.astype(s.dtype), column_sums, right_zero, product(depth_shape)

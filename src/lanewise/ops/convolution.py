@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 from lanewise.dtypes import INT16, INT32, DType
 from lanewise.graph.compute import cast, copy, elementwise, reshape
-from lanewise.graph.dims import product, same
+from lanewise.graph.dims import Dim, product, same
 from lanewise.graph.known import array, constant, is_constant
 from lanewise.graph.operands import result
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor, merge_axes
+from lanewise.jit.memory import SMALL_STRIDE
 from lanewise.kernels import dots
 from lanewise.kernels.depthwise import depthwise
+from lanewise.kernels.thin_product import thin_product
 from lanewise.ops.checks import expect, floating, integral, same_dtype
 from lanewise.ops.contraction import ZeroPoints, contract, contract_integers, dot_for, with_slack
 from lanewise.ops.fast_convolution import by_winograd
@@ -51,6 +53,34 @@ def _depthwise(
     return out.move_axis(rank - 1, 1)
 
 
+def _wastes_lanes(x: Tensor, maps: int, window: Window) -> bool:
+    """Whether `maps` side by side would leave most lanes idle, and a row of pixels would not."""
+    lanes, width = current().target.lanes(x.dtype), window.output[-1]
+    is_wide = isinstance(width, Dim) or 4 * width >= 3 * lanes
+    # For a single tap, turning the input into planes would take as long as the convolution.
+    pays = same(x.strides[-1], 1) or product(window.kernel) > 1
+    fits = x.dtype.is_float and window.strides[-1] <= SMALL_STRIDE
+    return fits and 4 * maps <= lanes and is_wide and pays
+
+
+def _planar(x: Tensor, w: Tensor, window: Window, group: int, total: DType) -> Tensor:
+    """With lanes along the last spatial axis, and each channel in a plane of its own."""
+    padded = window.padded(x, constant(0, x.dtype), range(x.rank))
+    padded = padded if same(padded.strides[-1], 1) else copy(padded)
+    count, maps = x.rank - 2, w.shape[0] // group
+    windows = window.view(padded).split_axis(1, (group, w.shape[1]))
+    # [N, group, *outer pixel axes, C, *kernel, last pixel axis]
+    right = windows.move_axis(2, count + 1).move_axis(count + 2, -1)
+    left = w.split_axis(0, (group, maps))
+    for _ in range(count - 1):
+        left = left.unsqueeze(1)
+    left = left.broadcast_to((*right.shape[: count + 1], maps, *w.shape[1:]))
+    out = empty(total, (x.shape[0], w.shape[0], *window.output))
+    grouped = out.split_axis(1, (group, maps)).move_axis(2, -2)
+    launch(thin_product, left, right, result(grouped), flops=2 * right.size * maps)
+    return out
+
+
 def convolve(
     x: Tensor, w: Tensor, window: Window, group: int, total: DType, zeros: ZeroPoints | None = None
 ) -> Tensor:
@@ -60,11 +90,17 @@ def convolve(
         group > 0 and channels == w.shape[1] * group and maps % group == 0,
         f"the weights {w} do not fit {x} with group {group}",
     )
-    if group > 1 and channels == maps == group:
+    is_depthwise = group > 1 and channels == maps == group
+    side_by_side = maps if is_depthwise else maps // group
+    if isinstance(side_by_side, int) and _wastes_lanes(x, side_by_side, window):
+        return _planar(x, w, window, group, total)
+    if is_depthwise:
         return _depthwise(x, w, window, total, zeros)
     if group == 1 and (fast := by_winograd(x, w, window)):
         return fast
     dot = dot_for(x.dtype if zeros else total, w, total)
+    if not is_constant(w):  # only constants are packed with each run of depth padded
+        dot = dots.plain(current().target, x.dtype if zeros else total, w.dtype, total)
     border = cast(zeros.left, dot.left) if zeros else constant(0, total)
     padded = _padded(cast(x, dot.left), window, border)
 

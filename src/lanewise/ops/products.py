@@ -2,10 +2,14 @@
 
 from lanewise.dtypes import FLOAT64, INT32, DType
 from lanewise.graph.compute import cast, copy, elementwise
-from lanewise.graph.dims import same
+from lanewise.graph.dims import product, same
 from lanewise.graph.known import constant, is_constant
+from lanewise.graph.operands import result
+from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor, broadcast_shapes
 from lanewise.jit import Value, fma
+from lanewise.kernels import dots
+from lanewise.kernels.thin_product import MOST_ROWS, thin_product
 from lanewise.ops.checks import expect, integral, numeric, same_dtype
 from lanewise.ops.contraction import ZeroPoints, contract, contract_integers, dot_for, with_slack
 from lanewise.ops.registry import operator
@@ -35,14 +39,30 @@ def _without_added_axes(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 def sums_of_products(a: Tensor, b: Tensor) -> Tensor:
     """a @ b before it is rounded to a narrow float. `b` may be stored in any dtype."""
-    if is_constant(a) and not is_constant(b) and min(a.rank, b.rank) > 1 and a.dtype is b.dtype:
-        # Only the right operand is packed ahead of time.
-        return sums_of_products(b.move_axis(-1, -2), a.move_axis(-1, -2)).move_axis(-1, -2)
+    if not is_constant(b) and min(a.rank, b.rank) > 1 and a.dtype is b.dtype:
+        # Only the right operand is packed ahead of time, and only one column is a reduction.
+        one_row = same(a.shape[-2], 1) and same(b.strides[-2], 1) and not same(b.shape[-1], 1)
+        if is_constant(a) or one_row:
+            return sums_of_products(b.move_axis(-1, -2), a.move_axis(-1, -2)).move_axis(-1, -2)
     total = a.dtype.compute
     left, right, batch_rank = _aligned(cast(a, total), b)
-    return _without_added_axes(
-        contract(left, right, batch_rank, dot_for(total, right, total)), a, b
-    )
+    if _is_thin(left, right, batch_rank):
+        left = left.slice(-2, 0, int(left.shape[-2]))
+        out = empty(total, (*left.shape[:-1], right.shape[-1]))
+        while right.rank < left.rank:
+            right = right.unsqueeze(batch_rank)
+        right = right.broadcast_to((*left.shape[:-2], *right.shape[-2:]))
+        launch(thin_product, left, right, result(out), flops=2 * left.size * right.shape[-1])
+    else:
+        out = contract(left, right, batch_rank, dots.plain(current().target, total, b.dtype, total))
+    return _without_added_axes(out, a, b)
+
+
+def _is_thin(left: Tensor, right: Tensor, batch_rank: int) -> bool:
+    rows = product(left.shape[batch_rank:-1])
+    may_ask = isinstance(rows, int) or current().specialise
+    in_rows = not is_constant(right) and same(right.strides[-1], 1) and not left.is_empty
+    return in_rows and may_ask and rows <= MOST_ROWS
 
 
 @operator("MatMul")
@@ -104,11 +124,9 @@ def matmul_integer(
     dot = dot_for(integral(a), b, dtype)
     integral(b)
     left = cast(a, dot.left)
-    if (
-        a.rank
-        and dot.depth > 1
-        and not (same(left.strides[-1], 1) and left.shape[-1] % dot.depth == 0)
-    ):
+    depth = left.shape[-1] if a.rank else 0
+    whole_steps = isinstance(depth, int) and depth % dot.depth == 0
+    if a.rank and dot.depth > 1 and not (whole_steps and same(left.strides[-1], 1)):
         left = with_slack(copy(left), dot)
     left, right, batch_rank = _aligned(left, b)
     zeros = ZeroPoints(_zero_point(a_zero_point, a, -2), _zero_point(b_zero_point, b, -1))

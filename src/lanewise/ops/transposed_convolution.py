@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lanewise.dtypes import INT32, DType
 from lanewise.errors import quote
 from lanewise.graph.compute import pad, reshape
-from lanewise.graph.dims import Size, ceil_div, product
+from lanewise.graph.dims import Size, ceil_div, product, same
 from lanewise.graph.known import constant
 from lanewise.graph.tensor import Tensor
 from lanewise.ops.checks import expect, floating
@@ -65,13 +65,17 @@ def _transposed(
         skipped.append(first - lowest * stride)
     window = Window(weights.shape[2:], (1,) * count, (1,) * count, tuple(borders), tuple(blocks))
     sums = convolve(x, weights, window, group, total, zeros).split_axis(1, (group, *strides, maps))
-    # From [N, group, *phases, M, *blocks] to [N, block, phase, block, phase, ..., group, M]
+    # From [N, group, *phases, M, *blocks], with each block's phases side by side
     pairs = [axis for n in range(count) for axis in (count + 3 + n, 2 + n)]
     lengths = [block * stride for block, stride in zip(blocks, strides, strict=True)]
-    out = reshape(sums.permute([0, *pairs, 1, count + 2]), (x.shape[0], *lengths, group * maps))
-    for axis, (start, (_, length)) in enumerate(zip(skipped, kept, strict=True), 1):
+    if same(sums.strides[-1], 1):  # planes stay planes
+        out = reshape(sums.permute([0, 1, count + 2, *pairs]), (x.shape[0], group * maps, *lengths))
+    else:
+        pixels = sums.permute([0, *pairs, 1, count + 2])
+        out = reshape(pixels, (x.shape[0], *lengths, group * maps)).move_axis(-1, 1)
+    for axis, (start, (_, length)) in enumerate(zip(skipped, kept, strict=True), 2):
         out = out.slice(axis, start, length)
-    return out.move_axis(-1, 1)
+    return out
 
 
 @operator("ConvTranspose")
