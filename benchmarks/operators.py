@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression for the cases' names")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--contestants", nargs="+", choices=COLUMNS, default=list(COLUMNS))
-    parser.add_argument("--seconds", type=float, default=0.06, help="for each contestant and case")
+    parser.add_argument("--seconds", type=float, default=0.16, help="for each contestant and case")
     parser.add_argument("--output", type=Path, help="where to write the table, as Markdown")
     options = parser.parse_args()
     results = []

@@ -137,7 +137,8 @@ def _direction(method: Method, x: Tensor, can_turn: bool, must_turn: bool) -> Me
         if not can_turn or run <= side // 2:
             return across
     # Rows side by side hide each other's latencies. Long ones need not, and would crowd the cache.
-    if at_least(run, BLOCK_STEPS * lanes + 1) or at_most(count, 2):
+    longest = BLOCK_STEPS * lanes * (1 if method.is_costly else 2)
+    if at_least(run, longest + 1) or at_most(count, 2):
         return method
     is_cramped = method.is_costly and current().target.registers <= 16
     return replace(method, height=2 if is_cramped else UNROLL)
