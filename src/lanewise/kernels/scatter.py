@@ -106,7 +106,7 @@ class _Share:
         return spans(0, width, lanes)
 
     def _list(self, index: Sequence[Int], start: Int, count: Int, words: Pointer) -> Int:
-        """Write a batch's offsets, and tell how many. Those `owned` carry their number with them."""
+        """Write a batch's offsets, and tell how many. Those `owned` carry their number too."""
         steps = [leaf.strides[len(index)] for listing in self.indices for leaf in listing.leaves]
         is_dense = all(is_static(step, 1) or is_static(step, 2) for step in steps)
         listed = Variable(0)
