@@ -65,11 +65,11 @@ def shape(rng, array):
 
 
 def tensor(rng, array):
-    way = rng.randrange(9)
-    if way == 0 and array.dtype.kind in "iufb":
+    way = rng.randrange(10)
+    if way < 2 and array.dtype.kind in "iufb":
         with np.errstate(all="ignore"):
             return array.astype(rng.choice(DTYPES))
-    return shape(rng, array) if way < 5 else values(rng, array)
+    return shape(rng, array) if way < 6 else values(rng, array)
 
 
 def content(rng, old):

@@ -37,10 +37,10 @@ class Builder:
     def __init__(self, rng):
         self.rng, self.nodes, self.constants, self.values = rng, [], [], []
         self.numbers = np.random.default_rng(rng.getrandbits(32))
-        self._symbols = map("d{}".format, itertools.count())
+        self._symbols, self._names = (map(f.format, itertools.count()) for f in ("d{}", "t{}"))
 
     def op(self, operator, *inputs, outputs=1, **attributes):
-        names = [f"t{len(self.nodes)}_{n}" for n in range(outputs)]
+        names = [next(self._names) for _ in range(outputs)]
         self.nodes.append(helper.make_node(operator, map(self._name, inputs), names, **attributes))
         return names[0] if outputs == 1 else names
 
@@ -282,6 +282,44 @@ class Builder:
 
     step_window_again = step_window_once_more = step_window
 
+    def step_integers(self, x):
+        if not isinstance(x.shape[-1], int) or not x.shape[-1]:
+            return None
+        op, rng, maps = self.op, self.rng, self.rng.choice([1, 5, 16, 35])
+        codes = op("Cast", op("Add", op("Clip", x, -60.0, 60.0), 70.0), to=TensorProto.UINT8)
+        weights = np.uint8(self.weights(x.shape[-1], maps) + 100)
+        zeros = np.uint8(rng.choice([70, 69])), np.uint8(100)
+        made = op("Cast", op("MatMulInteger", codes, weights, *zeros), to=TensorProto.FLOAT)
+        return self.tamed(made), (*x.shape[:-1], maps)
+
+    def step_attention(self, x):
+        """Scores lie so far apart that it averages the winners; 0.013 keeps that off the halves."""
+        if (rank := len(x.shape)) < 2:
+            return None
+        op, (keys, values) = self.op, (self.partner(x, x.shape.__eq__) for _ in range(2))
+        turned = op("Transpose", op("Sign", keys), perm=[*range(rank - 2), rank - 1, rank - 2])
+        weights = op("Softmax", op("Mul", op("MatMul", op("Sign", x), turned), 64.0))
+        return self.tamed(op("Add", op("MatMul", weights, self.tamed(values)), 0.013)), x.shape
+
+    def step_resize(self, x):
+        axis = self.axis(x)
+        scales = np.float32(_with([1] * len(x.shape), axis, 2))
+        modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        made = self.op("Resize", x, "", scales, **modes)
+        return made, _with(x.shape, axis, self.changed(x.shape[axis], lambda n: 2 * n))
+
+    def step_branch(self, x):
+        """The way depends on a length or on the data."""
+        op, outer, branches = self.op, self.nodes, {}
+        by_length = op("Less", self.length(x, self.axis(x)), [5])
+        by_data = op("Less", op("ReduceSum", op("Sign", x)), 0.0)
+        for name, step in ("then_branch", self.step_binary), ("else_branch", self.step_flip):
+            self.nodes = []
+            result = helper.make_tensor_value_info(step(x)[0], TensorProto.FLOAT, None)
+            branches[name] = helper.make_graph(self.nodes, name, [], [result])
+        self.nodes = outer
+        return op("If", self.rng.choice([by_length, by_data]), **branches), x.shape
+
     def grow(self):
         steps = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
         x = self.rng.choice(self.values[-1:] * 3 + self.values)
@@ -314,9 +352,11 @@ def generate(number, steps=None):
     runs = []
     for turn in range(5):
         lengths = {name: rng.choice(LENGTHS[2:] if turn < 3 else LENGTHS) for name in "abc"}
+        if turn == 2:
+            lengths[rng.choice("abc")] = rng.choice([40, 65, 130, 300])  # enough for threads
         if turn == 4 and rng.random() < 0.5:
             lengths[rng.choice("abc")] = 0
-        while np.prod([lengths.get(n, n) for n in shape]) > 6000 and max(lengths.values()) > 1:
+        while np.prod([lengths.get(n, n) for n in shape]) > 40_000 and max(lengths.values()) > 1:
             lengths[max(lengths, key=lengths.get)] //= 2
         shapes = {v.name: [lengths.get(n, n) for n in v.shape] for v in inputs}
         runs.append({n: np.float32(builder.numbers.integers(-9, 10, s)) for n, s in shapes.items()})
@@ -355,11 +395,13 @@ def run(number):
     content, runs = generate(number)
     guards.state.rooms = number % 3 > 0
     optimised, plain = (
-        LoadedModel(files.load(content), Settings(optimise=on)) for on in (True, False)
+        LoadedModel(files.load(content), settings)
+        for settings in (Settings(3), Settings(1, optimise=False))
     )
     for turn, (feeds, theirs) in enumerate(zip(runs, _peer_answers(content, runs), strict=True)):
         ours = _answer(optimised, feeds)
-        if theirs is not None:
+        # onnxruntime finds an ArgMax in an empty axis if the result is empty too.
+        if theirs is not None and not (isinstance(ours, Exception) and "no extreme" in str(ours)):
             _expect_equal(ours, theirs, f"run {turn} against onnxruntime")
         if turn in (0, 4) and not isinstance(unfused := _answer(plain, feeds), Exception):
             _expect_equal(ours, unfused, f"run {turn} against the unoptimised plan")

@@ -210,6 +210,7 @@ def mel_weight_matrix(
 ) -> Tensor:
     inputs = num_mel_bins, dft_length, sample_rate, lower_edge_hertz, upper_edge_hertz
     integral(num_mel_bins), integral(dft_length), integral(sample_rate)
+    floating(lower_edge_hertz), floating(upper_edge_hertz)
     bands, length, rate, low, high = (known.scalar(x, "each input") for x in inputs)
     expect(
         bands >= 0 and length > 0 and rate > 0 and 0 <= low <= high,
