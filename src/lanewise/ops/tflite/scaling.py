@@ -140,7 +140,7 @@ def requantize(
     The multiplier and the bias may have a value for each position along the last axis.
     """
     (factor, exponent), left, right = by, by.left, by.right
-    bias = np.asarray(bias, np.int64)
+    bias, bound = np.asarray(bias, np.int64), min(bound, UNBOUNDED)
     addend, factors = bias * factor + by.rounding, numbers(factor)
     negative_below = np.where(right > 0, np.minimum(-bias, UNBOUNDED - 1), -UNBOUNDED)
     # How large the high word can get, before the zero point.
@@ -194,6 +194,7 @@ def centred(x: Stored) -> Tensor:
 
 def extent(x: Stored) -> int:
     """The largest size of an element of `centred(x)`."""
+    expect(x.dtype.is_integer and x.dtype.bits <= 32, f"its input {x} cannot be quantized")
     return int(max(x.q.zero - x.dtype.lowest, x.dtype.largest - x.q.zero))
 
 
