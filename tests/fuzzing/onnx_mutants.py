@@ -108,6 +108,22 @@ class Mutant:
                     np.resize(array, sizes) if math.prod(n or 1 for n in sizes) < 1 << 16 else array
                 )
 
+    def alike(self):
+        """All inputs of one rank or dtype change in one way, so that they still fit each other."""
+        old, rng = self.feeds[self._array_input().name], self.rng
+        index = rng.choice([(0,) * old.ndim + (...,), (0, ...), (..., 0), None, (..., None)])
+        dtype = rng.choice([None, rng.choice(damage.DTYPES)])
+        for port in self.model.graph.input:
+            array = self.feeds.get(port.name)
+            if not isinstance(array, np.ndarray) or array.dtype.kind not in "iufb":
+                continue
+            if dtype and array.dtype == old.dtype:
+                with np.errstate(all="ignore"):
+                    self.feeds[port.name] = array = array.astype(dtype)
+                port.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+            elif not dtype and array.ndim == old.ndim:
+                self.feeds[port.name] = array[index].copy()
+
     def freeze(self):
         port, graph = self._array_input(), self.model.graph
         graph.initializer.append(numpy_helper.from_array(self.feeds.pop(port.name), port.name))
@@ -133,7 +149,9 @@ class Mutant:
 
     def mutate(self):
         ways = [self.attribute] * 6 + [self.feed] * 6 + [self.weight] * 3 + [self.freeze] * 2
-        ways += [self.length] * 2 + [self.wiring] * 2 + [self.operator, self.opset]
+        ways += (
+            [self.length] * 2 + [self.alike] * 4 + [self.wiring] * 2 + [self.operator, self.opset]
+        )
         for _ in range(10):
             # This model has nothing of that kind, or an earlier change has spoilt it.
             with contextlib.suppress(

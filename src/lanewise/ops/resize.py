@@ -195,6 +195,7 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Tensor:
     transform, numbers = coordinate_transformation_mode, x.axes(axes or range(x.rank))
+    expect(x.rank, f"{x} has no axis to resize")
     one_of("mode", mode, _RADII)
     one_of("coordinate_transformation_mode", transform, _COORDINATES)
     one_of("nearest_mode", nearest_mode, _ROUNDINGS)
