@@ -43,7 +43,7 @@ CASES = {
         "y = MatMul(h, table)",
         2,
     ),
-    "best of softmax": ("l = LogSoftmax(x) y, i = TopK(l, three)", 3),
+    "best of softmax": ("l = LogSoftmax(x) y, i = TopK(l, three)", None),
 }
 
 
@@ -58,4 +58,6 @@ def test_pattern(name, rng):
     (expected,) = peer(content).run(None, {"x": x, "m": m})
     np.testing.assert_allclose(runner.run(x, m)[0], expected, rtol=1e-5, atol=1e-5)
     (function,) = runner.functions.values()
-    assert most_steps is None or len(function.programs[0][2].steps) <= most_steps
+    steps = function.programs[0][2].steps
+    assert most_steps is None or len(steps) <= most_steps
+    assert not any(step.label.startswith("LogSoftmax") for step in steps)
