@@ -14,6 +14,9 @@ from lanewise.jit import forks
 
 VERSION: tuple[int, ...] = binding.llvm_version_info
 
+# LLVM 22's pass for Helium's gathers can drop the exit of the loop around them.
+binding.set_option("lanewise", "-enable-arm-maskedgatscat=false")
+
 _lock = forks.lock_that_delays_forks()
 _library_numbers = itertools.count()
 
