@@ -3,14 +3,18 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import evaluate, function, session
+from helpers import evaluate, function, model, session
 
 import lanewise as lw
 from lanewise.dtypes import BY_NAME, FLOAT32
+from lanewise.formats import files
 from lanewise.graph import compute, known
 from lanewise.graph.compute import cast, elementwise
 from lanewise.jit import clamp
 from lanewise.ops.arithmetic import add, divide, multiply
+from lanewise.ops.products import matmul
+from lanewise.runtime.runner import Resources, Runner
+from lanewise.runtime.settings import Settings
 
 
 def steps(compiled):
@@ -167,3 +171,35 @@ def test_a_narrowed_tail_of_one_lane_stores_one_element(dtype):
     out = np.full(40, 7, dtype)
     function(body).call(np.arange(40, dtype=np.int32) * 20, out)
     np.testing.assert_array_equal(out, [min(20 * i, 255) for i in range(17)] + [7] * 23)
+
+
+def test_a_layout_lasts_from_stage_to_stage(rng):
+    content = model(
+        """g (float[n, c, h] x, float limit) => (y) {
+            turned = Transpose <perm = [2, 0, 1]> (x)
+            negated = Neg(turned)
+            rounded = Ceil(limit)
+            count = Cast <to = 7> (rounded)
+            counts = Reshape(count, one)
+            again = Ceil(negated)
+            part = Slice(again, zero, counts, one)
+            y = Transpose <perm = [1, 2, 0]> (part)
+        }""",
+        zero=[0],
+        one=[1],
+    )
+    loaded = files.load(content)
+    staged = Runner(loaded.graph, Resources(loaded, Settings()))
+    for shape in [(5, 6, 70), (9, 33, 40), (4, 1, 7)]:
+        x = rng.normal(0, 9, shape).astype(np.float32)
+        (y,) = staged.run(x, np.array(2.5, np.float32))
+        np.testing.assert_array_equal(y, np.ceil(-x)[:3])
+    programs = [p for f in staged.functions.values() for p in f.programs]
+    assert not any("transposing" in k.entry for linked in programs for k in linked[2].kernels)
+
+
+def test_a_product_leaves_turning_its_result_to_a_step_of_its_own(rng):
+    a, b = (rng.integers(-9, 9, shape).astype(np.float32) for shape in [(70, 8), (8, 50)])
+    compiled = function(lambda x: matmul(x, known.constant(b)).permute([1, 0]))
+    np.testing.assert_array_equal(compiled.call(a)[0], (a @ b).T)
+    assert "lanewise_transposing" in [kernel.entry for kernel in compiled.programs[0][2].kernels]

@@ -174,14 +174,17 @@ def test_transposed_convolution(seed):
         ((7,), [3], 64, 64),
     ],
 )
-def test_winograd_at_any_size(kernel, dilations, channels, maps, rng):
-    w = draw(rng, (maps, channels, *kernel), np.float32)
+@pytest.mark.parametrize(("dtype", "error"), [(np.float32, 1e-5), (np.float16, 5e-4)])
+def test_winograd_at_any_size(kernel, dilations, channels, maps, dtype, error, rng):
+    w = draw(rng, (maps, channels, *kernel), dtype)
     attributes = {"group": 1, "strides": [1] * len(kernel), "dilations": dilations}
     attributes["pads"] = [k // 2 * d for k, d in zip(kernel, dilations, strict=True)] * 2
     compiled = function(lambda x: conv(x, constant(w), **attributes))
     for size in (2, 9, 38):
-        x = draw(rng, (2, channels, *(size + n for n in range(len(kernel)))), np.float32)
+        x = draw(rng, (2, channels, *(size + n for n in range(len(kernel)))), dtype)
         exact = convolved(x.astype(float), w, **attributes)
-        np.testing.assert_allclose(compiled.call(x)[0], exact, rtol=0, atol=1e-5 * abs(exact).max())
+        np.testing.assert_allclose(
+            compiled.call(x)[0], exact, rtol=0, atol=error * abs(exact).max()
+        )
     (linked,) = compiled.programs
     assert "lanewise_winograd" in [kernel.entry for kernel in linked[2].kernels]

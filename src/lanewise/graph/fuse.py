@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from lanewise.graph.compute import fill
-from lanewise.graph.dims import Size, hint, same
+from lanewise.graph.dims import Dim, Size, hint, same
 from lanewise.graph.operands import (
     Expression,
     Operand,
@@ -16,8 +16,9 @@ from lanewise.graph.operands import (
     tensors_of,
     viewed,
 )
-from lanewise.graph.plan import Step
+from lanewise.graph.plan import Step, current
 from lanewise.graph.tensor import COUNTER, Buffer, Tensor, dense_strides, merge_axes
+from lanewise.jit.memory import SMALL_STRIDE
 
 _MOST_PARTS = 48  # of one fused expression: beyond this, registers and compile time run out
 
@@ -68,6 +69,16 @@ def _reindexed(operand: Operand, old: Tensor, new: Tensor, skip: bool = False) -
 def _narrows(operand: Operand) -> bool:
     sizes = (t.dtype.itemsize for t in operand.leaves if t.buffer.writers and _covers(t))
     return operand.dtype.itemsize < max(sizes, default=0)
+
+
+def _scatters(target: Tensor, written: Tensor) -> bool:
+    """Whether a kernel that writes runs of `written` would put each lane far from the next."""
+    lanes = current().target.lanes(written.dtype)
+    return lanes > 1 and any(
+        isinstance(step, Dim) or abs(step) > SMALL_STRIDE
+        for step, unit, length in zip(target.strides, written.strides, written.shape, strict=True)
+        if same(unit, 1) and isinstance(length, int) and length >= lanes
+    )
 
 
 def _with_operands(step: Step, changed: dict[int, Operand]) -> Step:
@@ -187,7 +198,7 @@ class _Fusion:
         if written.dtype is not read.dtype or not _covers(written):
             return
         moved, inner = _reindexed(consumer, read, written, skip=True), results[0].expression
-        if moved is None:
+        if moved is None or _scatters(moved.tensors[0], written):
             return
         expression = substitute(moved.expression, lambda t: inner if t.buffer is buffer else t)
         if len(ordered(expression)) <= _MOST_PARTS:

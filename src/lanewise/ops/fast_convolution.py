@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from lanewise.dtypes import FLOAT32, Array
-from lanewise.graph.compute import copy
+from lanewise.graph.compute import cast, copy
 from lanewise.graph.constants import aligned_zeros
 from lanewise.graph.dims import Dim, same
 from lanewise.graph.known import derive, is_constant
@@ -88,16 +88,20 @@ def _choose(w: Tensor, window: Window) -> Layout | None:
 
 
 def by_winograd(x: Tensor, w: Tensor, window: Window) -> Tensor | None:
-    """The ungrouped convolution of float32 values, unless the plain product is faster."""
+    """The ungrouped convolution with float32 sums, unless the plain product is faster."""
     eligible = (
-        x.dtype is FLOAT32 and is_constant(w) and current().target.threaded and not x.is_empty
+        x.dtype.is_float
+        and x.dtype.compute is FLOAT32
+        and is_constant(w)
+        and current().target.threaded
+        and not x.is_empty
     )
     layout = _choose(w, window) if eligible and current().optimise else None
     if layout is None:
         return None
     maps = int(w.shape[0])
     weights = derive(_transformed, FLOAT32, _packed_shape(maps, layout), w, layout)
-    pixels = x.move_axis(1, -1)
+    pixels = cast(x, FLOAT32).move_axis(1, -1)
     pixels = pixels if same(pixels.strides[-1], 1) else copy(pixels)
     out = empty(FLOAT32, (x.shape[0], *window.output, maps))
     workspace = empty(FLOAT32, (threads(), layout.size))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.errors import InvalidInputError, LanewiseError, LimitError
-from lanewise.graph import known
+from lanewise.graph import compute, known
 from lanewise.graph.constants import Constant
 from lanewise.graph.dims import LARGEST_SIZE, Dim, Size, hint, key_of
 from lanewise.graph.known import Item, Pause
@@ -56,7 +56,7 @@ class StagePlanner:
             self._arguments.append(planner.input(array, pattern.shape))
             if pattern.elements is not None:
                 sized.append((self._arguments[-1], array, pattern.elements))
-            return self._arguments[-1]
+            return self._arguments[-1].permute(pattern.axes or range(array.ndim))
 
         for name, layout in self._stage.values:
             if isinstance(name, int):
@@ -169,18 +169,23 @@ class StagePlanner:
                 names.setdefault(key_of(size), f"s{len(names)}") if isinstance(size, Dim) else size
             )
 
-        def describe(item: Item) -> Layout:
+        def describe(item: Item, as_it_lies: bool = True) -> Layout:
             if not isinstance(item, Tensor):
-                return None if item is None else tuple(map(describe, item))
+                return None if item is None else tuple(describe(i, as_it_lies) for i in item)
+            axes: tuple[int, ...] = ()
+            order = compute.layout_of(item)
+            # Channels-last stays so: turning it here would mean turning it back in the next stage.
+            if as_it_lies and order and not item.is_contiguous and item.key not in places:
+                item, axes = item.permute(order), tuple(map(order.index, range(item.rank)))
             if item.key not in places:
                 places[item.key] = len(self._arguments) + len(outputs)
                 outputs.append(item)
             picks.append(places[item.key])
             sizes = known.sizes_at_hand(item)
             elements = None if sizes is None else tuple(map(name_of, sizes))
-            return Pattern(tuple(map(name_of, item.shape)), elements)
+            return Pattern(tuple(map(name_of, item.shape)), elements, axes)
 
-        question = describe(pause.item)
+        question = describe(pause.item, as_it_lies=False)
         stage = Stage(
             tuple((n, describe(v)) for n, v in alive.items()), position, tuple(self._branches)
         )

@@ -13,6 +13,7 @@ class Pattern:
 
     shape: tuple[int | str | None, ...] | None = None
     elements: tuple[int | str, ...] | None = None
+    axes: tuple[int, ...] = ()  # if given, the array that comes is to be permuted by these
 
 
 # A tensor's pattern, a tuple of layouts for a sequence, or None for an absent optional.
