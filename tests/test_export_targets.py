@@ -113,7 +113,7 @@ def test_the_header_gives_scales_and_zero_points(tmp_path):
     assert (macros["NET_OUTPUT0_ZERO_POINT"], macros["NET_OUTPUT0_SHAPE"]) == ("(127)", "{6, 37}")
 
 
-@pytest.mark.parametrize("target", ["aarch64", "cortex-m4"])
+@pytest.mark.parametrize("target", ["aarch64", "cortex-m4", "cortex-m55"])
 def test_floats_are_quantized_as_in_tflite_micro(target, tmp_path, rng):
     source, x = _quantize(), rng.normal(0, 1, (3, 37)).astype("f")
     assert_agree(run(source, target, [[x]], tmp_path)[1][0].outputs, micro(source)([x]))
@@ -158,7 +158,7 @@ def test_the_core_operators_agree_with_onnxruntime(target, float_abi, tmp_path, 
     assert_agree(call.outputs, peer(source).run(None, feeds))
 
 
-@pytest.mark.parametrize("target", ["aarch64", "cortex-m4"])
+@pytest.mark.parametrize("target", ["aarch64", "cortex-m4", "cortex-m55"])
 def test_nan_and_bad_indices_mean_the_same_everywhere(target, tmp_path, rng):
     source = model(
         """g (float[2, 9] x, float k, int32[2, 9] i) => (
@@ -175,6 +175,15 @@ def test_nan_and_bad_indices_mean_the_same_everywhere(target, tmp_path, rng):
     expected = np.isnan(x), x < 0, np.maximum(x, 0), x.max(1, keepdims=True), x[:, ::-1]
     assert_agree(good.outputs, expected)
     assert good.status == 0 < bad.status
+
+
+def test_strided_copies_and_predicated_maths_on_helium(tmp_path, rng):
+    text = """g (float[1, 3, 4, 5] x) => (float[1, 3, 6, 7] y, float[1, 3, 6, 7] z) {
+        y = Pad<mode = "wrap">(x, pads)
+        z = LpPool<p = 3, kernel_shape = [3, 3], pads = [2, 2, 2, 2]>(x) }"""
+    source, x = model(text, 22, pads=[0, 0, 1, 1] * 2), rng.random((1, 3, 4, 5), "f")
+    (call,) = run(source, "cortex-m55", [[x]], tmp_path)[1]
+    assert_agree(call.outputs, peer(source).run(None, {"x": x}))
 
 
 @pytest.mark.parametrize(("target", "float_abi"), ALL)
