@@ -74,15 +74,16 @@ def _choose(w: Tensor, window: Window) -> Layout | None:
         return None
     tile = Tile.for_columns(on, dots.plain(on, FLOAT32, FLOAT32, FLOAT32), maps)
     pixels = math.prod(_USUAL_LENGTH if isinstance(n, Dim) else n for n in window.output)
-    # Along one axis the method saves less, and so may take less memory.
-    most = _LARGEST_WEIGHTS if long_axes == 2 else max(_LARGEST_WEIGHTS // 8, 5 * int(w.size) // 3)
+    # Along one axis the method saves less, and for a short length nothing: it may take less memory.
+    sure_to_pay = long_axes == 2 or not any(isinstance(n, Dim) for n in window.output)
+    most = _LARGEST_WEIGHTS if sure_to_pay else _LARGEST_WEIGHTS // 10
     best, lowest = None, 0.9 * int(w.size) * pixels
     for points in (4, 6) if long_axes == 2 else (4, 6, 8):
         layout = Layout(_axes(window, points), tile, channels, tile.rows)
         groups = min(max(_BLOCK_ELEMENTS // layout.size, 3), 6)
         layout = Layout(layout.axes, tile, channels, groups * tile.rows)
         cost = _cost(layout, window, maps)
-        if cost < lowest and layout.points * layout.depth * maps <= min(most, _LARGEST_WEIGHTS):
+        if cost < lowest and layout.points * layout.depth * maps <= most:
             best, lowest = layout, cost
     return best
 
