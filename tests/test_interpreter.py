@@ -21,6 +21,7 @@ from tflite_helpers import (
 )
 
 import lanewise as lw
+from lanewise.runtime import runner
 
 WEIGHTS = np.arange(-6, 6, dtype=np.float32).reshape(3, 4)
 
@@ -262,6 +263,16 @@ def test_shapes_computed_in_the_model_follow_the_batch():
         np.testing.assert_array_equal(
             session.run(None, {"t0": values})[0], values.reshape(count, 6)
         )
+
+
+def test_lengths_that_keep_changing_share_a_plan(interpreter, monkeypatch, rng):
+    made, plan = [], runner._plan
+    monkeypatch.setattr(runner, "_plan", lambda *given: made.append(1) or plan(*given))
+    for batch in (3, 9, 4, 50, 7, 3, 21, 2):
+        x = rng.integers(-9, 9, (batch, 4)).astype(np.float32)
+        interpreter.resize_tensor_input(0, x.shape)
+        np.testing.assert_array_equal(caller(interpreter)([x])[0], relu_dense(x))
+    assert len(made) <= 3
 
 
 def first_operator(model):

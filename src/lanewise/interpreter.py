@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     from lanewise.formats.tflite_file import Signature, Subgraph
 
 Details = dict[str, Any]
+_Shape = tuple[int | None, ...]
+
+_MOST_FIXED = 2
 
 
 class _Variables:
@@ -57,6 +60,14 @@ def _as_array(value: Any, label: str) -> Array:
         raise InvalidInputError(f"the value for {label} is not an array") from None
 
 
+def _common(shape: _Shape, others: Sequence[_Shape]) -> _Shape:
+    """`shape`, with None for each size that one of the others does not share."""
+    return tuple(
+        size if all(other[axis : axis + 1] == (size,) for other in others) else None
+        for axis, size in enumerate(shape)
+    )
+
+
 class _Entry:
     """A subgraph that can be invoked, with the arrays of its inputs and outputs."""
 
@@ -70,7 +81,7 @@ class _Entry:
         self.results: list[Array] = []  # the outputs, and then the variables after it
         self.latest: list[Array] = []  # the variables for the next run
         self._fed_back = slice(len(source.inputs), None), slice(len(source.outputs), None)
-        self._runs: dict[object, Callable[..., list[Array]]] = {}  # by the inputs' shapes
+        self._runs: dict[tuple[_Shape, ...], Callable[..., list[Array]]] = {}
         self.places = {index: place for place, index in enumerate(source.outputs)}
         self.resize({index: source.tensors[index].declared.shape for index in source.inputs})
 
@@ -91,28 +102,40 @@ class _Entry:
             raise LimitError(f"{self.label(index)}: {dtype}{list(shape)} does not fit in memory")
         return np.zeros(shape, dtype.numpy)
 
-    def _runner(self, outputs: Sequence[Port]) -> Callable[..., list[Array]]:
+    def _input_shapes(self) -> tuple[_Shape, ...]:
+        return tuple(self.inputs[index].shape for index in self.source.inputs)
+
+    def _runner(
+        self, outputs: Sequence[Port], shapes: Sequence[_Shape]
+    ) -> Callable[..., list[Array]]:
         graph = self.model.graph
-        arrays = zip(graph.inputs, self.arguments, strict=False)
-        inputs = [replace(port, shape=array.shape) for port, array in arrays]
+        inputs = [
+            replace(port, shape=shape) for port, shape in zip(graph.inputs, shapes, strict=True)
+        ]
         return Runner(
             Graph((*inputs, *self.model.overridable), tuple(outputs), graph.nodes), self.resources
         ).run
 
     def resize(self, shapes: dict[int, tuple[int, ...]]) -> None:
-        """Each set of shapes gets a program of its own, in which every size is a constant."""
         self.inputs.update({index: self._zeros(index, shape) for index, shape in shapes.items()})
         self.slots.update({index: (a, a.dtype, a.shape) for index, a in self.inputs.items()})
         initial = [self.model.constants[name].array for name in self.variables]
         self.arguments[:] = [*(self.inputs[index] for index in self.source.inputs), *initial]
         self.results = []
-        key = tuple(array.shape for array in self.inputs.values())
-        if key not in self._runs:
+        self.run: Callable[..., list[Array]] = self._run_after_resize
+
+    def _run_after_resize(self, *arguments: Array) -> list[Array]:
+        """The first few sets of shapes are constants. After those, sizes that vary are symbols."""
+        shapes = self._input_shapes()
+        if shapes not in self._runs and len(self._runs) >= _MOST_FIXED:
+            shapes = tuple(map(_common, shapes, zip(*self._runs, strict=True)))
+        if shapes not in self._runs:
             if len(self._runs) >= MOST_PROGRAMS:
                 del self._runs[next(iter(self._runs))]
             outputs = [*self.model.graph.outputs, *map(Port, self.variables.values())]
-            self._runs[key] = self._runner(outputs)
-        self.run = self._runs[key]
+            self._runs[shapes] = self._runner(outputs, shapes)
+        self.run = self._runs[shapes]
+        return self.run(*arguments)
 
     def step(self, state: _Variables) -> None:
         """Run once, from the variables in `state`, and update them."""
@@ -154,7 +177,7 @@ class _Entry:
             raise InvalidInputError(f"{self.label(index)} holds no data")
         if name in self.model.constants and name not in self.variables:
             return self.model.constants[name].array.copy()
-        return self._runner([Port(name)])(*self.arguments)[0]
+        return self._runner([Port(name)], self._input_shapes())(*self.arguments)[0]
 
     def shape(self, index: int) -> tuple[int, ...]:
         if index in self.inputs:
