@@ -227,3 +227,20 @@ for rows in (3, 1, 5, 1):
         assert [*map(float, process.communicate()[0].split())] == [
             layer.w.sum() + layer.b.sum()
         ] * 4
+
+
+@pytest.mark.parametrize(
+    "product", ["t = Transpose(w) y = MatMul(e, t)", "y = Gemm <transB = 1> (e, w)"]
+)
+def test_a_table_that_embeds_and_scores_is_held_once(product, rng):
+    w = np.float32(rng.integers(-9, 9, (1003, 300)))
+    text = f"g (int64[n] ids) => (e, y) {{ e = Gather(w, ids) {product} }}"
+    session = lw.InferenceSession(model(text, w=w))
+    for ids in (np.arange(-1003, 1003), np.array([1002]), np.zeros(0, np.int64)):
+        embedded, scores = session.run(None, {"ids": ids})
+        np.testing.assert_array_equal(embedded, w[ids], strict=True)
+        np.testing.assert_array_equal(scores, w[ids] @ w.T, strict=True)
+    held = [c.nbytes for c in session._loaded._resources.derived.values() if c.home is not None]
+    assert w.nbytes < sum(held) < 1.2 * w.nbytes
+    with pytest.raises(lw.InvalidInputError, match="index 1003 is out of range"):
+        session.run(None, {"ids": np.array([0, 1003])})

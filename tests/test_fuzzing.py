@@ -4,9 +4,11 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import evaluate
+from helpers import evaluate, session
 from processes import in_new_process
+from tflite_helpers import T, content, graph, op, ours
 
+import lanewise as lw
 from lanewise.graph.compute import copy
 from lanewise.graph.known import constant
 from lanewise.graph.operands import mutable
@@ -60,3 +62,25 @@ campaign.prepare("graphs")
 print(dict(campaign.run(stray, [0, 1, 4, 5, 8, 9, 12, 13])))
 """
     assert in_new_process(__name__, script).endswith("{'SIGSEGV': 8}")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ("y = Resize(half, half)", "no axis to resize"),
+        ("y = MatMulInteger(codes, codes, codes)", "takes one zero point"),
+        ("y = MelWeightMatrix(eight, eight, eight, eight, eight)", "float"),
+        ("y = com.microsoft.FusedConv <strides = 0.5> (image, image)", "strides has the wrong"),
+    ],
+)
+def test_what_the_onnx_fuzzer_found(nodes, message):
+    constants = {"half": np.float32(0.5), "codes": np.ones(3, np.int8), "eight": 8}
+    constants["image"] = np.ones((1, 1, 2, 2), np.float32)
+    with pytest.raises(lw.LanewiseError, match=message):
+        session(f"g () => (y) {{ {nodes} }}", **constants).run(None, {})
+
+
+def test_what_the_tflite_fuzzer_found():
+    node = op("MUL", [T("float64", (2,), 0.5), T("int8", (2,), 0.5)], T("int8", (2,), 0.5), "Mul")
+    with pytest.raises(lw.LanewiseError, match="cannot be quantized"):
+        ours(content(graph(node)))([np.ones(2), np.ones(2, np.int8)])

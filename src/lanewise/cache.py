@@ -38,6 +38,10 @@ _HEAD = struct.Struct("<32sQQ")  # checksum, number of blobs, length of the cont
 _RECORD = struct.Struct("<QI")  # length, CRC
 
 
+class MissingError(Exception):
+    """An entry is gone that another one refers to."""
+
+
 def folder() -> Path:
     return Path(os.environ.get("LANEWISE_CACHE_DIR") or platformdirs.user_cache_dir("lanewise"))
 

@@ -155,7 +155,7 @@ class Mutant:
         for _ in range(10):
             # This model has nothing of that kind, or an earlier change has spoilt it.
             with contextlib.suppress(
-                LookupError, ValueError, TypeError, OverflowError, MemoryError
+                LookupError, ValueError, TypeError, OverflowError, MemoryError, NotImplementedError
             ):
                 return self.rng.choice(ways)()
         return None

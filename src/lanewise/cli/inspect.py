@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -30,7 +30,8 @@ class Pass(StrEnum):
 
 def _steps(model: Model, feeds: Any, *, optimise: bool = True) -> list[Event]:
     """The steps that one run takes."""
-    loaded = LoadedModel(model, Settings(optimise=optimise))
+    # Without its key it is planned afresh: a stored plan lacks the text of its kernels.
+    loaded = LoadedModel(replace(model, key=""), Settings(optimise=optimise))
     loaded.run(None, feeds)  # constants are folded in the first
     with recording(loaded.settings) as events:
         loaded.run(None, feeds)

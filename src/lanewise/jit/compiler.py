@@ -6,6 +6,7 @@ import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from lanewise import cache
 from lanewise.errors import LimitError
@@ -22,8 +23,21 @@ _libraries: weakref.WeakValueDictionary[str, llvm.Library] = weakref.WeakValueDi
 _latest: deque[llvm.Library] = deque(maxlen=512)
 
 
+@dataclass(frozen=True)
+class Compiled(Source):
+    """A kernel without its text, which is long: the cache has its object code under `key`."""
+
+    key: str
+
+    @classmethod
+    def of(cls, source: Source) -> "Compiled":
+        return cls(source.entry, "", source.target, source.messages, source.imports, key_of(source))
+
+
 def key_of(source: Source) -> str:
     """The IR holds all that Lanewise's own source contributes, so equal kernels share a key."""
+    if isinstance(source, Compiled):
+        return source.key
     return cache.digest(source.text, source.target.machine, llvm.VERSION)
 
 
@@ -42,6 +56,8 @@ def object_code(source: Source) -> bytes:
     key = key_of(source)
     code = cache.read(key)
     if code is None:
+        if isinstance(source, Compiled):
+            raise cache.MissingError
         if (needed := stack_bytes(source)) > MOST_STACK_BYTES:
             raise LimitError(
                 f"the kernel {source.entry} would need {needed:,} bytes of stack, "

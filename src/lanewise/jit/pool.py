@@ -34,6 +34,7 @@ from lanewise.jit.values import Int, Value, constant, where
 MOST_THREADS = 256
 _LINE = 16  # words between things that different threads write
 _SPINS = 8000  # pauses before an idle worker parks: a few hundred microseconds
+_SPINS_PER_YIELD = 256
 _PIECES = 8  # a share is cut this fine, so that others can take over part of it
 
 
@@ -95,6 +96,13 @@ def _work(job: Pointer, number: Int) -> None:
                 invoke(body.address, closure, context, start, minimum(start + piece, stop), number)
 
 
+def _wait(spins: Variable) -> None:
+    pause()
+    spins += 1
+    with when(spins & (_SPINS_PER_YIELD - 1) == 0):  # a thread with work may need this very core
+        invoke("yield_core")
+
+
 def _trace_worker() -> Source:
     with tracing(host(), "worker") as module, module.define("void @worker(ptr %mailbox)"):
         mailbox = Pointer(parameter("mailbox", ADDRESS), INT64)
@@ -108,8 +116,7 @@ def _trace_worker() -> Source:
                     _work(seat.follow(_Seat.JOB, INT64), seat[_Seat.NUMBER])
                     atomic_store(mailbox, _State.IDLE)
                     atomic_store(seat + _Seat.DONE, 1)
-            pause()
-            spins += 1
+            _wait(spins)
             with when(spins > _SPINS), when(compare_and_swap(mailbox, _State.IDLE, _State.PARKED)):
                 invoke("PyThread_acquire_lock", mailbox[_Mailbox.LOCK], constant(1, INT32))
                 spins.set(0)
@@ -173,26 +180,27 @@ def _await(seat: Pointer) -> None:
         with when(compare_and_swap(mailbox, _as_word(seat), _State.IDLE)):
             seat[_Seat.DONE] = 1
     with repeat(unfinished):
-        pause()
-        spins += 1
-        with when(spins > _SPINS // 8):  # the worker may be waiting for this very core
-            invoke("yield_core")
+        _wait(spins)
 
 
-@cache
-def fork_address() -> int:
-    """The function through which kernels run their parallel loops."""
+def _symbols() -> dict[str, int]:
     if sys.platform == "win32":
         yield_core = ctypes.windll.kernel32.SwitchToThread
     else:
         yield_core = ctypes.CDLL(None).sched_yield
     address = ctypes.cast(yield_core, ctypes.c_void_p).value or 0
-    return compiler.load_fixed(_trace_fork, {"pool": _pool.ctypes.data, "yield_core": address})
+    return {"pool": _pool.ctypes.data, "yield_core": address}
+
+
+@cache
+def fork_address() -> int:
+    """The function through which kernels run their parallel loops."""
+    return compiler.load_fixed(_trace_fork, _symbols())
 
 
 @cache
 def _worker_address() -> int:
-    return compiler.load_fixed(_trace_worker, {})
+    return compiler.load_fixed(_trace_worker, _symbols())
 
 
 def reserve(threads: int) -> None:

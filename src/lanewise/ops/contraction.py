@@ -62,6 +62,10 @@ def _panels(right: Array, batch_rank: int, run: int, tile: Tile, streamed: bool)
     return packed.reshape(*batch, -1)
 
 
+def is_streamed(weights: Tensor, dot: dots.Dot) -> bool:
+    return current().target.threaded and weights.size * dot.right.itemsize > _CACHED_BYTES
+
+
 def packed(right: Tensor, batch_rank: int, run: int, tile: Tile, streamed: bool = False) -> Tensor:
     """`right` as [batch, panels]. The innermost `run` steps of depth are contiguous on the left."""
     batch, columns = right.shape[:batch_rank], right.shape[-1]
@@ -124,9 +128,7 @@ def contract(
     )
     run = left.shape[-1]
     fixed = is_constant(right)
-    streamed = (
-        fixed and current().target.threaded and right.size * dot.right.itemsize > _CACHED_BYTES
-    )
+    streamed = fixed and is_streamed(right, dot)
     panels = packed(right, batch_rank, int(run) if fixed else 0, tile, streamed)
     panels = panels.broadcast_to((*left.shape[:batch_rank], panels.shape[-1]))
     steps = left.slice(-1, 0, ceil_div(run, dot.depth), dot.depth)

@@ -28,7 +28,7 @@ def _lower(
     launch(kernels.gather, *merged(viewed((out, data, indices), lambda t: t.permute(order))), axes)
 
 
-def _gathered(
+def gathered(
     data: Tensor,
     indices: Mapping[int, Tensor],
     shape: Sequence[Size],
@@ -68,7 +68,7 @@ def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     if (at_hand := known.sizes_at_hand(indices)) and len(at_hand) == 1:
         return data.restride(shape, strides, position(at_hand[0]) * data.strides[axis])
     order = layout_of(data) if indices.rank == 1 and not known.is_constant(data) else None
-    out = _gathered(data, {axis: along(indices, axis, len(shape))}, shape, strides, order)
+    out = gathered(data, {axis: along(indices, axis, len(shape))}, shape, strides, order)
 
     def of_sizes(sizes: Array, chosen: Array) -> Any:
         positions = np.array([int(position(index)) for index in chosen.flat], np.intp)
@@ -85,7 +85,7 @@ def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     )
     expect(fits, f"indices {indices} must have the rank of {data}, and fit it off axis {axis}")
     strides = [0 if other == axis else stride for other, stride in enumerate(data.strides)]
-    return _gathered(data, {axis: indices}, indices.shape, strides)
+    return gathered(data, {axis: indices}, indices.shape, strides)
 
 
 @operator("GatherND")
@@ -107,7 +107,7 @@ def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
         *data.strides[batch + depth :],
     )
     columns = {batch + k: along(indices.select(-1, k), 0, len(shape)) for k in range(depth)}
-    return _gathered(data, columns, shape, strides)
+    return gathered(data, columns, shape, strides)
 
 
 @operator("ReverseSequence")

@@ -105,6 +105,7 @@ def _zero_point(given: Tensor | None, of: Tensor, axis: int) -> Tensor:
     same_dtype(of, given)
     if given.size == 1:
         return given.permute(())
+    expect(of.rank > 1, f"the vector {of} takes one zero point, but has {given}")
     given = given.unsqueeze(1) if given.rank == 1 and axis == -2 else given
     shape = list(of.shape)
     shape[-3 - axis] = 1

@@ -35,13 +35,13 @@ def _keep_numbers(arguments: Sequence[Any]) -> Sequence[Any]:
 class Function:
     """`call(*arguments)` gives the list of outputs, and after them the program's tag if it has one.
 
-    `plan(*arguments)` makes a program and its tag. `prepare` checks and converts arguments; it
+    `plan(*arguments)` makes a linked program. `prepare` checks and converts arguments; it
     only sees calls that no program takes as they are.
     """
 
     def __init__(
         self,
-        plan: Callable[..., tuple[Program, object]],
+        plan: Callable[..., native.Linked],
         settings: Settings,
         prepare: Callable[[Sequence[Any]], Sequence[Any]] = _keep_numbers,
         arenas: list[Array] | None = None,
@@ -68,8 +68,7 @@ class Function:
                     return outputs
                 with _planning:
                     if not programs or (newest and programs[0] is newest[0]):
-                        linked = native.link(*plan(*arguments))
-                        programs[:] = [linked, *programs[: MOST_PROGRAMS - 1]]
+                        programs[:] = [plan(*arguments), *programs[: MOST_PROGRAMS - 1]]
             raise InvalidInputError("the inputs keep changing while they are being read")
 
         self.call: Callable[..., list[Any]] = native.builtin((*shared, on_miss, on_failure))

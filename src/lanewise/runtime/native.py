@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lanewise.dtypes import ADDRESS, BOOL, BY_NAME, INT32, INT64, UINT8, Array, integer
+from lanewise.errors import UnsupportedError
 from lanewise.graph.constants import ALIGNMENT
 from lanewise.jit import (
     Int,
@@ -419,6 +420,8 @@ def _api(name: str, returns: Any, *takes: Any) -> Any:
 @cache
 def _method() -> int:
     """The address of the builtin's `PyMethodDef`, which is never freed."""
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():  # it guards the lists in a `State`
+        raise UnsupportedError("Lanewise needs the GIL: start Python with PYTHON_GIL=1")
     pointer, fast_call = ctypes.c_void_p, 0x80
     entries = {"new_array": 94, "set_base": 282}  # PyArray_NewFromDescr, PyArray_SetBaseObject
     capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]

@@ -18,6 +18,7 @@ from lanewise.graph.schedule import producers, schedule
 from lanewise.graph.tensor import Buffer, Shape, Tensor, dense_strides
 from lanewise.jit.compiler import key_of
 from lanewise.jit.targets import Target, host
+from lanewise.runtime import native
 from lanewise.runtime.assemble import assemble
 from lanewise.runtime.function import Function
 from lanewise.runtime.program import Input, Needs, Program, Slot
@@ -118,7 +119,7 @@ class Planner:
         sources = [value.key for _, value in program.constants], [*map(key_of, program.kernels)]
         recipe = cache.digest(sources, program.slots, [step[:2] for step in program.steps])
         settings = Settings(self._settings.threads, self.plan.allowance)
-        run = functools.cache(lambda: Function(lambda: (program, None), settings).call())
+        run = functools.cache(lambda: Function(lambda: native.link(program), settings).call())
         return [
             Constant(f"{recipe}.{n}", b.dtype, (int(b.size),), lambda n=n: run()[n])  # type: ignore[misc]
             for n, b in enumerate(buffers)
@@ -131,11 +132,12 @@ def compiled(
     """A function of tensors as a function of arrays and Python numbers. All sizes are symbolic."""
     constants: dict[str, Constant] = {}
 
-    def plan(*arguments: Any) -> tuple[Program, None]:
+    def plan(*arguments: Any) -> native.Linked:
         planner = Planner(settings, constants)
         with planner.plan.active():
             planner.plan.label, planner.plan.specialise = label, True
             results = body(*map(planner.input, arguments))
-            return planner.finish([results] if isinstance(results, Tensor) else results), None
+            program = planner.finish([results] if isinstance(results, Tensor) else results)
+        return native.link(program)
 
     return Function(plan, settings)

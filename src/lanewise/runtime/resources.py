@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from lanewise import cache
-from lanewise.dtypes import Array, DType
+from lanewise.dtypes import UINT8, Array, DType
 from lanewise.errors import LimitError
-from lanewise.graph.constants import ALIGNMENT, Constant, StoredConstant
+from lanewise.graph.constants import ALIGNMENT, Constant, StoredConstant, aligned_zeros
 from lanewise.graph.limits import MOST_GROWTH, check_memory
 from lanewise.graph.model import Model
 from lanewise.jit import compiler
@@ -21,23 +21,19 @@ from lanewise.runtime.settings import Settings
 _HUGE_PAGE = 1 << 21
 
 
-class MissingError(Exception):
-    """The cache no longer has the weights of a stored program."""
-
-
 def new_block(size: int) -> Array:
     """Aligned bytes. A large block asks for huge pages, and returns to the system when dropped."""
+    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return aligned_zeros((size,), UINT8)
     try:
-        if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-            block, alignment = np.empty(size + ALIGNMENT, np.uint8), ALIGNMENT
-        else:
-            pages = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):
-                pages.madvise(mmap.MADV_HUGEPAGE)
-            block, alignment = np.frombuffer(pages, np.uint8), _HUGE_PAGE
-    except (OSError, MemoryError):
+        pages = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    except OSError:
         raise LimitError(f"there is no memory for {size:,} bytes of weights") from None
-    return block[-block.ctypes.data % alignment :][:size]
+    block = np.frombuffer(pages, np.uint8)
+    start = -block.ctypes.data % _HUGE_PAGE
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return block[start : start + size]
 
 
 class Resources:
@@ -67,7 +63,7 @@ class Resources:
         def read(memory: Array) -> None:
             entry = cache.find(name)
             if not (entry and entry.fill(0, memory)):
-                raise MissingError
+                raise cache.MissingError
 
         name, known = cache.digest(self.key, key), self._own.get(key) or self.derived.get(key)
         return known or StoredConstant(key, dtype, shape, read)

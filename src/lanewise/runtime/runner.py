@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +15,8 @@ from lanewise import cache
 from lanewise.errors import LanewiseError, LimitError
 from lanewise.graph.model import Graph
 from lanewise.graph.operands import flatten
+from lanewise.jit import compiler
+from lanewise.runtime import native
 from lanewise.runtime.function import Function, as_native
 from lanewise.runtime.program import Program
 from lanewise.runtime.resources import Resources
@@ -27,6 +31,7 @@ from lanewise.runtime.stages import (
 )
 
 _MOST_STAGES = 1024
+_SLOW_TO_PACK_BYTES = 1 << 22
 _FEW_NODES = 4  # such a graph is cheap to plan again
 
 
@@ -49,23 +54,44 @@ def _plan(
         return StagePlanner(planner, graph, resources.constants, stage).plan(arguments)
 
 
+@contextlib.contextmanager
+def _compiling(program: Program) -> Iterator[None]:
+    """LLVM needs no GIL, so it can work on another thread while large weights are packed."""
+
+    def load_kernels() -> None:
+        with contextlib.suppress(LanewiseError):  # linking will meet it again
+            for kernel in program.kernels:
+                compiler.load(kernel)
+
+    helper = threading.Thread(target=load_kernels, name="lanewise compiler")
+    if sum(c.nbytes for _, c in program.constants if c.home is None) > _SLOW_TO_PACK_BYTES:
+        with contextlib.suppress(RuntimeError):  # the system has no thread to give
+            helper.start()
+    try:
+        yield
+    finally:
+        if helper.is_alive():
+            helper.join()
+
+
 def _restore_or_plan(
     graph: Graph, resources: Resources, stage: Stage, shelf: Shelf | None, *arguments: Any
-) -> tuple[Program, Continuation | None]:
+) -> native.Linked:
     if shelf and (restored := shelf.take(arguments)):
         return restored
     try:
         program, then = _plan(graph, resources, stage, arguments)
-        resources.place(program)
+        with _compiling(program):
+            resources.place(program)
+            if shelf:
+                shelf.put(program, then)
     except RecursionError:
         raise LimitError("its sizes or constants are computed through too many steps") from None
     except MemoryError as error:
         if isinstance(error, LimitError):
             raise
         raise LimitError(f"planning it needs more memory than there is: {error}") from None
-    if shelf:
-        shelf.put(program, then)
-    return program, then
+    return native.link(program, then)
 
 
 class Runner:

@@ -6,17 +6,18 @@ call is read, with its weights.
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from lanewise import cache
 from lanewise.graph import plain
 from lanewise.graph.randomness import RandomKeys
-from lanewise.jit.module import Source
+from lanewise.jit.compiler import Compiled
 from lanewise.jit.targets import Target
 from lanewise.runtime import native
 from lanewise.runtime.function import MOST_PROGRAMS
 from lanewise.runtime.program import Input, Launch, Operation, Output, Program, Slot
-from lanewise.runtime.resources import MissingError, Resources
+from lanewise.runtime.resources import Resources
 from lanewise.runtime.stages import Continuation, Pattern, Stage
 
 _RECORDS = (
@@ -24,7 +25,7 @@ _RECORDS = (
     Input,
     Output,
     Launch,
-    Source,
+    Compiled,
     Target,
     Continuation,
     Stage,
@@ -53,8 +54,8 @@ class Shelf:
         content = cache.read(key)
         return content and plain.decode(content, _RECORDS, self._resources.restored)
 
-    def take(self, arguments: Sequence[Any]) -> tuple[Program, Continuation | None] | None:
-        """A stored program that fits these arguments, with its weights in place."""
+    def take(self, arguments: Sequence[Any]) -> native.Linked | None:
+        """A stored program that fits these arguments, with its weights and kernels loaded."""
         index = self._read(self._key) or {}
         probes = [
             native.link(guards, key) for key, guards in index.items() if key not in self._tried
@@ -63,11 +64,11 @@ class Shelf:
             *arguments
         ):
             self._tried.add(key := fitting[0])
-            with contextlib.suppress(MissingError):
+            with contextlib.suppress(cache.MissingError):
                 if stored := self._read(key):
                     program, then = stored
                     self._resources.place(program)
-                    return program, then
+                    return native.link(program, then)
         return None
 
     def put(self, program: Program, then: Continuation | None) -> None:
@@ -77,7 +78,8 @@ class Shelf:
         guards = _guards_of(program)
         key = cache.digest(self._key, self._encoded(guards))
         self._resources.store([value for _, value in program.constants])
-        cache.write(key, self._encoded((program, then)))
+        brief = replace(program, kernels=tuple(map(Compiled.of, program.kernels)))
+        cache.write(key, self._encoded((brief, then)))
         # If two processes do this at once, one's program is lost, and planned again some day.
         index = [(key, guards), *(self._read(self._key) or {}).items()]
         cache.write(self._key, self._encoded(dict(index[:MOST_PROGRAMS])))
