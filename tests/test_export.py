@@ -1,6 +1,7 @@
 """Exporting: the files, the header, the refusals, and the object in a C program on this machine."""
 
 import ctypes
+import dataclasses
 import json
 import re
 import shutil
@@ -15,7 +16,7 @@ from helpers import model
 import lanewise as lw
 from benchmarks import emulators
 from lanewise import cli, demo
-from lanewise.export import export_model, libm, targets
+from lanewise.export import export_model, libm, objects, targets
 from lanewise.jit import compiler, llvm
 from lanewise.jit.module import Source
 from lanewise.jit.targets import host
@@ -199,3 +200,11 @@ def test_the_private_maths_functions_are_exact(name, rng):
     got = np.array([function(value) for value in values], dtype)
     np.testing.assert_array_equal(got, expected)
     assert (np.signbit(got) == np.signbit(expected))[~np.isnan(got)].all()
+
+
+def test_a_fault_in_llvm_is_an_error_and_not_the_end_of_the_process():
+    target = dataclasses.replace(host(), triple="riscv32-unknown-elf", features=frozenset())
+    unselectable = """define void @f() #0 { call void @llvm.x86.sse2.pause() ret void }
+        attributes #0 = { nounwind }"""
+    with pytest.raises(lw.UnsupportedError, match="LLVM could not compile"):
+        objects.compile_module(unselectable, target)

@@ -73,15 +73,16 @@ def test_two_ways_to_halve_twice_agree_without_a_guard():
     assert not symbols.guards.keys() - {("nonzero", (n * 2).terms), ("nonnegative", (n * 2).terms)}
 
 
-def test_the_arena_order_keeps_live_buffers_apart_at_any_sizes(rng):
-    starts = rng.integers(40, size=60)
-    lives = [arena.Lifetime(s, s + rng.integers(8), rng.integers(1, 100)) for s in starts]
+@pytest.mark.parametrize(("count", "longest", "share"), [(60, 8, 0.5), (500, 30, 0.8)])
+def test_the_arena_order_keeps_live_buffers_apart_at_any_sizes(count, longest, share, rng):
+    starts = rng.integers(40, size=count)
+    lives = [arena.Lifetime(s, s + rng.integers(longest), rng.integers(1, 100)) for s in starts]
     order = arena.stack(lives)
-    for sizes in ([life.size for life in lives], rng.integers(1, 100, 60)):
+    for sizes in ([life.size for life in lives], rng.integers(1, 100, count)):
         at = {}
         for buffer, below in order:
             at[buffer] = max((at[other] + sizes[other] for other in below), default=0)
-        for a, b in itertools.combinations(range(60), 2):
+        for a, b in itertools.combinations(range(count), 2):
             if lives[a].first <= lives[b].last and lives[b].first <= lives[a].last:
                 assert at[a] + sizes[a] <= at[b] or at[b] + sizes[b] <= at[a]
-        assert max(at[n] + sizes[n] for n in at) < sum(sizes) / 2
+        assert max(at[n] + sizes[n] for n in at) < sum(sizes) * share

@@ -1,8 +1,13 @@
 """Compiles a module to an object file, and measures the flash and the stack that it takes."""
 
+import os
+import pickle
 import re
+import subprocess
+import sys
 from typing import NamedTuple
 
+from lanewise.errors import UnsupportedError, printable
 from lanewise.export import libm
 from lanewise.jit import llvm
 from lanewise.jit.targets import Target
@@ -54,7 +59,7 @@ def _stack_bytes(assembly: str, target: Target) -> int:
     return sum(deepest.values()) + red_zone
 
 
-def compile_module(text: str, target: Target) -> Compiled:
+def _compile(text: str, target: Target) -> Compiled:
     assembly = _assembly(text, target)
     if needed := libm.called_in(assembly):
         text = libm.definitions(needed, target) + text
@@ -62,3 +67,20 @@ def compile_module(text: str, target: Target) -> Compiled:
     code = llvm.object_code(text, target.machine)
     flash = sum(size for name, size in llvm.section_sizes(code) if not _NOT_LOADED.match(name))
     return Compiled(code, flash, _stack_bytes(assembly, target))
+
+
+def compile_module(text: str, target: Target) -> Compiled:
+    """In a process of its own, because LLVM aborts on the faults of its rarer back ends."""
+    command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    request = pickle.dumps((text, target))
+    child = subprocess.run(command, input=request, capture_output=True, env=environment)
+    if child.returncode:
+        reason = printable(child.stderr.decode(errors="replace").strip()[-300:])
+        raise UnsupportedError(f"LLVM could not compile this model for {target.cpu}: {reason}")
+    compiled: Compiled = pickle.loads(child.stdout)
+    return compiled
+
+
+def _serve() -> None:
+    pickle.dump(_compile(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)

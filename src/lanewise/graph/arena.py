@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# With more alive at once, those that live longest get places of their own, which keeps the time to
+# plan in proportion to the number of buffers.
+_MOST_ALIVE = 128
+
 
 class Lifetime(NamedTuple):
     first: int
@@ -10,16 +14,22 @@ class Lifetime(NamedTuple):
     size: int
 
 
-def _overlaps(lifetimes: Sequence[Lifetime]) -> list[list[int]]:
-    neighbours: list[list[int]] = [[] for _ in lifetimes]
+def _overlaps(lifetimes: Sequence[Lifetime]) -> tuple[dict[int, list[int]], list[int]]:
+    """The buffers that each one is alive with, and those that are set apart from a crowd."""
+    neighbours: dict[int, list[int]] = {}
     alive: list[int] = []
+    apart: list[int] = []
     for new in sorted(range(len(lifetimes)), key=lambda i: lifetimes[i].first):
         alive = [i for i in alive if lifetimes[i].last >= lifetimes[new].first]
         for other in alive:
             neighbours[other].append(new)
-        neighbours[new] += alive
+        neighbours[new] = alive.copy()
         alive.append(new)
-    return neighbours
+        if len(alive) > _MOST_ALIVE:
+            apart.append(max(alive, key=lambda i: lifetimes[i].last))
+            alive.remove(apart[-1])
+            del neighbours[apart[-1]]
+    return {i: [n for n in others if n in neighbours] for i, others in neighbours.items()}, apart
 
 
 def stack(lifetimes: Sequence[Lifetime]) -> list[tuple[int, list[int]]]:
@@ -28,9 +38,9 @@ def stack(lifetimes: Sequence[Lifetime]) -> list[tuple[int, list[int]]]:
     The largest go first, each into the lowest gap that fits. The answer is an order and not a set
     of offsets, so it stays valid whatever the sizes are in a later call.
     """
-    neighbours = _overlaps(lifetimes)
+    neighbours, apart = _overlaps(lifetimes)
     offsets: dict[int, int] = {}
-    for new in sorted(range(len(lifetimes)), key=lambda i: -lifetimes[i].size):
+    for new in sorted(neighbours, key=lambda i: (-lifetimes[i].size, i)):
         offset = 0
         for other in sorted((i for i in neighbours[new] if i in offsets), key=offsets.__getitem__):
             if offset + lifetimes[new].size <= offsets[other]:
@@ -38,4 +48,6 @@ def stack(lifetimes: Sequence[Lifetime]) -> list[tuple[int, list[int]]]:
             offset = max(offset, offsets[other] + lifetimes[other].size)
         offsets[new] = offset
     rank = {buffer: n for n, buffer in enumerate(sorted(offsets, key=offsets.__getitem__))}
-    return [(i, [other for other in neighbours[i] if rank[other] < rank[i]]) for i in rank]
+    bottom = [(buffer, apart[max(n - 1, 0) : n]) for n, buffer in enumerate(apart)]
+    below = {i: [other for other in neighbours[i] if rank[other] < rank[i]] for i in rank}
+    return bottom + [(i, below[i] or apart[-1:]) for i in rank]
