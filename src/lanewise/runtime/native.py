@@ -45,6 +45,7 @@ from lanewise.runtime.program import Needs, Operation, Program, Slot
 MOST_RANK = 64  # NumPy's own limit
 OVER_MEMORY_LIMIT = -1  # in place of a step's number
 _STACK_SLOTS = 1024
+_STACK_ARENA_BYTES = 8192
 _ALIGNED_BYTES = 1 << 14  # from this size, aligning an output saves more than it costs
 _BRIEF_BYTES = 1 << 14  # a run this small is over sooner than the GIL could change hands
 
@@ -97,6 +98,15 @@ _DATA, _RANK, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS = range(_HEAD, _HEAD + 7)
 Linked: TypeAlias = tuple[Array, object, Program, list[object]]
 
 
+def _bytes_moved(program: Program) -> int:
+    """A slot that tells whether a run is brief, or -1 if no single one does."""
+    slots = [step.bytes_moved for step in program.steps]
+    if len(slots) == 1:
+        return slots[0]
+    fixed = {into for _, into, _, _ in program.code if into}.isdisjoint(slots)
+    return Slot.ZERO if fixed and sum(program.slots[s] for s in slots) <= _BRIEF_BYTES else -1
+
+
 def link(program: Program, tag: object = None) -> Linked:
     """Compile and load a program. A tag other than None is appended to each call's outputs."""
     slots, held = list(program.slots), [value.memory for _, value in program.constants]
@@ -120,9 +130,7 @@ def link(program: Program, tag: object = None) -> Linked:
         head += [len(items), _Table.SIZE + len(words)]
         words += [word for item in items for word in item]
     most_arguments = max((len(step.arguments) for step in program.steps), default=0)
-    # With one step, its bytes moved tell whether the whole run is brief.
-    brief = program.steps[0].bytes_moved if len(program.steps) == 1 else -1
-    head += [program.arena_bytes, program.total_bytes, most_arguments, brief]
+    head += [program.arena_bytes, program.total_bytes, most_arguments, _bytes_moved(program)]
     return np.array(head + words, np.int64), tag, program, [held, libraries]
 
 
@@ -306,11 +314,14 @@ class _Call:
         return results
 
     def take_arena(self, results: Pointer) -> Pointer:
-        """A byte array that is large enough, or null if the program needs none."""
+        """A byte array that is large enough, or null if the stack has room."""
         held = Variable(constant(0, ADDRESS))
         size = Variable(self.slots[self.table[_Table.ARENA_BYTES]] + ALIGNMENT)
         arena = Pointer(held, INT64)
         with when(size > ALIGNMENT):
+            on_stack = _word(scratch(UINT8, _STACK_ARENA_BYTES))
+            self.slots[Slot.ARENA] = (on_stack + (ALIGNMENT - 1)) & -ALIGNMENT
+        with when(size > _STACK_ARENA_BYTES):
             idle = _python("PyTuple_GetItem", self.state, State.ARENAS)
             count = evaluate(INT64, "PyList_Size", idle)
             with when(count > 0):
