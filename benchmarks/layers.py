@@ -1,6 +1,6 @@
 """Single layers of neural networks, beside onnxruntime.
 
-python -m benchmarks.layers [-t 1 2] [PATTERN]
+python -m benchmarks.layers [-t 1 2] [--out FILE.md] [PATTERN]
 """
 
 import argparse
@@ -167,6 +167,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="")
     parser.add_argument("-t", "--threads", type=int, nargs="+", default=[1])
+    parser.add_argument("--out", type=Path, help="a Markdown file for the results")
     options = parser.parse_args()
     with harness.Race(seconds=0.03, turns=2) as race:
         for case in filter(re.compile(options.pattern).search, CASES):
@@ -174,6 +175,8 @@ def main() -> None:
             for threads in options.threads:
                 race.run(case.removeprefix("com.microsoft."), threads, setups)
         print(harness.summary(race.results))
+    if options.out:
+        harness.save(race.results, options.out)
 
 
 if __name__ == "__main__":
