@@ -188,3 +188,11 @@ def test_winograd_at_any_size(kernel, dilations, channels, maps, dtype, error, r
         )
     (linked,) = compiled.programs
     assert "lanewise_winograd" in [kernel.entry for kernel in linked[2].kernels]
+
+
+def test_same_padding_with_a_kernel_shorter_than_the_stride():
+    x, w = np.arange(1, 11, dtype=np.float32).reshape(1, 1, 10), np.ones((1, 1, 1), np.float32)
+    attributes = {"auto_pad": "SAME_UPPER", "strides": [5]}
+    np.testing.assert_array_equal(run(conv, x, w, True, **attributes), x[..., ::5])
+    spread = np.kron(x, [1, 0, 0, 0, 0])
+    np.testing.assert_array_equal(run(conv_transpose, x, w, True, **attributes), spread)
