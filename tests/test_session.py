@@ -248,6 +248,22 @@ def test_run_async_reports_outputs_and_errors():
     assert calls.get(timeout=60) == ([], None, 'input "n" is missing')
 
 
+def test_run_async_calls_back_after_any_exception(monkeypatch):
+    runtime, calls = session(GRAPH), queue.Queue()
+    monkeypatch.setattr(lw.InferenceSession, "run", lambda *_: bytearray(1 << 62))
+    runtime.run_async(None, FEEDS, lambda *given: calls.put(given), None)
+    assert calls.get(timeout=60) == ([], None, "MemoryError()")
+
+
+def test_io_binding_copies_an_absent_optional():
+    runtime = session("g (float[2] x) => (optional(float[2]) y) { y = Optional<type=float[2]>() }")
+    binding = runtime.io_binding()
+    binding.bind_cpu_input("x", np.zeros(2, np.float32))
+    binding.bind_output("y")
+    runtime.run_with_iobinding(binding)
+    assert binding.copy_outputs_to_cpu() == [None]
+
+
 def test_profiling_writes_a_trace(tmp_path):
     options = lw.SessionOptions(enable_profiling=True, profile_file_prefix=str(tmp_path / "p"))
     runtime = lw.InferenceSession(model(GRAPH), options)

@@ -95,8 +95,8 @@ class InferenceSession:
         def work() -> None:
             try:
                 outputs, message = self.run(output_names, inputs, run_options), ""
-            except LanewiseError as error:
-                outputs, message = [], str(error)
+            except Exception as error:  # a caller waits for the callback, whatever happens
+                outputs, message = [], str(error) or repr(error)
             callback(outputs, user_data, message)
 
         threading.Thread(target=work).start()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import math
 from collections.abc import Sequence
@@ -195,7 +196,7 @@ class IOBinding:
         return list(self._outputs)
 
     def copy_outputs_to_cpu(self) -> list[Any]:
-        return [value.numpy().copy() for value in self._outputs]
+        return [copy.deepcopy(value.numpy()) for value in self._outputs]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
