@@ -153,3 +153,14 @@ def test_a_tensor_of_more_than_2_to_the_31_elements():
     y, first, peak, picked = session(text, all=[-1], rows=[0]).run(None, {"x": x})
     assert (first, picked, y[-1, -2], np.count_nonzero(y)) == (x.size - 2, 9, 9, 1)
     assert np.flatnonzero(peak).tolist() == [65535]
+
+
+def test_a_scan_stops_collecting_at_the_memory_limit():
+    text = """g (float[N] x) => (float[N, 100000] y) {
+        y = Scan(x) <num_scan_inputs = 1, body = b (float v) => (float[100000] wide) {
+            wide = Expand(v, size) }> }"""
+    content = model(text, size=np.array([100_000]))
+    runtime = lw.InferenceSession(content, lw.SessionOptions(memory_limit=4 << 20))
+    assert runtime.run(None, {"x": np.ones(3, np.float32)})[0].sum() == 300_000
+    with pytest.raises(lw.LimitError, match=r"Scan.*scan outputs"):
+        runtime.run(None, {"x": np.ones(500, np.float32)})

@@ -39,6 +39,19 @@ def _runner(body: Graph, inputs: int, outputs: int) -> Callable[..., list[Any]]:
     return iteration
 
 
+class _Rows(list[Sequence[Any]]):
+    """Each iteration's outputs, kept within a memory allowance."""
+
+    def __init__(self, allowance: int) -> None:
+        self._allowance, self._held = allowance, 0
+
+    def keep(self, row: Sequence[Any]) -> None:
+        if row:
+            self._held += sum(getattr(part, "nbytes", 0) + _ARRAY_BYTES for part in row)
+            check_memory(self._held, self._allowance, "keeping its scan outputs")
+            self.append(row)
+
+
 def _stacked(steps: Sequence[Any], port: Port) -> Array:
     """One output of all the iterations. Without any, its declaration gives dtype and shape."""
     if not steps:
@@ -78,17 +91,13 @@ def loop(
         expect(trips.dtype is INT64 and trips.size == 1, f"the trip count cannot be {trips}")
 
     def iterate(count: Array | None, going: Array, *given: Any) -> list[Any]:
-        state, around, rows = list(given[:carried]), given[carried:], []
-        held = 0
+        state, around, rows = list(given[:carried]), given[carried:], _Rows(allowance)
         for number in itertools.count() if count is None else range(count.item()):
             if tested and not _holds(going):
                 break
             going, *made = run(np.array(number, np.int64), going, *state, *around)
             state = made[:carried]
-            if outputs > carried:
-                rows.append(made[carried:])
-                held += sum(getattr(part, "nbytes", 0) + _ARRAY_BYTES for part in rows[-1])
-                check_memory(held, allowance, "keeping its scan outputs")
+            rows.keep(made[carried:])
         return state + _columns(rows, body.outputs[1 + carried :])
 
     return tuple(known.on_host(iterate, trips, condition or known.constant(True, BOOL), *values))
@@ -122,15 +131,16 @@ def scan(
     carried = len(own) - num_scan_inputs
     expect(len(own) + body.captures == len(values), "its inputs must be tensors")
     expect(0 <= carried <= min(outputs, len(own) - 1), f"it cannot scan {num_scan_inputs} inputs")
-    run = _runner(body, len(values), outputs)
+    run, allowance = _runner(body, len(values), outputs), current().allowance
     backwards = _for_each(scan_input_directions or directions, num_scan_inputs, "directions")
 
     def iterate(state: list[Any], scanned: list[Array], around: list[Any]) -> list[Any]:
-        rows, scanned = [], [x[::-1] if b else x for x, b in zip(scanned, backwards, strict=True)]
+        rows = _Rows(allowance)
+        scanned = [x[::-1] if b else x for x, b in zip(scanned, backwards, strict=True)]
         for step in range(len(scanned[0])):
             made = run(*state, *(x[step, ...] for x in scanned), *around)
             state = made[:carried]
-            rows.append(made[carried:])
+            rows.keep(made[carried:])
         return state + _columns(rows, body.outputs[carried:])
 
     around = list(values[len(own) :])
@@ -168,8 +178,10 @@ def _scan_batch(
         fits = isinstance(lengths, Tensor) and lengths.dtype is INT64 and lengths.shape == shape[:1]
         expect(fits, f"sequence_lens {lengths} must have an int64 for each of the batch")
 
+    allowance = current().allowance
+
     def each(counts: Array | None, state: list[Array], scanned: list[Array], around: Any) -> Any:
-        rows, (batch, longest) = [], scanned[0].shape[:2]
+        rows, (batch, longest) = _Rows(allowance), scanned[0].shape[:2]
         for item in range(batch):
             count = longest if counts is None else counts[item]
             expect(0 <= count <= longest, f"the length {count} is not between 0 and {longest}")
@@ -178,7 +190,7 @@ def _scan_batch(
             )
             tails = (np.zeros((longest - count, *x.shape[1:]), x.dtype) for x in made[len(state) :])
             padded = map(np.concatenate, zip(made[len(state) :], tails, strict=True))
-            rows.append([*made[: len(state)], *padded])
+            rows.keep([*made[: len(state)], *padded])
         return _columns(rows, body.outputs)
 
     return tuple(known.on_host(each, lengths, [*state], [*scanned], around))
@@ -192,11 +204,13 @@ def sequence_map(
     lengths = {len(x) for x in (sequence, *values)[:own] if isinstance(x, list)}
     expect(len(lengths) == 1, f"its sequences have the lengths {sorted(lengths)}")
 
+    allowance = current().allowance
+
     def iterate(*given: Any) -> list[Any]:
-        rows = [
-            run(*(x[step] if isinstance(x, list) else x for x in given[:own]), *given[own:])
-            for step in range(len(given[0]))
-        ]
+        rows = _Rows(allowance)
+        for step in range(len(given[0])):
+            items = (x[step] if isinstance(x, list) else x for x in given[:own])
+            rows.keep(run(*items, *given[own:]))
         return [[row[number] for row in rows] for number in range(outputs)]
 
     return tuple(known.on_host(iterate, [*sequence], *values))

@@ -10,7 +10,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from lanewise.errors import InvalidInputError, LanewiseError, quote
+from lanewise.errors import InvalidInputError, quote
 from lanewise.formats import files
 from lanewise.graph import interrupts
 from lanewise.profiling.recorder import Recorder, trace
