@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import harness, operator_peers
 from benchmarks.operator_cases import Case, cases
 from lanewise.arrays import calls
-from lanewise.runtime import pages
+from lanewise.runtime import output_pool as pages
 
 THREADS = 2
 

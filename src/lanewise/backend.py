@@ -9,7 +9,7 @@ from onnx import helper
 from onnx.backend import base
 
 from lanewise.errors import InvalidInputError, LanewiseError, UnsupportedError, quote
-from lanewise.formats.onnx_opsets import NEWEST_OPSET
+from lanewise.formats.onnx.opsets import NEWEST_OPSET
 from lanewise.session.inference import InferenceSession
 
 

@@ -20,14 +20,14 @@ from lanewise.errors import (
     quote,
 )
 from lanewise.formats import files
-from lanewise.graph.model import Graph, Model, Port
+from lanewise.model.graph import Graph, Model, Port
 from lanewise.runtime.function import MOST_PROGRAMS
 from lanewise.runtime.resources import Resources
 from lanewise.runtime.runner import Runner
 from lanewise.runtime.settings import Settings
 
 if TYPE_CHECKING:
-    from lanewise.formats.tflite_file import Signature, Subgraph
+    from lanewise.formats.tflite.file import Signature, Subgraph
 
 Details = dict[str, Any]
 _Shape = tuple[int | None, ...]
@@ -247,7 +247,7 @@ class Interpreter:
         experimental_delegates: Sequence[object] | None = None,
         **experimental: object,
     ) -> None:
-        from lanewise.formats import tflite_file  # its bindings are slow to import
+        from lanewise.formats.tflite import file as tflite_file  # its bindings are slow to import
 
         if unknown := [name for name in experimental if not name.startswith("experimental_")]:
             raise InvalidInputError(f"Interpreter has no argument {quote(unknown[0])}")
@@ -268,7 +268,7 @@ class Interpreter:
         self._slots = self._main.slots
 
     def _entry(self, subgraph: int) -> _Entry:
-        from lanewise.formats import tflite_reader
+        from lanewise.formats.tflite import reader as tflite_reader
 
         if subgraph not in self._entries:
             if subgraph not in range(self.num_subgraphs()):

@@ -12,11 +12,12 @@ import types
 
 import numpy as np
 
+from lanewise.compiler import assemble
+from lanewise.compiler.program import Operation, Slot
 from lanewise.formats import files
 from lanewise.graph.dims import hint
 from lanewise.jit import compiler
-from lanewise.runtime import assemble, native
-from lanewise.runtime.program import Operation, Slot
+from lanewise.runtime import native
 
 PAGE = mmap.PAGESIZE
 ROOM, ROOMS = 1 << 18, 256  # in the arena, each buffer has a room of its own, after a guard page

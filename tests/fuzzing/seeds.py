@@ -3,8 +3,8 @@
 import pickle
 
 import numpy as np
-from helpers import model
-from tflite_helpers import T, const, content, graph, op
+from support.helpers import model
+from support.tflite_helpers import T, const, content, graph, op
 
 from fuzzing import graphs
 

@@ -5,7 +5,7 @@ import random
 import struct
 
 import numpy as np
-from tflite_helpers import circle, packed
+from support.tflite_helpers import circle, packed
 
 import lanewise as lw
 from fuzzing import damage

@@ -13,7 +13,7 @@ from lanewise.errors import InvalidInputError, printable
 from lanewise.graph import known
 from lanewise.graph.dims import LARGEST_SIZE
 from lanewise.graph.tensor import Tensor
-from lanewise.ops import ranges
+from lanewise.ops.onnx.generators import ranges
 
 _PYTHON = (int, float)
 _SMALL = 1 << 30

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from lanewise.arrays.calls import Body, as_array, deliver, into, native, whole
 from lanewise.dtypes import Array
 from lanewise.graph.tensor import Tensor
-from lanewise.ops import reductions as ops
 from lanewise.ops.checks import floating
+from lanewise.ops.onnx.reductions import reduce as ops
 
 Axis: TypeAlias = int | Sequence[int] | None
 

@@ -11,7 +11,7 @@ from lanewise.arrays.calls import Body, as_array, native, whole
 from lanewise.dtypes import Array
 from lanewise.graph.compute import copy
 from lanewise.graph.tensor import Tensor
-from lanewise.ops.scatter import Scatter, by_elements, by_tuples
+from lanewise.ops.onnx.movement.scatter import Scatter, by_elements, by_tuples
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 

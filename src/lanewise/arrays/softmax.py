@@ -17,8 +17,8 @@ from lanewise.dtypes import Array, from_numpy
 from lanewise.errors import InvalidInputError
 from lanewise.graph.tensor import Tensor
 from lanewise.ops import quantized_softmax as quantized
-from lanewise.ops import softmax as ops
-from lanewise.ops.top_k import top_k as top_k_of
+from lanewise.ops.onnx.reductions import softmax as ops
+from lanewise.ops.onnx.reductions.top_k import top_k as top_k_of
 
 Method = Literal["table", "fixed_point"]
 _IMMUTABLE = frozenset((int, float, str, type(None), np.float32, np.float64, np.int32, np.int64))

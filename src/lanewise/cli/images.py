@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from lanewise.dtypes import INT8, UINT8, Array
 from lanewise.errors import InvalidInputError, quote
-from lanewise.graph.model import Port
+from lanewise.model.graph import Port
 from lanewise.session.feeds import shape_text
 
 

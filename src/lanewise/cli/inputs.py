@@ -11,7 +11,7 @@ import numpy as np
 from lanewise.cli import images
 from lanewise.dtypes import FLOAT16, STRING, Array, DType
 from lanewise.errors import InvalidInputError, LimitError, quote
-from lanewise.graph.model import Model, Port
+from lanewise.model.graph import Model, Port
 from lanewise.runtime.settings import available_memory
 from lanewise.session import feeds
 

@@ -12,8 +12,8 @@ from typer import BadParameter, Option
 from lanewise.cli import arguments, inputs, output
 from lanewise.errors import LanewiseError, UnsupportedError
 from lanewise.formats import files
-from lanewise.graph.model import Graph, Model, Node
 from lanewise.jit import llvm
+from lanewise.model.graph import Graph, Model, Node
 from lanewise.ops import registry
 from lanewise.profiling.recorder import Event, recording
 from lanewise.runtime.settings import Settings

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from lanewise.errors import InvalidInputError, LanewiseError, UnsupportedError
-from lanewise.graph.model import Model
+from lanewise.model.graph import Model
 
 Peer = Literal["onnxruntime", "litert"]
 Feeds = Mapping[str, Any]

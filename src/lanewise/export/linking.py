@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lanewise.compiler.program import Slot
 from lanewise.dtypes import ADDRESS, INT32, INT64, UINT8, Array
 from lanewise.errors import LimitError
 from lanewise.export.planning import Planned
@@ -14,7 +15,6 @@ from lanewise.jit.foreign import invoke, parameter
 from lanewise.jit.kernel import Context
 from lanewise.jit.module import Source, current, tracing
 from lanewise.jit.targets import Target
-from lanewise.runtime.program import Slot
 
 _ESCAPES = np.array([b"\\%02X" % byte for byte in range(256)])
 

@@ -8,18 +8,18 @@ from typing import NoReturn
 
 import numpy as np
 
+from lanewise.compiler.lower import StagePlanner
+from lanewise.compiler.program import Program
+from lanewise.compiler.stages import Pattern, Stage
 from lanewise.dtypes import BY_NAME, STRING, DType
 from lanewise.errors import InvalidInputError, LimitError, UnsupportedError, quote
-from lanewise.graph.constants import Constant
-from lanewise.graph.model import Graph, Model, Port
 from lanewise.graph.tensor import Tensor
 from lanewise.jit.targets import Target
+from lanewise.model.constants import Constant
+from lanewise.model.graph import Graph, Model, Port
 from lanewise.ops import registry
-from lanewise.runtime.lowering import StagePlanner
 from lanewise.runtime.planner import Argument, Declared, Planner
-from lanewise.runtime.program import Program
 from lanewise.runtime.settings import Settings, available_memory
-from lanewise.runtime.stages import Pattern, Stage
 
 _WHY = "an exported model is one native program with fixed shapes"
 

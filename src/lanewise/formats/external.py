@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
 from lanewise.errors import InvalidModelError, quote
-from lanewise.graph.limits import MOST_GROWTH, check_memory
+from lanewise.model.limits import MOST_GROWTH, check_memory
 
 _FREE_BYTES = 1 << 28
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from lanewise.errors import InvalidInputError, InvalidModelError, quote
 from lanewise.formats import stored
 from lanewise.formats.external import Folder, file_digest
-from lanewise.graph.model import Model
+from lanewise.model.graph import Model
 
 ModelSource = str | os.PathLike[str] | bytes
 
@@ -45,13 +45,14 @@ def _read(source: ModelSource) -> tuple[Model, bytes, Folder]:
     digest, folder = digest_of(content, path), Folder(path, len(content))
     # Each reader is slow to import, and most programs need only one.
     if format_of(content) == "onnx":
-        from lanewise.formats import onnx_reader
+        from lanewise.formats.onnx import reader as onnx_reader
 
         proto = onnx_reader.parse(content)
         del content  # or the weights would be held three times
         model = onnx_reader.convert(proto, folder)
     else:
-        from lanewise.formats import tflite_file, tflite_reader
+        from lanewise.formats.tflite import file as tflite_file
+        from lanewise.formats.tflite import reader as tflite_reader
 
         model = tflite_reader.read(tflite_file.unpack(content, format_of(content)))
     model = replace(model, file_bytes=folder.file_bytes)

@@ -10,10 +10,10 @@ from lanewise import cache
 from lanewise.dtypes import Array, DType
 from lanewise.errors import InvalidModelError
 from lanewise.formats.external import Folder
-from lanewise.graph import plain
-from lanewise.graph.constants import Constant, StoredConstant
-from lanewise.graph.limits import MOST_GROWTH
-from lanewise.graph.model import Graph, Model, Node, Port
+from lanewise.model import serialise
+from lanewise.model.constants import Constant, StoredConstant
+from lanewise.model.graph import Graph, Model, Node, Port
+from lanewise.model.limits import MOST_GROWTH
 
 _RECORDS = (Model, Graph, Node, Port)
 _READ_AT_ONCE = 1 << 20  # bytes of weights; a smaller model keeps no file open
@@ -33,7 +33,9 @@ def _locations_key(digest: bytes) -> str:
 
 def _encoded(model: Model) -> tuple[bytes, list[Constant]]:
     blobs: dict[str, tuple[int, Constant]] = {}
-    content = plain.encode(model, _RECORDS, lambda c: blobs.setdefault(c.key, (len(blobs), c))[0])
+    content = serialise.encode(
+        model, _RECORDS, lambda c: blobs.setdefault(c.key, (len(blobs), c))[0]
+    )
     return content, [constant for _, constant in blobs.values()]
 
 
@@ -57,7 +59,7 @@ def _opened(key: str, reread: Reread) -> Model | None:
         stored = StoredConstant(name, dtype, shape, functools.partial(read, number))
         return made.setdefault(name, stored)
 
-    model: Model = plain.decode(entry.content, _RECORDS, constant)
+    model: Model = serialise.decode(entry.content, _RECORDS, constant)
     entry.content = b""
     if sum(value.nbytes for value in made.values()) <= _READ_AT_ONCE:
         for value in made.values():
@@ -88,7 +90,7 @@ def store(model: Model, digest: bytes, folder: Folder, reread: Reread) -> Model:
         return model
     try:
         content, constants = _encoded(model)
-    except plain.NotPlainError:
+    except serialise.NotPlainError:
         return model
     if sum(constant.nbytes for constant in constants) > MOST_GROWTH * model.file_bytes:
         return model

@@ -16,13 +16,13 @@ from numpy.lib.stride_tricks import as_strided
 from lanewise import cache
 from lanewise.dtypes import BOOL, INT64, STRING, Array, DType, integer
 from lanewise.errors import InvalidInputError, LimitError
-from lanewise.graph.constants import Constant
 from lanewise.graph.dims import Dim, Size, hint
-from lanewise.graph.limits import MOST_PLANNING_ELEMENTS, check_memory
 from lanewise.graph.operands import result
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Buffer, Tensor, dense_strides
 from lanewise.kernels.elementwise import write_scalars
+from lanewise.model.constants import Constant
+from lanewise.model.limits import MOST_PLANNING_ELEMENTS, check_memory
 
 # What operators take and give: a tensor, a sequence of them, or an optional that is absent.
 Item: TypeAlias = Tensor | list["Item"] | None

@@ -11,13 +11,13 @@ from functools import cached_property
 from typing import Any
 
 from lanewise.dtypes import DType
-from lanewise.graph.constants import Constant
 from lanewise.graph.dims import Dim, Size, Symbols, product, settled
-from lanewise.graph.model import Graph
 from lanewise.graph.operands import Mutable, Operand, flatten, tensors_of
 from lanewise.graph.tensor import Buffer, Tensor, dense_strides
 from lanewise.jit.pool import MOST_THREADS
 from lanewise.jit.targets import Target
+from lanewise.model.constants import Constant
+from lanewise.model.graph import Graph
 
 
 @dataclass(frozen=True, eq=False)

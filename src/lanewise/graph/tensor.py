@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from lanewise.dtypes import INT64, Array, DType
 from lanewise.errors import InvalidInputError
-from lanewise.graph.constants import Constant
 from lanewise.graph.dims import Dim, Size, hint, key_of, product, same, settled
+from lanewise.model.constants import Constant
 
 Shape: TypeAlias = tuple[Size, ...]
 

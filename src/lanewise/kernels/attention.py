@@ -29,8 +29,8 @@ from lanewise.jit import (
     transpose,
     where,
 )
-from lanewise.kernels.packing import pack_panel
-from lanewise.kernels.tile import Tile
+from lanewise.kernels.product.packing import pack_panel
+from lanewise.kernels.product.tile import Tile
 from lanewise.kernels.views import Fused, Strided, View
 
 _KEYS = 96  # in a block, whose scores stay in the first-level cache

@@ -27,8 +27,8 @@ from lanewise.jit import (
     target,
     where,
 )
-from lanewise.kernels.dots import Dot
-from lanewise.kernels.tile import Tile
+from lanewise.kernels.product.dots import Dot
+from lanewise.kernels.product.tile import Tile
 from lanewise.kernels.views import Strided, View
 
 Activation = Callable[[Value], Value]

@@ -36,8 +36,8 @@ from lanewise.jit import (
     volume,
     when,
 )
-from lanewise.kernels.folds import Fold
-from lanewise.kernels.rows import Row
+from lanewise.kernels.rows.folds import Fold
+from lanewise.kernels.rows.traverse import Row
 from lanewise.kernels.views import Fused, View
 
 _MESSAGE = "index {} is out of range for axis {}, which has length {}"

@@ -4,8 +4,8 @@ import math
 
 from lanewise.dtypes import FLOAT32, INT32, DType, integer
 from lanewise.jit import Value, call, constant, maths, minimum, per_register, target, where
-from lanewise.kernels.folds import LARGEST_NUMBER, SUM
-from lanewise.kernels.rows import Row
+from lanewise.kernels.rows.folds import LARGEST_NUMBER, SUM
+from lanewise.kernels.rows.traverse import Row
 
 # 2^f from 0 to 1: a minimax fit for float32, and a Chebyshev one for float64
 _POWER_OF_TWO = {

@@ -6,10 +6,10 @@ from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
 from lanewise.errors import InvalidModelError, printable, quote
-from lanewise.graph.constants import Constant
 from lanewise.graph.dims import Dim
-from lanewise.graph.model import Graph
 from lanewise.graph.tensor import Tensor
+from lanewise.model.constants import Constant
+from lanewise.model.graph import Graph
 
 Result = TypeVar("Result")
 _KINDS: dict[object, Any] = {int: int, bool: int, float: int | float, Dim: Dim}

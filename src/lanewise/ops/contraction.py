@@ -12,17 +12,17 @@ import numpy as np
 
 from lanewise.dtypes import INT8, UINT8, Array, DType
 from lanewise.graph.compute import cast, copy, elementwise, reshape
-from lanewise.graph.constants import aligned_zeros
 from lanewise.graph.dims import Dim, ceil_div, product, same
 from lanewise.graph.known import array, constant, derive, is_constant
 from lanewise.graph.operands import Operand, merged, mutable, result, source
 from lanewise.graph.plan import current, defer, empty, launch
 from lanewise.graph.tensor import Tensor, merge_axes
-from lanewise.kernels import dots
-from lanewise.kernels import product as kernels
-from lanewise.kernels.packing import pack
-from lanewise.kernels.tile import Tile
-from lanewise.ops.reductions import reduce_sum
+from lanewise.kernels.product import blocked as kernels
+from lanewise.kernels.product import dots
+from lanewise.kernels.product.packing import pack
+from lanewise.kernels.product.tile import Tile
+from lanewise.model.constants import aligned_zeros
+from lanewise.ops.onnx.reductions.reduce import reduce_sum
 
 _CACHED_BYTES = 100_000  # weights under this size are soon in the cache, if they ever leave it
 

@@ -10,9 +10,9 @@ from lanewise.graph.operands import result
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor, merge_axes
 from lanewise.jit.memory import SMALL_STRIDE
-from lanewise.kernels import dots
-from lanewise.kernels.depthwise import depthwise
-from lanewise.kernels.thin_product import thin_product
+from lanewise.kernels.product import dots
+from lanewise.kernels.product.depthwise import depthwise
+from lanewise.kernels.product.thin import thin_product
 from lanewise.ops.checks import expect, floating, integral, same_dtype
 from lanewise.ops.contraction import ZeroPoints, contract, contract_integers, dot_for, with_slack
 from lanewise.ops.fast_convolution import by_winograd

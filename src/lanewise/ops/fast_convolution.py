@@ -9,15 +9,15 @@ import numpy as np
 
 from lanewise.dtypes import FLOAT32, Array
 from lanewise.graph.compute import cast, copy
-from lanewise.graph.constants import aligned_zeros
 from lanewise.graph.dims import Dim, same
 from lanewise.graph.known import derive, is_constant
 from lanewise.graph.operands import mutable, result, source
 from lanewise.graph.plan import current, empty, launch, threads
 from lanewise.graph.tensor import Tensor
-from lanewise.kernels import dots
-from lanewise.kernels.tile import Tile
-from lanewise.kernels.winograd import Axis, Layout, winograd
+from lanewise.kernels.product import dots
+from lanewise.kernels.product.tile import Tile
+from lanewise.kernels.product.winograd import Axis, Layout, winograd
+from lanewise.model.constants import aligned_zeros
 from lanewise.ops.windows import Window
 
 _LEAST_CHANNELS = 16

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from lanewise.errors import LimitError
-from lanewise.graph import known, strings
+from lanewise.graph import known
 from lanewise.graph.tensor import Tensor
+from lanewise.model import strings
 
 
 def _call(function: Callable[..., Sequence[Any]], arrays: list[Any], *, lasting: bool) -> list[Any]:

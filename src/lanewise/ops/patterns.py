@@ -19,10 +19,10 @@ from lanewise.graph.dims import same
 from lanewise.graph.known import array, constant, from_sizes, is_constant
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, maths, where
-from lanewise.ops.gathers import gather
-from lanewise.ops.layer_normalization import normalise
+from lanewise.ops.onnx.movement.gathers import gather
+from lanewise.ops.onnx.reductions.layer_normalization import normalise
+from lanewise.ops.onnx.reductions.softmax import softmax_top_k
 from lanewise.ops.scaled_attention import LARGEST_HEAD, attend
-from lanewise.ops.softmax import softmax_top_k
 
 _MASKING = -1e30  # adding a score to anything lower leaves it as it is
 

@@ -8,8 +8,8 @@ from lanewise.graph.operands import result
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor, broadcast_shapes
 from lanewise.jit import Value, fma
-from lanewise.kernels import dots
-from lanewise.kernels.thin_product import MOST_ROWS, thin_product
+from lanewise.kernels.product import dots
+from lanewise.kernels.product.thin import MOST_ROWS, thin_product
 from lanewise.ops.checks import expect, integral, numeric, same_dtype
 from lanewise.ops.contraction import ZeroPoints, contract, contract_integers, dot_for, with_slack
 from lanewise.ops.registry import operator

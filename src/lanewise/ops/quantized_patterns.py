@@ -7,15 +7,15 @@ from lanewise.graph.compute import elementwise
 from lanewise.graph.known import constant, is_constant
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value
-from lanewise.kernels.packed_product import GROUP
+from lanewise.kernels.product.packed import GROUP
 from lanewise.ops.convolution import conv_integer
 from lanewise.ops.lengths import lengthened
 from lanewise.ops.microsoft.block_quantized import matmul_n_bits
 from lanewise.ops.microsoft.fused import biased
+from lanewise.ops.onnx.quantized.products import as_float
+from lanewise.ops.onnx.quantized.quantization import per_axis
 from lanewise.ops.patterns import Origin, rule
 from lanewise.ops.products import matmul_integer
-from lanewise.ops.quantization import per_axis
-from lanewise.ops.quantized_products import as_float
 
 _DEEPEST = (1 << 31) // 255**2  # more products than this could overflow an int32
 

@@ -14,8 +14,8 @@ from lanewise.graph.operands import result, source
 from lanewise.graph.plan import current, empty
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, maths
-from lanewise.kernels import quantized_softmax as kernels
-from lanewise.kernels.fixed_point import ONE, quantize_multiplier
+from lanewise.kernels.fixed_point.arithmetic import ONE, quantize_multiplier
+from lanewise.kernels.rows import quantized_softmax as kernels
 from lanewise.kernels.wide_lookup import ENTRIES, Table
 from lanewise.ops.checks import expect
 from lanewise.ops.rows import at_most, like, over_rows

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from lanewise import ops
 from lanewise.errors import InvalidModelError, UnsupportedError, printable
-from lanewise.graph.model import Graph, Node
+from lanewise.model.graph import Graph, Node
 from lanewise.ops.attributes import check_call
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])

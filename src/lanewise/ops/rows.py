@@ -10,8 +10,8 @@ from lanewise.graph.dims import Size, ceil_div, hint, product, same
 from lanewise.graph.operands import Operand, merged, tensors_of, viewed
 from lanewise.graph.plan import current, defer, empty, launch
 from lanewise.graph.tensor import COUNTER, Tensor
-from lanewise.kernels.rows import traverse
-from lanewise.kernels.walks import BLOCK_STEPS, MOST_SIDE, UNROLL, Method
+from lanewise.kernels.rows.passes import BLOCK_STEPS, MOST_SIDE, UNROLL, Method
+from lanewise.kernels.rows.traverse import traverse
 
 RowOperand: TypeAlias = Operand | Tensor | None
 

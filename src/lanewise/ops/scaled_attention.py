@@ -8,8 +8,8 @@ from lanewise.graph.operands import result, source
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor, broadcast_shapes
 from lanewise.kernels import attention as kernels
-from lanewise.kernels import dots
-from lanewise.kernels.tile import Tile
+from lanewise.kernels.product import dots
+from lanewise.kernels.product.tile import Tile
 from lanewise.ops.checks import expect, floating
 
 LARGEST_HEAD = 1024  # a panel of queries and one of sums lie on the stack

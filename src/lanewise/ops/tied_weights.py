@@ -5,10 +5,10 @@ from lanewise.graph.compute import elementwise, iota
 from lanewise.graph.known import is_constant
 from lanewise.graph.plan import current
 from lanewise.graph.tensor import Tensor
-from lanewise.kernels import dots
-from lanewise.kernels.tile import Tile
+from lanewise.kernels.product import dots
+from lanewise.kernels.product.tile import Tile
 from lanewise.ops.contraction import is_streamed, packed
-from lanewise.ops.gathers import gather, gathered
+from lanewise.ops.onnx.movement.gathers import gather, gathered
 from lanewise.ops.registry import operator
 
 

@@ -6,13 +6,13 @@ import timeit
 from collections.abc import Callable
 
 from lanewise.dtypes import FLOAT32
-from lanewise.graph.constants import aligned_zeros
 from lanewise.graph.operands import mutable
 from lanewise.graph.plan import empty, launch
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Int, Span, Variable, fma, fold_lanes, loop, parallel, target
 from lanewise.jit.targets import host
 from lanewise.kernels.views import View
+from lanewise.model.constants import aligned_zeros
 from lanewise.runtime.planner import compiled
 from lanewise.runtime.settings import Settings
 

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from lanewise.compiler.program import Program
 from lanewise.jit.module import Source
 from lanewise.runtime.native import Setting
-from lanewise.runtime.program import Program
 from lanewise.runtime.settings import Settings
 
 MOST_EVENTS = 1_000_000

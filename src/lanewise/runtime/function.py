@@ -5,12 +5,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from lanewise.compiler.program import Program
 from lanewise.dtypes import Array, from_numpy
 from lanewise.errors import InvalidInputError
-from lanewise.graph.limits import over_memory
 from lanewise.jit import forks
+from lanewise.model.limits import over_memory
 from lanewise.runtime import native
-from lanewise.runtime.program import Program
 from lanewise.runtime.settings import Settings
 
 MOST_PROGRAMS = 64

@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from lanewise.compiler.program import Needs, Operation, Program, Slot
 from lanewise.dtypes import ADDRESS, BOOL, BY_NAME, INT32, INT64, UINT8, Array, integer
 from lanewise.errors import UnsupportedError
-from lanewise.graph.constants import ALIGNMENT
 from lanewise.jit import (
     Int,
     Pointer,
@@ -39,8 +39,8 @@ from lanewise.jit.kernel import Context
 from lanewise.jit.module import Source, tracing
 from lanewise.jit.targets import host
 from lanewise.jit.values import emit
-from lanewise.runtime import pages
-from lanewise.runtime.program import Needs, Operation, Program, Slot
+from lanewise.model.constants import ALIGNMENT
+from lanewise.runtime import output_pool
 
 MOST_RANK = 64  # NumPy's own limit
 OVER_MEMORY_LIMIT = -1  # in place of a step's number
@@ -277,7 +277,7 @@ class _Call:
                 continue
             total = self.slots[self.table[_Table.TOTAL_BYTES]]
             total -= self.slots[self.table[_Table.ARENA_BYTES]]
-            least = where(size < total, pages.LEAST_AMONG_OTHERS, pages.LEAST_ALONE)
+            least = where(size < total, output_pool.LEAST_AMONG_OTHERS, output_pool.LEAST_ALONE)
             for is_reused in either(size >= least):
                 if is_reused:
                     sizes = [_python("PyLong_FromLongLong", n) for n in (size + ALIGNMENT, total)]

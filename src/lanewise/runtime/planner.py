@@ -8,20 +8,20 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lanewise import cache
+from lanewise.compiler.assemble import assemble
+from lanewise.compiler.program import Input, Needs, Program, Slot
 from lanewise.dtypes import FLOAT64, INT64, Array, from_numpy
 from lanewise.graph.compute import copy
-from lanewise.graph.constants import Constant
 from lanewise.graph.dims import LARGEST_SIZE, Dim, Size, hint, product
-from lanewise.graph.limits import check_memory
 from lanewise.graph.plan import Plan
 from lanewise.graph.schedule import producers, schedule
 from lanewise.graph.tensor import Buffer, Shape, Tensor, dense_strides
 from lanewise.jit.compiler import key_of
 from lanewise.jit.targets import Target, host
+from lanewise.model.constants import Constant
+from lanewise.model.limits import check_memory
 from lanewise.runtime import native
-from lanewise.runtime.assemble import assemble
 from lanewise.runtime.function import Function
-from lanewise.runtime.program import Input, Needs, Program, Slot
 from lanewise.runtime.settings import Settings
 
 Argument: TypeAlias = Array | int | float

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from lanewise import cache
+from lanewise.compiler.program import Program
 from lanewise.dtypes import UINT8, Array, DType
 from lanewise.errors import LimitError
-from lanewise.graph.constants import ALIGNMENT, Constant, StoredConstant, aligned_zeros
-from lanewise.graph.limits import MOST_GROWTH, check_memory
-from lanewise.graph.model import Model
 from lanewise.jit import compiler
-from lanewise.runtime.program import Program
+from lanewise.model.constants import ALIGNMENT, Constant, StoredConstant, aligned_zeros
+from lanewise.model.graph import Model
+from lanewise.model.limits import MOST_GROWTH, check_memory
 from lanewise.runtime.settings import Settings
 
 _HUGE_PAGE = 1 << 21

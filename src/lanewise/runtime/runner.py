@@ -12,16 +12,8 @@ from typing import Any
 import numpy as np
 
 from lanewise import cache
-from lanewise.errors import LanewiseError, LimitError
-from lanewise.graph.model import Graph
-from lanewise.graph.operands import flatten
-from lanewise.jit import compiler
-from lanewise.runtime import native
-from lanewise.runtime.function import Function, as_native
-from lanewise.runtime.program import Program
-from lanewise.runtime.resources import Resources
-from lanewise.runtime.shelf import Shelf
-from lanewise.runtime.stages import (
+from lanewise.compiler.program import Program
+from lanewise.compiler.stages import (
     Continuation,
     Layout,
     Pattern,
@@ -29,6 +21,14 @@ from lanewise.runtime.stages import (
     layout_of,
     unflatten,
 )
+from lanewise.errors import LanewiseError, LimitError
+from lanewise.graph.operands import flatten
+from lanewise.jit import compiler
+from lanewise.model.graph import Graph
+from lanewise.runtime import native
+from lanewise.runtime.function import Function, as_native
+from lanewise.runtime.plan_cache import PlanCache
+from lanewise.runtime.resources import Resources
 
 _MOST_STAGES = 1024
 _SLOW_TO_PACK_BYTES = 1 << 22
@@ -43,7 +43,7 @@ def _plan(
     graph: Graph, resources: Resources, stage: Stage, arguments: Sequence[Any]
 ) -> tuple[Program, Continuation | None]:
     # These bring in every operator, which a start from the cache does without.
-    from lanewise.runtime.lowering import StagePlanner
+    from lanewise.compiler.lower import StagePlanner
     from lanewise.runtime.planner import Planner
 
     planner = Planner(resources.settings, resources.derived)
@@ -75,16 +75,16 @@ def _compiling(program: Program) -> Iterator[None]:
 
 
 def _restore_or_plan(
-    graph: Graph, resources: Resources, stage: Stage, shelf: Shelf | None, *arguments: Any
+    graph: Graph, resources: Resources, stage: Stage, plans: PlanCache | None, *arguments: Any
 ) -> native.Linked:
-    if shelf and (restored := shelf.take(arguments)):
+    if plans and (restored := plans.take(arguments)):
         return restored
     try:
         program, then = _plan(graph, resources, stage, arguments)
         with _compiling(program):
             resources.place(program)
-            if shelf:
-                shelf.put(program, then)
+            if plans:
+                plans.put(program, then)
     except RecursionError:
         raise LimitError("its sizes or constants are computed through too many steps") from None
     except MemoryError as error:
@@ -119,8 +119,8 @@ class Runner:
         if function is None:
             if len(self.functions) >= _MOST_STAGES:
                 self.functions.clear()
-            shelf = Shelf(self.resources, self._key, stage) if self.resources.key else None
-            plan = functools.partial(_restore_or_plan, self.graph, self.resources, stage, shelf)
+            plans = PlanCache(self.resources, self._key, stage) if self.resources.key else None
+            plan = functools.partial(_restore_or_plan, self.graph, self.resources, stage, plans)
             function = Function(plan, self.resources.settings, prepare, self.resources.arenas)
             function = self.functions.setdefault(stage, function)
         return function

@@ -11,7 +11,7 @@ import numpy as np
 from lanewise.dtypes import UINT8
 from lanewise.errors import InvalidInputError
 from lanewise.jit import pool
-from lanewise.runtime import pages
+from lanewise.runtime import output_pool
 from lanewise.runtime.native import Setting
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -49,7 +49,7 @@ class Settings:
     def __init__(self, threads: int = 0, memory_limit: int = 0, *, optimise: bool = True) -> None:
         self.words = np.zeros(len(Setting), np.int64)
         self.words[Setting.ARRAY_TYPE :] = [
-            id(x) for x in (np.ndarray, int, float, UINT8.numpy, None, pages.take)
+            id(x) for x in (np.ndarray, int, float, UINT8.numpy, None, output_pool.take)
         ]
         self.words[Setting.FORK] = pool.fork_address()
         self.words[Setting.MEMORY_LIMIT] = (

@@ -7,8 +7,8 @@ import numpy as np
 
 from lanewise.dtypes import STRING, Array, DType
 from lanewise.errors import InvalidInputError, printable, quote
-from lanewise.graph import strings
-from lanewise.graph.model import Port
+from lanewise.model import strings
+from lanewise.model.graph import Port
 from lanewise.runtime.function import as_native
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from lanewise.dtypes import Array
 from lanewise.errors import InvalidInputError, quote
-from lanewise.graph import strings
-from lanewise.graph.model import Graph, Model, Port
 from lanewise.jit import forks
+from lanewise.model import strings
+from lanewise.model.graph import Graph, Model, Port
 from lanewise.runtime.resources import Resources
 from lanewise.runtime.runner import Runner
 from lanewise.runtime.settings import Settings

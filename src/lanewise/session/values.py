@@ -13,7 +13,7 @@ import numpy as np
 
 from lanewise.dtypes import Array
 from lanewise.errors import InvalidInputError, UnsupportedError, quote
-from lanewise.graph.model import Port
+from lanewise.model.graph import Port
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 

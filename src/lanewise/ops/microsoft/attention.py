@@ -11,8 +11,12 @@ from lanewise.graph.dims import Size, larger, smaller
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Span, Value, any_lane, maximum, require
 from lanewise.kernels.views import SpanAware
-from lanewise.ops.arithmetic import add
-from lanewise.ops.attention import (
+from lanewise.ops.checks import expect, floating, integral
+from lanewise.ops.lengths import lengthened
+from lanewise.ops.microsoft.fused import biased
+from lanewise.ops.microsoft.quantized import matmul_integer_to_float
+from lanewise.ops.onnx.elementwise.arithmetic import add
+from lanewise.ops.onnx.layers.attention import (
     Heads,
     additive,
     band,
@@ -21,16 +25,12 @@ from lanewise.ops.attention import (
     split_heads,
     with_past,
 )
-from lanewise.ops.checks import expect, floating, integral
-from lanewise.ops.gathers import along, tensor_scatter
-from lanewise.ops.layer_normalization import normalise
-from lanewise.ops.lengths import lengthened
-from lanewise.ops.microsoft.fused import biased
-from lanewise.ops.microsoft.quantized import matmul_integer_to_float
+from lanewise.ops.onnx.layers.rotary import rotary_embedding
+from lanewise.ops.onnx.movement.gathers import along, tensor_scatter
+from lanewise.ops.onnx.movement.shapes import pieces
+from lanewise.ops.onnx.reductions.layer_normalization import normalise
 from lanewise.ops.products import matmul
 from lanewise.ops.registry import operator
-from lanewise.ops.rotary import rotary_embedding
-from lanewise.ops.shapes import pieces
 
 
 def _refuse(**features: object) -> None:

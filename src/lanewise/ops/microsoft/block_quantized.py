@@ -9,15 +9,15 @@ from lanewise.graph.operands import mutable, result, source
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, where
-from lanewise.kernels import dots
-from lanewise.kernels import packed_product as kernels
+from lanewise.kernels.product import dots
+from lanewise.kernels.product import packed as kernels
 from lanewise.ops.checks import expect, floating
-from lanewise.ops.gathers import along, gather
 from lanewise.ops.lengths import lengthened
 from lanewise.ops.microsoft.fused import biased
-from lanewise.ops.packed_blocks import fields
+from lanewise.ops.onnx.movement.gathers import along, gather
+from lanewise.ops.onnx.quantized.packed_blocks import fields
+from lanewise.ops.onnx.quantized.quantization import dequantize
 from lanewise.ops.products import matmul
-from lanewise.ops.quantization import dequantize
 from lanewise.ops.registry import operator
 
 

@@ -8,16 +8,16 @@ from lanewise.errors import UnsupportedError, quote
 from lanewise.graph import known
 from lanewise.graph.compute import elementwise, iota
 from lanewise.graph.tensor import Tensor
-from lanewise.ops.activations import gelu, swish
-from lanewise.ops.arithmetic import add, multiply
 from lanewise.ops.attributes import forward
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.convolution import conv
-from lanewise.ops.gathers import gather
-from lanewise.ops.layer_normalization import normalise
-from lanewise.ops.normalization import group_normalization
+from lanewise.ops.onnx.elementwise.activations import gelu, swish
+from lanewise.ops.onnx.elementwise.arithmetic import add, multiply
+from lanewise.ops.onnx.movement.gathers import gather
+from lanewise.ops.onnx.reductions.layer_normalization import normalise
+from lanewise.ops.onnx.reductions.normalization import group_normalization
+from lanewise.ops.onnx.reductions.reduce import reduce_sum
 from lanewise.ops.products import gemm, matmul
-from lanewise.ops.reductions import reduce_sum
 from lanewise.ops.registry import find, operator
 
 # The activations that can be fused, and the names of their parameters.

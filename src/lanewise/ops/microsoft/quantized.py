@@ -7,21 +7,26 @@ from lanewise.dtypes import FLOAT32
 from lanewise.graph import known
 from lanewise.graph.compute import elementwise
 from lanewise.graph.tensor import Tensor
-from lanewise.ops import logic
-from lanewise.ops.activations import leaky_relu, sigmoid
-from lanewise.ops.arithmetic import add, multiply
 from lanewise.ops.attributes import forward
 from lanewise.ops.checks import expect, floating
-from lanewise.ops.gathers import along
 from lanewise.ops.microsoft.fused import biased
-from lanewise.ops.pooling import average_pool, global_average_pool, max_pool
+from lanewise.ops.onnx.elementwise import logic
+from lanewise.ops.onnx.elementwise.activations import leaky_relu, sigmoid
+from lanewise.ops.onnx.elementwise.arithmetic import add, multiply
+from lanewise.ops.onnx.layers.pooling import average_pool, global_average_pool, max_pool
+from lanewise.ops.onnx.layers.recurrent import lstm
+from lanewise.ops.onnx.movement.gathers import along
+from lanewise.ops.onnx.movement.shapes import concat
+from lanewise.ops.onnx.quantized.products import as_float, qlinear_conv, requantize
+from lanewise.ops.onnx.quantized.quantization import (
+    dequantize,
+    dynamic_quantize,
+    from_code,
+    quantize,
+)
+from lanewise.ops.onnx.reductions.softmax import softmax
 from lanewise.ops.products import matmul_integer
-from lanewise.ops.quantization import dequantize, dynamic_quantize, from_code, quantize
-from lanewise.ops.quantized_products import as_float, qlinear_conv, requantize
-from lanewise.ops.recurrent import lstm
 from lanewise.ops.registry import operator
-from lanewise.ops.shapes import concat
-from lanewise.ops.softmax import softmax
 
 
 def _like(x: Tensor, values: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:

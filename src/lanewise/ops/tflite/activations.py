@@ -12,8 +12,8 @@ from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Span, Value, any_lane, clamp, maths, require, where
-from lanewise.kernels import integer_functions as functions
-from lanewise.kernels.fixed_point import rounding_shift
+from lanewise.kernels.fixed_point import functions
+from lanewise.kernels.fixed_point.arithmetic import rounding_shift
 from lanewise.kernels.lookup import look_up
 from lanewise.kernels.views import SpanAware
 from lanewise.ops.checks import expect, floating

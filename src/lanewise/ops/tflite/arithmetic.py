@@ -10,11 +10,11 @@ from lanewise.dtypes import INT16, INT32, INT64
 from lanewise.graph.compute import elementwise
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Span, Value, any_lane, maths, require, where
-from lanewise.kernels.integer_functions import quotient
+from lanewise.kernels.fixed_point.functions import quotient
 from lanewise.kernels.views import SpanAware
-from lanewise.ops import arithmetic, logic
 from lanewise.ops.checks import expect, same_dtype
-from lanewise.ops.gathers import along
+from lanewise.ops.onnx.elementwise import arithmetic, logic
+from lanewise.ops.onnx.movement.gathers import along
 from lanewise.ops.tflite.activations import UNCLAMPED, by_sign
 from lanewise.ops.tflite.builtin import Declared, Stored, builtin, onnx, stored
 from lanewise.ops.tflite.scaling import (

@@ -9,8 +9,8 @@ from lanewise.graph.operands import result, source
 from lanewise.graph.plan import empty
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, maths, maximum
-from lanewise.kernels.folds import LARGEST
-from lanewise.kernels.rows import Row
+from lanewise.kernels.rows.folds import LARGEST
+from lanewise.kernels.rows.traverse import Row
 from lanewise.ops.products import matmul_integer
 from lanewise.ops.rows import over_rows, per_row
 from lanewise.ops.tflite.builtin import Stored

@@ -11,10 +11,10 @@ from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, maths, where
-from lanewise.kernels import folds
-from lanewise.kernels.fixed_point import rounding_shift
+from lanewise.kernels.fixed_point.arithmetic import rounding_shift
+from lanewise.kernels.rows import folds
 from lanewise.ops.checks import expect, floating
-from lanewise.ops.reductions import fold_axes
+from lanewise.ops.onnx.reductions.reduce import fold_axes
 from lanewise.ops.resampling import resample
 from lanewise.ops.tflite.builtin import Declared, Stored, builtin, onnx
 from lanewise.ops.tflite.layers import NCHW, NHWC, auto_pad

@@ -9,9 +9,10 @@ from lanewise.graph import known
 from lanewise.graph.compute import cast, reshape
 from lanewise.graph.dims import ceil_div, hint
 from lanewise.graph.tensor import Tensor
-from lanewise.ops.arithmetic import add
 from lanewise.ops.checks import expect
 from lanewise.ops.convolution import conv, conv_integer
+from lanewise.ops.onnx.elementwise.arithmetic import add
+from lanewise.ops.onnx.layers.transposed_convolution import conv_transpose
 from lanewise.ops.products import matmul, matmul_integer
 from lanewise.ops.tflite.builtin import Declared, Stored, builtin, stored
 from lanewise.ops.tflite.hybrid import scaled_sums
@@ -23,7 +24,6 @@ from lanewise.ops.tflite.scaling import (
     extent,
     requantize_sums,
 )
-from lanewise.ops.transposed_convolution import conv_transpose
 
 NCHW, NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
 # The sums of products of an input and weights, channels last. Integers come with their zero

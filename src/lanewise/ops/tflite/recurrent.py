@@ -12,10 +12,10 @@ from lanewise.graph.compute import concatenate, copy, elementwise, reshape
 from lanewise.graph.plan import empty
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, clamp, fma, maths
-from lanewise.kernels.integer_functions import multiply, sigmoid_q15, tanh_q15
-from lanewise.ops.arithmetic import add
+from lanewise.kernels.fixed_point.functions import multiply, sigmoid_q15, tanh_q15
 from lanewise.ops.checks import expect, floating, same_dtype
-from lanewise.ops.reductions import reduce_sum
+from lanewise.ops.onnx.elementwise.arithmetic import add
+from lanewise.ops.onnx.reductions.reduce import reduce_sum
 from lanewise.ops.tflite.builtin import Declared, Stored, builtin
 from lanewise.ops.tflite.layers import dense_sums
 from lanewise.ops.tflite.scaling import (

@@ -11,10 +11,12 @@ from lanewise.graph.compute import cast, elementwise
 from lanewise.graph.dims import product
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, clamp, maths, maximum, minimum
-from lanewise.kernels import integer_functions as functions
-from lanewise.kernels.fixed_point import leading_zeros
-from lanewise.ops import reductions, registry, softmax
+from lanewise.kernels.fixed_point import functions
+from lanewise.kernels.fixed_point.arithmetic import leading_zeros
+from lanewise.ops import registry
 from lanewise.ops.checks import expect, floating
+from lanewise.ops.onnx.reductions import reduce as reductions
+from lanewise.ops.onnx.reductions import softmax
 from lanewise.ops.quantized_softmax import quantized_softmax
 from lanewise.ops.tflite.builtin import Declared, Stored, builtin, onnx
 from lanewise.ops.tflite.scaling import (

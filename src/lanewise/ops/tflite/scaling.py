@@ -13,7 +13,7 @@ from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, clamp, maths, where
-from lanewise.kernels import requantize as kernels
+from lanewise.kernels.fixed_point import requantize as kernels
 from lanewise.ops.checks import expect
 from lanewise.ops.tflite.builtin import Declared, Stored
 

@@ -11,8 +11,8 @@ from lanewise.graph.dims import LARGEST_SIZE, Size, product
 from lanewise.graph.known import scalar, sizes
 from lanewise.graph.tensor import Tensor, broadcast_shapes
 from lanewise.jit import Value, clamp, where
-from lanewise.ops import gathers, shapes
 from lanewise.ops.checks import expect, integral, same_dtype
+from lanewise.ops.onnx.movement import gathers, shapes
 from lanewise.ops.tflite.builtin import Declared, Stored, builtin, onnx, stored
 from lanewise.ops.tflite.layers import NCHW, NHWC
 from lanewise.ops.tflite.scaling import activated, dequantize, quantize

@@ -1,0 +1,1 @@
+"""From a model's graph to a `Program`: trace, rewrite, lower and assemble."""

@@ -1,0 +1,1 @@
+"""TFLite Micro's integer arithmetic, bit for bit."""

@@ -1,0 +1,1 @@
+"""Sums of products: the register tile, and the kernels built on it."""

@@ -1,0 +1,113 @@
+"""The register tile at the heart of every matrix product."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from lanewise.jit import Int, Pointer, Span, Value, Variable, ceil_div, grid, is_static, loop
+from lanewise.jit.targets import Target
+from lanewise.kernels.product.dots import Dot
+from lanewise.kernels.views import Strided
+
+_MOST_ROWS = 10  # each row takes a general register for its pointer
+_INEFFICIENCY = {1: 1.5, 2: 1.08, 3: 1.02, 4: 1.0}  # a narrow tile loads more for each product
+
+
+def _steps(shape: Sequence[Int], unroll: int) -> Iterator[list[Int]]:
+    """Like `grid`, with up to `unroll` steps of a fixed last axis in one turn of the loop."""
+    *outer, length = shape
+    if unroll == 1 or not isinstance(length, int):
+        yield from grid(shape)
+        return
+    whole = length - length % unroll
+    for index in grid(outer):
+        for first in loop(0, whole, unroll):
+            yield from ([*index, first + step] for step in range(unroll))
+        yield from ([*index, step] for step in range(whole, length))
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Up to `rows` by `vectors` accumulators.
+
+    The right operand comes in panels: `width` columns, with all their depth in a row in memory.
+    """
+
+    dot: Dot
+    vectors: int
+    rows: int
+
+    @classmethod
+    def for_columns(
+        cls, on: Target, dot: Dot, columns: int | None, one_row: bool = False
+    ) -> "Tile":
+        """The shape that wastes least. `columns` is None if it changes between calls."""
+        if dot.shapes:
+            rows, vectors = dot.shapes[-1 if one_row else 0]
+            return cls(dot, min(vectors, columns or vectors), rows)
+        widest = 4 if on.registers >= 32 else 2
+        needed = widest if columns is None else -(-columns // dot.lanes)
+        vectors = min(range(1, widest + 1), key=lambda v: -(-needed // v) * v * _INEFFICIENCY[v])
+        rows = (on.registers - vectors - dot.temporaries) // vectors
+        return cls(dot, vectors, max(1, min(_MOST_ROWS, rows) // 2 * 2))
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.dot.lanes
+
+    def panels(self, columns: Int) -> Int:
+        return ceil_div(columns, self.width)
+
+    def spans(self, start: Int = 0) -> list[Span]:
+        return [Span(start + v * self.dot.lanes, self.dot.lanes) for v in range(self.vectors)]
+
+    def multiply(
+        self,
+        rows: Sequence[Pointer],
+        depth: Strided,
+        panel: Pointer,
+        initial: Sequence[Sequence[Value]] | None = None,
+        *,
+        panel_stride: Int | None = None,
+        stream_stride: Int | None = None,
+        lookahead: Int = 0,
+        prefetch: tuple[Pointer, Int] | None = None,
+    ) -> list[list[Value]]:
+        """The sums over `depth` of each row times the panel, as one vector for each of `spans`.
+
+        `depth` counts steps of the dot, and its strides say how they move along a row. With a
+        `stream_stride`, each vector of the panel has all its depth in a row, that far from the
+        next one's. Each is prefetched `lookahead` elements early. `prefetch` is one more address
+        to fetch, and how far it moves at each step.
+        """
+        dot, zero = self.dot.here(), [[0] * self.vectors] * len(rows)
+        totals = [[Variable(x, dot.total, dot.lanes) for x in row] for row in initial or zero]
+        group = dot.lanes * dot.depth
+        if panel_stride is None:
+            panel_stride = group * (self.vectors if stream_stride is None else 1)
+        apart = group if stream_stride is None else stream_stride
+        position, ahead = Variable(0), Variable(0)
+        for index in _steps(depth.shape, dot.unroll):
+            offset, here = depth.locate(index)[0], panel + position
+            right = [dot.load_right(here + v * apart) for v in range(self.vectors)]
+            for v in range(0 if is_static(lookahead, 0) else self.vectors):
+                (here + (v * apart + lookahead)).prefetch()
+            for row, row_totals in zip(rows, totals, strict=True):
+                left = dot.load_left(row + offset)
+                for total, column in zip(row_totals, right, strict=True):
+                    total.set(dot.step(total, left, column))
+            position += panel_stride
+            if prefetch is not None:
+                (prefetch[0] + ahead).prefetch(level=2)
+                ahead += prefetch[1]
+        return [[total.get() for total in row] for row in totals]
+
+    def store(self, totals: Sequence[Sequence[Value]], into: Pointer) -> None:
+        for number, vectors in enumerate(totals):
+            for span, total in zip(self.spans(number * self.width), vectors, strict=True):
+                into[span] = total
+
+    def heights(self, rows: Int) -> list[int]:
+        """The heights to compile for `rows` rows, tallest first. A short tile repeats a row."""
+        if isinstance(rows, int):
+            return sorted({min(rows, self.rows), rows % self.rows} - {0}, reverse=True)
+        return sorted({-(-self.rows * thirds // 3) for thirds in (1, 2, 3)}, reverse=True)

@@ -1,0 +1,1 @@
+"""Kernels that work along rows, and the one traversal that they share."""

@@ -1,0 +1,1 @@
+"""A model whatever its file format: nodes, constants, limits and serialising."""

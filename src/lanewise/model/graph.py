@@ -1,0 +1,69 @@
+"""A model as the readers deliver it, whatever its file format.
+
+Operators carry the names and the meaning of the newest ONNX opset; those of other origins have a
+prefix, as in `com.microsoft.Gelu`. Value names are unique across a model and all its subgraphs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lanewise.dtypes import DType
+from lanewise.model.constants import Constant
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output as the model declares it. A dimension is a size, a name or unknown."""
+
+    name: str
+    dtype: DType | None = None
+    shape: tuple[int | str | None, ...] | None = None
+    containers: tuple[str, ...] = ()  # "optional" and "sequence", outermost first
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One operator. An input or output that is left out has the empty name.
+
+    An attribute is a number, a string, a tuple of those, a `Constant` or a `Graph`. What a
+    subgraph uses from around it is also listed at the end of its node's inputs and, except for
+    the branches of an If, at the end of its own.
+    """
+
+    operator: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    label: str = ""  # how messages name it: 'TopK node "pick"'
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in an order in which they can run."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    nodes: tuple[Node, ...]
+    captures: int = 0  # how many of the last inputs are values from around a subgraph
+
+    def all_nodes(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            for attribute in node.attributes.values():
+                if isinstance(attribute, Graph):
+                    yield from attribute.all_nodes()
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    graph: Graph
+    constants: Mapping[str, Constant]  # of subgraphs too
+    overridable: tuple[Port, ...] = ()  # constants that a caller may feed instead
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    # The text behind its string constants (see `strings`), or None if it has no use for strings.
+    strings: dict[int, str] | None = None
+    file_bytes: int = 0  # with its data files
+    key: str = ""  # stands for its content, if its plans are worth caching

@@ -1,0 +1,1 @@
+"""The layers of networks that are no plain product or convolution."""

@@ -1,0 +1,1 @@
+"""Operators that make, unpack or multiply integer codes."""

@@ -1,0 +1,1 @@
+"""Operators that combine, rank or normalise along axes."""

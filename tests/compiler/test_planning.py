@@ -1,0 +1,205 @@
+"""Symbolic sizes, fusion, folding and stages."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support.helpers import evaluate, function, model, session
+
+import lanewise as lw
+from lanewise.dtypes import BY_NAME, FLOAT32
+from lanewise.formats import files
+from lanewise.graph import compute, known
+from lanewise.graph.compute import cast, elementwise
+from lanewise.jit import clamp
+from lanewise.ops.onnx.elementwise.arithmetic import add, divide, multiply
+from lanewise.ops.products import matmul
+from lanewise.runtime.runner import Resources, Runner
+from lanewise.runtime.settings import Settings
+
+
+def steps(compiled):
+    return len(compiled.programs[0][2].steps)
+
+
+def test_one_plan_serves_every_size(rng):
+    compiled = function(lambda a, b: multiply(add(a, b), a))
+    for rows, columns in [(3, 5), (700, 300), (2, 9000), (17, 16)]:
+        a, b = rng.random((rows, columns), np.float32), rng.random(columns, np.float32)
+        np.testing.assert_array_equal(compiled.call(a, b)[0], (a + b) * a)
+    assert len(compiled.programs) == 1
+    assert steps(compiled) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64, np.bool_])
+def test_copies_of_any_view(dtype, rng):
+    compiled = function(lambda x: x)
+    base = rng.integers(0, 100, (5, 70, 37)).astype(dtype)
+    views = [
+        base.T,
+        base[::-1, 3:, ::2],
+        base[..., ::-1],
+        base.swapaxes(1, 2),
+        base[:0],
+        base[1, 2, 3],
+    ]
+    for view in [
+        *views,
+        np.broadcast_to(base[0, 0], (4, 37)),
+        base.astype(base.dtype.newbyteorder()),
+    ]:
+        np.testing.assert_array_equal(compiled.call(view)[0], view)
+
+
+def test_concatenation_and_padding_are_written_in_place(rng):
+    def body(x):
+        padded = compute.pad(add(x, x), [(1, 2), (3, 0)], known.constant(7, FLOAT32))
+        return compute.concatenate([padded, multiply(padded, padded)], 1)
+
+    x = rng.random((4, 5), np.float32)
+    padded = np.pad(x + x, [(1, 2), (3, 0)], constant_values=7)
+    np.testing.assert_array_equal(evaluate(body, x), np.concatenate([padded, padded * padded], 1))
+
+
+def test_constants_are_folded():
+    def body(x):
+        weights = elementwise(lambda v: v * v + 1, cast(compute.iota(4), FLOAT32))
+        return add(x, weights)
+
+    compiled = function(body)
+    np.testing.assert_array_equal(
+        compiled.call(np.ones((2, 4), np.float32))[0], [[2, 3, 6, 11]] * 2
+    )
+    assert steps(compiled) == 1
+
+
+def test_python_numbers_are_run_time_values():
+    compiled = function(
+        lambda n, scale: elementwise(
+            lambda s, i: s * i.astype(s.dtype), scale, compute.iota(known.scalar(n, "n"))
+        )
+    )
+    for n, scale in [(5, 0.5), (100, 3.0)]:
+        np.testing.assert_array_equal(compiled.call(n, scale)[0], np.arange(n) * scale)
+    assert len(compiled.programs) == 1
+
+
+def test_a_failed_check_names_the_step_and_leaves_the_function_usable():
+    compiled, ones = function(divide), np.ones(100_000, np.int32)
+    with pytest.raises(lw.InvalidInputError, match="test: an integer is divided by zero"):
+        compiled.call(ones, np.arange(100_000, dtype=np.int32)[::-1].copy())
+    lowest = np.full(7, -(2**31), np.int32)
+    np.testing.assert_array_equal(compiled.call(lowest, -ones[:7])[0], lowest)
+
+
+@pytest.mark.parametrize(
+    "name", [n for n, t in BY_NAME.items() if t.is_float and t.bits < 32 and t.mantissa_bits]
+)
+def test_narrow_floats_convert_like_ml_dtypes(name, rng):
+    dtype = BY_NAME[name]
+    codes = np.arange(1 << dtype.bits).astype(f"u{dtype.itemsize}").view(dtype.numpy)
+    with np.errstate(all="ignore"):
+        values = codes.astype(np.float32)
+        np.testing.assert_array_equal(evaluate(lambda x: cast(x, FLOAT32), codes), values)
+        ordered = np.sort(values[np.isfinite(values)])
+        halves = ordered[1:] / 2 + ordered[:-1] / 2
+        x = np.concatenate(
+            [values, halves, np.nextafter(halves, 0), ordered * 1.07, [np.inf]], dtype=np.float32
+        )
+        got = evaluate(lambda t: cast(t, dtype), x)
+        np.testing.assert_array_equal(
+            got.astype(np.float32), x.astype(dtype.numpy).astype(np.float32)
+        )
+    assert dtype.largest == float(ml_dtypes.finfo(dtype.numpy).max)
+
+
+def test_shape_arithmetic_stays_in_one_program():
+    model = session(
+        """g (float[A, B, 6] x) => (float[?, ?] y, int64[3] twice) {
+            s = Shape(x)
+            twice = Add(s, s)
+            first = Shape<end=1>(x)
+            new = Concat<axis=0>(first, rest)
+            y = Reshape(x, new)
+        }""",
+        rest=np.array([-1]),
+    )
+    for shape in [(2, 3, 6), (4, 5, 6), (1, 1, 6)]:
+        x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+        y, twice = model.run(None, {"x": x})
+        np.testing.assert_array_equal(y, x.reshape(len(x), -1))
+        np.testing.assert_array_equal(twice, np.multiply(shape, 2))
+
+
+def test_shapes_and_branches_that_depend_on_data():
+    model = session("""g (float[N] x, int64[2] s, bool c) => (float[?, ?] y) {
+        d = Add(x, x)
+        t = Add(s, s)
+        y = If(c) <
+            then_branch = a () => (float[?, ?] p) { p = Reshape(d, t) },
+            else_branch = b () => (float[?, ?] q) { q = Reshape(x, t) }>
+    }""")
+    x = np.arange(24, dtype=np.float32)
+    for s, c in [([1, 6], True), ([2, 3], True), ([3, 2], False), ([3, 2], True)]:
+        (y,) = model.run(None, {"x": x, "s": np.array(s), "c": np.array(c)})
+        np.testing.assert_array_equal(y, (x * (1 + c)).reshape(np.multiply(s, 2)))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+@pytest.mark.parametrize("group", [2, 3, 4])
+def test_short_axes_are_interleaved_and_taken_apart(group, dtype, rng):
+    def body(planes, pixels):
+        pixels = pixels.split_axis(0, (pixels.shape[0] // group, group))
+        planes = planes.slice(0, 0, group)
+        pair = compute.concatenate([planes.select(0, n).unsqueeze(1) for n in range(2)], 1)
+        return planes.permute((1, 0)), pixels.permute((1, 0)), pair
+
+    planes, pixels = (
+        rng.integers(0, 255, shape).astype(dtype) for shape in [(4, 4301), 203 * group]
+    )
+    interleaved, apart, pair = function(body).call(planes, pixels)
+    np.testing.assert_array_equal(interleaved, planes[:group].T)
+    np.testing.assert_array_equal(apart, pixels.reshape(-1, group).T)
+    np.testing.assert_array_equal(pair, planes[:2].T)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16])
+def test_a_narrowed_tail_of_one_lane_stores_one_element(dtype):
+    def body(x, out):
+        elementwise(lambda v: clamp(v, 0, 255), x.slice(0, 0, 17), into=out.slice(0, 0, 17))
+        return []
+
+    out = np.full(40, 7, dtype)
+    function(body).call(np.arange(40, dtype=np.int32) * 20, out)
+    np.testing.assert_array_equal(out, [min(20 * i, 255) for i in range(17)] + [7] * 23)
+
+
+def test_a_layout_lasts_from_stage_to_stage(rng):
+    content = model(
+        """g (float[n, c, h] x, float limit) => (y) {
+            turned = Transpose <perm = [2, 0, 1]> (x)
+            negated = Neg(turned)
+            rounded = Ceil(limit)
+            count = Cast <to = 7> (rounded)
+            counts = Reshape(count, one)
+            again = Ceil(negated)
+            part = Slice(again, zero, counts, one)
+            y = Transpose <perm = [1, 2, 0]> (part)
+        }""",
+        zero=[0],
+        one=[1],
+    )
+    loaded = files.load(content)
+    staged = Runner(loaded.graph, Resources(loaded, Settings()))
+    for shape in [(5, 6, 70), (9, 33, 40), (4, 1, 7)]:
+        x = rng.normal(0, 9, shape).astype(np.float32)
+        (y,) = staged.run(x, np.array(2.5, np.float32))
+        np.testing.assert_array_equal(y, np.ceil(-x)[:3])
+    programs = [p for f in staged.functions.values() for p in f.programs]
+    assert not any("transposing" in k.entry for linked in programs for k in linked[2].kernels)
+
+
+def test_a_product_leaves_turning_its_result_to_a_step_of_its_own(rng):
+    a, b = (rng.integers(-9, 9, shape).astype(np.float32) for shape in [(70, 8), (8, 50)])
+    compiled = function(lambda x: matmul(x, known.constant(b)).permute([1, 0]))
+    np.testing.assert_array_equal(compiled.call(a)[0], (a @ b).T)
+    assert "lanewise_transposing" in [kernel.entry for kernel in compiled.programs[0][2].kernels]

@@ -1,0 +1,79 @@
+"""RNN, GRU and LSTM, against onnxruntime."""
+
+import numpy as np
+import pytest
+from support.helpers import function
+from support.single_node import agree, normal, pick, run
+
+import lanewise as lw
+from lanewise.ops.onnx.layers.recurrent import lstm
+
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+SEEDS = [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 10))]
+
+
+def layer(rng, operator, steps, batch, size, directions=1):
+    """All the inputs of a node."""
+    rows, features = GATES[operator] * size, 11
+    inputs = [
+        normal(rng, steps, batch, features),
+        normal(rng, directions, rows, features) / 4,
+        normal(rng, directions, rows, size) / size,
+        normal(rng, directions, 2 * rows),
+        rng.integers(0, steps + 1, batch, np.int32),
+        normal(rng, directions, batch, size),
+    ]
+    if operator == "LSTM":
+        inputs += [normal(rng, directions, batch, size), normal(rng, directions, 3 * size)]
+    return inputs
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("operator", GATES)
+def test_cells(operator, seed):
+    rng = np.random.default_rng([seed, GATES[operator]])
+    direction, size = pick(rng, "forward", "reverse", "bidirectional"), pick(rng, 1, 5, 32, 70)
+    directions = 1 + (direction == "bidirectional")
+    inputs = layer(rng, operator, pick(rng, 1, 6, 7), pick(rng, 1, 3, 9), size, directions)
+    inputs[3:] = [pick(rng, x, x, None) for x in inputs[3:]]
+    options = {"direction": direction, "hidden_size": size} | pick(rng, {}, {"clip": 0.7})
+    if operator != "RNN":
+        options["linear_before_reset" if operator == "GRU" else "input_forget"] = seed % 2
+    agree(
+        operator, *inputs, outputs=2 + (operator == "LSTM"), fixed=pick(rng, [1, 2], []), **options
+    )
+
+
+def test_activations_that_differ_between_directions(rng):
+    agree(
+        "LSTM",
+        *layer(rng, "LSTM", 5, 2, 6, directions=2),
+        outputs=3,
+        direction="bidirectional",
+        hidden_size=6,
+        activations=["HardSigmoid", "LeakyRelu", "Softsign", "Sigmoid", "Elu", "Relu"],
+        activation_alpha=[0.3, 0.1, 0.8],
+        activation_beta=[0.4],
+    )
+
+
+@pytest.mark.parametrize("operator", ["GRU", "LSTM"])
+def test_threads_share_a_wide_layer(operator, rng):
+    agree(operator, *layer(rng, operator, 4, 6, 260), outputs=2, fixed=[1, 2], hidden_size=260)
+
+
+def test_one_plan_serves_every_length(rng):
+    compiled = function(lambda x, w, r: lstm(x, w, r)[1])
+    for steps in (2, 7, 30):
+        x, w, r, *_ = layer(rng, "LSTM", steps, 3, 8)
+        wide = run("LSTM", *(a.astype(np.float64) for a in (x, w, r)), outputs=2)[1]
+        np.testing.assert_allclose(compiled.call(x, w, r)[0], wide, atol=1e-6)
+    assert len(compiled.programs) == 1
+
+
+def test_refusals(rng):
+    x, w, r, bias, *_ = layer(rng, "GRU", 3, 2, 4)
+    with pytest.raises(lw.InvalidInputError, match="length is 4, but there are 3 steps"):
+        run("GRU", x, w, r, bias, np.int32([1, 4]))
+    with pytest.raises(lw.InvalidInputError, match=r"B must be \[1, 24\]"):
+        run("GRU", x, w, r, bias[:, 1:])

@@ -1,0 +1,1 @@
+"""What the tests share: model builders, peers and references."""

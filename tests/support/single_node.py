@@ -1,0 +1,61 @@
+"""Models of one node, run here and by onnxruntime."""
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+import lanewise as lw
+from support.helpers import peer
+
+
+def one_node(operator, inputs, *, outputs=1, opset=22, fixed=(), attributes=None, **more):
+    """A model and its feeds. The inputs numbered in `fixed` are constants; no size is declared."""
+    domain, _, name = operator.rpartition(".")
+    names = ["" if x is None else f"x{n}" for n, x in enumerate(inputs)]
+    arrays = {key: np.asarray(x) for key, x in zip(names, inputs, strict=True) if key}
+    constants = [numpy_helper.from_array(arrays.pop(names[n]), names[n]) for n in fixed if names[n]]
+    ports = [
+        helper.make_tensor_value_info(
+            key, helper.np_dtype_to_tensor_dtype(x.dtype), [None] * x.ndim
+        )
+        for key, x in arrays.items()
+    ]
+    results = [f"y{n}" for n in range(outputs)]
+    node = helper.make_node(name, names, results, domain=domain, **(attributes or {}), **more)
+    untyped = [helper.make_empty_tensor_value_info(result) for result in results]
+    graph = helper.make_graph([node], "g", ports, untyped, constants)
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString(), arrays
+
+
+def run(operator, *inputs, **settings):
+    content, feeds = one_node(operator, inputs, **settings)
+    return lw.InferenceSession(content).run(None, feeds)
+
+
+def agree(operator, *inputs, tolerance=1e-5, **settings):
+    """Check each output against onnxruntime's."""
+    content, feeds = one_node(operator, inputs, **settings)
+    expected = peer(content).run(None, feeds)
+    shapes = [None if x is None else np.shape(x) for x in inputs]
+    for got, wanted in zip(lw.InferenceSession(content).run(None, feeds), expected, strict=True):
+        relative = tolerance if got.dtype.kind == "f" else 0
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), (shapes, settings)
+        np.testing.assert_allclose(got, wanted, relative, tolerance, err_msg=f"{shapes} {settings}")
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def codes(rng, dtype, *shape):
+    """Integers from all of a dtype's range."""
+    return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+
+
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+def channels_last(x):
+    """The same values, with axis 1 innermost in memory."""
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 1, -1)), -1, 1)

@@ -1,8 +1,0 @@
-import runpy
-from pathlib import Path
-
-
-def test_the_page_lists_the_registry():
-    script = runpy.run_path(Path(__file__).parent.parent / "scripts" / "list_operators.py")
-    written = script["PAGE"].read_text("utf-8")
-    assert written == script["current_page"](), "run python scripts/list_operators.py"
