@@ -46,7 +46,8 @@ def _guards_of(program: Program) -> Program:
 class PlanCache:
     def __init__(self, resources: Resources, graph_key: str, stage: Stage) -> None:
         self._resources = resources
-        self._key = cache.digest(resources.key, graph_key, stage, resources.settings.optimise)
+        choices = resources.settings.optimise, resources.settings.specialise
+        self._key = cache.digest(resources.key, graph_key, stage, choices)
         # Each is tried once: a call that passes its guards may still overflow its sizes.
         self._tried: set[str] = set()
 

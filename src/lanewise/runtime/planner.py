@@ -135,7 +135,7 @@ def compiled(
     def plan(*arguments: Any) -> native.Linked:
         planner = Planner(settings, constants)
         with planner.plan.active():
-            planner.plan.label, planner.plan.specialise = label, True
+            planner.plan.label, planner.plan.specialise = label, settings.specialise is not False
             results = body(*map(planner.input, arguments))
             program = planner.finish([results] if isinstance(results, Tensor) else results)
         return native.link(program)

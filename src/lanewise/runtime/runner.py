@@ -48,7 +48,8 @@ def _plan(
 
     planner = Planner(resources.settings, resources.derived)
     planner.plan.allowance = resources.allowance
-    planner.plan.specialise = len(graph.nodes) <= _FEW_NODES
+    asked = resources.settings.specialise
+    planner.plan.specialise = len(graph.nodes) <= _FEW_NODES if asked is None else asked
     planner.plan.subprogram = lambda body: Runner(body, resources).run_items
     with planner.plan.active():
         return StagePlanner(planner, graph, resources.constants, stage).plan(arguments)

@@ -44,9 +44,21 @@ def available_memory() -> int:
 
 
 class Settings:
-    """Read by native code at each call. 0 stands for all that is available."""
+    """Read by native code at each call. 0 stands for all that is available.
 
-    def __init__(self, threads: int = 0, memory_limit: int = 0, *, optimise: bool = True) -> None:
+    Without `optimise`, nothing is rewritten or fused. With `specialise`, a choice of speed may ask
+    a changing size, at the price of a new plan when the answer changes. None leaves that to the
+    graph: one of a few nodes is cheap to plan again.
+    """
+
+    def __init__(
+        self,
+        threads: int = 0,
+        memory_limit: int = 0,
+        *,
+        optimise: bool = True,
+        specialise: bool | None = None,
+    ) -> None:
         self.words = np.zeros(len(Setting), np.int64)
         self.words[Setting.ARRAY_TYPE :] = [
             id(x) for x in (np.ndarray, int, float, UINT8.numpy, None, output_pool.take)
@@ -56,7 +68,7 @@ class Settings:
             min(_count(memory_limit, "memory_limit"), 1 << 62) or available_memory()
         )
         self.threads = threads
-        self.optimise = optimise
+        self.optimise, self.specialise = optimise, specialise
 
     @property
     def memory_limit(self) -> int:
