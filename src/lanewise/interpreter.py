@@ -20,7 +20,8 @@ from lanewise.errors import (
     quote,
 )
 from lanewise.formats import files
-from lanewise.model.graph import Graph, Model, Port
+from lanewise.model.graph import Model, Port
+from lanewise.model.state import Carrier, State
 from lanewise.runtime.function import MOST_PROGRAMS
 from lanewise.runtime.resources import Resources
 from lanewise.runtime.runner import Runner
@@ -33,24 +34,6 @@ Details = dict[str, Any]
 _Shape = tuple[int | None, ...]
 
 _MOST_FIXED = 2
-
-
-class _Variables:
-    """The state that signatures share. The one that ran last holds the latest of its own."""
-
-    def __init__(self) -> None:
-        self.values: dict[str, Array] = {}
-        self.holder: _Entry | None = None
-
-    def hand_to(self, entry: _Entry) -> None:
-        if self.holder:
-            self.values.update(zip(self.holder.variables, self.holder.latest, strict=True))
-        constants, self.holder = entry.model.constants, entry
-        entry.latest = [self.values.get(name, constants[name].array) for name in entry.variables]
-
-    def reset(self) -> None:
-        self.values.clear()
-        self.holder = None
 
 
 def _as_array(value: Any, label: str) -> Array:
@@ -71,15 +54,15 @@ def _common(shape: _Shape, others: Sequence[_Shape]) -> _Shape:
 class _Entry:
     """A subgraph that can be invoked, with the arrays of its inputs and outputs."""
 
-    def __init__(self, source: Subgraph, model: Model, settings: Settings) -> None:
+    def __init__(self, source: Subgraph, model: Model, settings: Settings, state: State) -> None:
         self.source, self.model, self.settings = source, model, settings
         self.resources = Resources(model, settings)
-        self.variables: dict[str, str] = dict(model.metadata["state"])
+        self.variables = {variable.name for variable in model.variables}
+        self._carrier = Carrier(model, state)
         self.inputs: dict[int, Array] = {}
         self.slots: dict[int, tuple[Array, object, object]] = {}  # also the dtype and the shape
         self.arguments: list[Array] = []  # the inputs, and then the variables before the last run
         self.results: list[Array] = []  # the outputs, and then the variables after it
-        self.latest: list[Array] = []  # the variables for the next run
         self._fed_back = slice(len(source.inputs), None), slice(len(source.outputs), None)
         self._runs: dict[tuple[_Shape, ...], Callable[..., list[Array]]] = {}
         self.places = {index: place for place, index in enumerate(source.outputs)}
@@ -108,19 +91,15 @@ class _Entry:
     def _runner(
         self, outputs: Sequence[Port], shapes: Sequence[_Shape]
     ) -> Callable[..., list[Array]]:
-        graph = self.model.graph
-        inputs = [
-            replace(port, shape=shape) for port, shape in zip(graph.inputs, shapes, strict=True)
-        ]
-        return Runner(
-            Graph((*inputs, *self.model.overridable), tuple(outputs), graph.nodes), self.resources
-        ).run
+        pairs = zip(self.model.graph.inputs, shapes, strict=True)
+        inputs = [replace(port, shape=shape) for port, shape in pairs]
+        return Runner(self.model.stepping(inputs, outputs), self.resources).run
 
     def resize(self, shapes: dict[int, tuple[int, ...]]) -> None:
         self.inputs.update({index: self._zeros(index, shape) for index, shape in shapes.items()})
         self.slots.update({index: (a, a.dtype, a.shape) for index, a in self.inputs.items()})
-        initial = [self.model.constants[name].array for name in self.variables]
-        self.arguments[:] = [*(self.inputs[index] for index in self.source.inputs), *initial]
+        inputs = (self.inputs[index] for index in self.source.inputs)
+        self.arguments[:] = [*inputs, *self._carrier.before()]
         self.results = []
         self.run: Callable[..., list[Array]] = self._run_after_resize
 
@@ -132,19 +111,16 @@ class _Entry:
         if shapes not in self._runs:
             if len(self._runs) >= MOST_PROGRAMS:
                 del self._runs[next(iter(self._runs))]
-            outputs = [*self.model.graph.outputs, *map(Port, self.variables.values())]
-            self._runs[shapes] = self._runner(outputs, shapes)
+            self._runs[shapes] = self._runner(self.model.graph.outputs, shapes)
         self.run = self._runs[shapes]
         return self.run(*arguments)
 
-    def step(self, state: _Variables) -> None:
-        """Run once, from the variables in `state`, and update them."""
-        if state.holder is not self:
-            state.hand_to(self)
+    def step(self) -> None:
+        """Run once, and update the variables."""
         arguments, (before, after) = self.arguments, self._fed_back
-        arguments[before] = self.latest
+        arguments[before] = self._carrier.before()
         self.results = results = self.run(*arguments)
-        self.latest = results[after]
+        self._carrier.after(results[after])
 
     def fitting(self, index: int, given: Any, *, any_shape: bool = False) -> Array:
         """`given` as a value for an input."""
@@ -209,8 +185,8 @@ class _Entry:
 class SignatureRunner:
     """Call it with one array for each of the signature's inputs, by name."""
 
-    def __init__(self, entry: _Entry, signature: Signature, state: _Variables) -> None:
-        self._entry, self._signature, self._state = entry, signature, state
+    def __init__(self, entry: _Entry, signature: Signature) -> None:
+        self._entry, self._signature = entry, signature
 
     def __call__(self, /, **inputs: Any) -> dict[str, Array]:
         entry, indices = self._entry, self._signature.inputs
@@ -222,7 +198,7 @@ class SignatureRunner:
             entry.resize(shapes)
         for index, array in arrays.items():
             entry.inputs[index][...] = array
-        entry.step(self._state)
+        entry.step()
         return {name: entry.array(index).copy() for name, index in self._signature.outputs.items()}
 
     def get_input_details(self) -> dict[str, Details]:
@@ -263,7 +239,7 @@ class Interpreter:
         self._file = tflite_file.unpack(content, files.format_of(content))
         self._settings = Settings(0 if num_threads in (None, -1) else num_threads or 0)
         self._entries: dict[int, _Entry] = {}
-        self._state = _Variables()
+        self._state: State = {}
         self._main = self._entry(0)
         self._slots = self._main.slots
 
@@ -276,7 +252,9 @@ class Interpreter:
             model = tflite_reader.read(self._file, subgraph)
             if self._digest:
                 model = replace(model, key=cache.digest(self._digest, subgraph))
-            self._entries[subgraph] = _Entry(self._file.subgraphs[subgraph], model, self._settings)
+            self._entries[subgraph] = _Entry(
+                self._file.subgraphs[subgraph], model, self._settings, self._state
+            )
         return self._entries[subgraph]
 
     def allocate_tensors(self) -> None:
@@ -298,7 +276,7 @@ class Interpreter:
     def invoke(self) -> None:
         main = self._main
         if main.variables:
-            main.step(self._state)
+            main.step()
         else:
             main.results = main.run(*main.arguments)
 
@@ -341,7 +319,7 @@ class Interpreter:
 
     def reset_all_variables(self) -> None:
         """Go back to the state before the first `invoke`."""
-        self._state.reset()
+        self._state.clear()
 
     def num_subgraphs(self) -> int:
         return len(self._file.subgraphs)
@@ -373,4 +351,4 @@ class Interpreter:
                 f"there is no signature {quote(signature_key)}; the model has {known}"
             )
         signature = signatures[signature_key]
-        return SignatureRunner(self._entry(signature.subgraph), signature, self._state)
+        return SignatureRunner(self._entry(signature.subgraph), signature)

@@ -119,17 +119,10 @@ def _no_subprogram(_body: Graph) -> NoReturn:
 def plan(model: Model, target: Target, dimensions: Mapping[str, int]) -> Planned:
     registry.check(model.graph)
     inputs = _inputs(model, dimensions)
-    state = {old: new for old, new in model.metadata.get("state", ()) if old != new}
-    variables = tuple(model.constants[name] for name in state)
-    fed = [
-        *inputs,
-        *(Parameter(n, v.dtype, v.shape) for n, v in zip(state, variables, strict=True)),
-    ]
-    graph = replace(
-        model.graph,
-        inputs=tuple(Port(p.name, p.dtype, p.shape) for p in fed),
-        outputs=(*model.graph.outputs, *map(Port, state.values())),
-    )
+    model = replace(model, variables=tuple(v for v in model.variables if v.updated != v.name))
+    variables = {v.name: model.constants[v.name] for v in model.variables}
+    fed = [*inputs, *(Parameter(name, v.dtype, v.shape) for name, v in variables.items())]
+    graph = model.stepping([Port(p.name, p.dtype, p.shape) for p in inputs], model.graph.outputs)
     planner = _BlindPlanner(Settings(threads=1), {}, target)
     planner.plan.subprogram = _no_subprogram
     stage = Stage(tuple((p.name, Pattern(p.shape)) for p in fed))
@@ -153,4 +146,4 @@ def plan(model: Model, target: Target, dimensions: Mapping[str, int]) -> Planned
                 f"variable {quote(before.name)} changes from {before.dtype}{list(before.shape)} "
                 f"to {after.dtype}{list(after.shape)}, but {_WHY}"
             )
-    return Planned(program, inputs, tuple(outputs[:count]), variables)
+    return Planned(program, inputs, tuple(outputs[:count]), tuple(variables.values()))

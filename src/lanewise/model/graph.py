@@ -6,9 +6,9 @@ prefix, as in `com.microsoft.Gelu`. Value names are unique across a model and al
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from lanewise.dtypes import DType
 from lanewise.model.constants import Constant
@@ -57,6 +57,13 @@ class Graph:
                     yield from attribute.all_nodes()
 
 
+class Variable(NamedTuple):
+    """A value that lasts from one run to the next."""
+
+    name: str  # before a run: an overridable constant, which holds its first value
+    updated: str  # after it
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     graph: Graph
@@ -67,3 +74,12 @@ class Model:
     strings: dict[int, str] | None = None
     file_bytes: int = 0  # with its data files
     key: str = ""  # stands for its content, if its plans are worth caching
+    variables: tuple[Variable, ...] = ()
+
+    def stepping(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> Graph:
+        """One run between these ports. After them it takes the variables that are not among the
+        inputs, and gives the new values of all."""
+        carried = {variable.name for variable in self.variables} - {port.name for port in inputs}
+        before = (port for port in self.overridable if port.name in carried)
+        after = (Port(variable.updated) for variable in self.variables)
+        return Graph((*inputs, *before), (*outputs, *after), self.graph.nodes)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lanewise.dtypes import Array
 from lanewise.errors import InvalidInputError, quote
 from lanewise.jit import forks
 from lanewise.model import strings
 from lanewise.model.graph import Graph, Model, Port
+from lanewise.model.state import Carrier, State
 from lanewise.runtime.resources import Resources
 from lanewise.runtime.runner import Runner
 from lanewise.runtime.settings import Settings
@@ -41,7 +41,7 @@ class LoadedModel:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model, self.settings = model, settings
         self.calls: dict[tuple[str | None, ...], Call] = {}
-        self.state: dict[str, Array] = {}  # a TFLite model's variables, once they have changed
+        self.state: State = {}
         self._resources = Resources(model, settings)
         self._changing_calls, self._stepping = forks.Turns(), forks.Turns()
 
@@ -89,19 +89,17 @@ class LoadedModel:
         return tuple(declared.get(name) or Port(name) for name in wanted) or graph.outputs
 
     def _new_call(self, outputs: tuple[Port, ...], inputs: tuple[Port, ...]) -> Call:
-        variables: dict[str, str] = dict(self.model.metadata.get("state", ()))
-        if not variables:
-            return self._stateless(outputs, inputs)
-        fed = {port.name for port in inputs}
-        carried = [p for p in self.model.overridable if p.name in variables.keys() - fed]
-        call = self._stateless((*outputs, *map(Port, variables.values())), (*inputs, *carried))
-        state, stepping = self.state, self._stepping
-        initial = {port.name: self.model.constants[port.name].array for port in carried}
+        graph = self.model.stepping(inputs, outputs)
+        call = self._stateless(graph.outputs, graph.inputs)
+        if not self.model.variables:
+            return call
+        carrier = Carrier(self.model, self.state, {port.name for port in inputs})
+        stepping = self._stepping
 
         def step(*values: Any) -> list[Any]:
             with stepping.lock:
-                results = call(*values, *map(state.get, initial, initial.values()))
-                state.update(zip(variables, results[len(outputs) :], strict=True))
+                results = call(*values, *carrier.before())
+                carrier.after(results[len(outputs) :])
             return results[: len(outputs)]
 
         return step

@@ -14,7 +14,7 @@ from circle_schema.v0_10 import circle
 from lanewise.dtypes import BY_NAME, INT8, Array
 from lanewise.errors import InvalidModelError, LimitError, UnsupportedError, printable, quote
 from lanewise.model.constants import Constant
-from lanewise.ops.tflite.builtin import Declared
+from lanewise.model.tensor_spec import TensorSpec
 
 _VERSIONS = (0, 3)  # Circle's and TFLite's
 _MOST_RANK = 32
@@ -38,7 +38,7 @@ _IGNORED_OPTIONS = {
 @dataclass(frozen=True, eq=False)
 class FileTensor:
     name: str
-    declared: Declared
+    declared: TensorSpec
     signature: tuple[int, ...]  # the shape, with -1 where it may change
     value: Constant | None
     is_variable: bool
@@ -168,14 +168,16 @@ class _Unpacker:
             raise InvalidModelError(f"{label}: its shape {list(shape)} has a negative dimension")
         if len(shape) > _MOST_RANK:
             raise LimitError(f"{label}: its rank is {len(shape)}, but the limit is {_MOST_RANK}")
-        declared = Declared("int8" if kind == "int4" else kind, shape)
+        declared = TensorSpec("int8" if kind == "int4" else kind, shape)
         if quantization and (scales := _numbers(quantization.scale)):
             zero_points = _numbers(quantization.zeroPoint) or (0,)
             if len(zero_points) not in (1, len(scales)):
                 raise InvalidModelError(
                     f"{label}: it has {len(scales)} scales, but {len(zero_points)} zero points"
                 )
-            declared = Declared(*declared[:2], scales, zero_points, quantization.quantizedDimension)
+            declared = TensorSpec(
+                *declared[:2], scales, zero_points, quantization.quantizedDimension
+            )
         signature = _numbers(tensor.shapeSignature)
         value = self._value(tensor, kind, shape, label)
         signature = signature if len(signature) == len(shape) else shape

@@ -1,8 +1,4 @@
-"""Turns a TFLite or Circle file into a `Model`.
-
-State becomes data flow. `metadata["state"]` pairs the name of each variable's value before a run
-with the name of its value after it. The first is an overridable constant: the initial value.
-"""
+"""Turns a TFLite or Circle file into a `Model`. State becomes data flow: see `Variable`."""
 
 from __future__ import annotations
 
@@ -13,16 +9,14 @@ from functools import partial
 import numpy as np
 
 from lanewise.dtypes import BOOL, BY_NAME, INT8, INT64
-from lanewise.errors import InvalidModelError, LimitError, UnsupportedError, quote
+from lanewise.errors import InvalidModelError, LimitError, quote
 from lanewise.formats.tflite.file import File, FileOperator, FileTensor, Subgraph, check_index
 from lanewise.model.constants import Constant
-from lanewise.model.graph import Graph, Model, Node, Port
-from lanewise.ops import registry
-from lanewise.ops.tflite.builtin import Declared
+from lanewise.model.graph import Graph, Model, Node, Port, Variable
+from lanewise.model.tensor_spec import TensorSpec
 
 _MOST_NODES = 1 << 18  # subgraphs are copied for each use
 _MOST_NESTING = 32
-_FLOW = {"VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE", "IF", "WHILE"}
 # The inputs that these operators update in place. Their nodes give the new values as outputs.
 _UPDATED = {"SVDF": (4,), "UNIDIRECTIONAL_SEQUENCE_LSTM": (18, 19)}
 
@@ -42,7 +36,7 @@ class _Block:
     variables: dict[str, str] = field(default_factory=dict)
 
 
-def _blank(declared: Declared) -> Constant:
+def _blank(declared: TensorSpec) -> Constant:
     """What a variable holds before it is assigned."""
     dtype = BY_NAME[declared.dtype]
     fill = int(np.clip(declared.zero_points[0], -128, 127)) if dtype is INT8 else 0
@@ -107,11 +101,11 @@ class _Reader:
         for number, operator in enumerate(graph.operators):
             name = graph.tensors[operator.outputs[0]].name if operator.outputs else ""
             user = f"{operator.name} node {quote(name or number)}"
-            for used in operator.inputs:
+            # Custom operators may take scratch tensors, and must get as far as being named.
+            for used in () if operator.name.startswith("CUSTOM") else operator.inputs:
                 _expect(used in values, user, f"nothing before it defines tensor {used}")
-            results = self._operator(
-                operator, graph, [values[i] for i in operator.inputs], block, user
-            )
+            inputs = [values.get(used, "") for used in operator.inputs]
+            results = self._operator(operator, graph, inputs, block, user)
             _expect(len(results) == len(operator.outputs), user, f"it has {len(results)} outputs")
             values.update(zip(operator.outputs, results, strict=True))
         for output in graph.outputs:
@@ -176,8 +170,6 @@ class _Reader:
         names = [self.value(item, block) for item in inputs]
         takes = tuple(graph.tensors[i].declared if i >= 0 else None for i in operator.inputs)
         gives = tuple(tensor.declared for tensor in outputs)
-        _expect(outputs, label, "it has no output")
-        _expect(all(d.dtype != "resource" for d in gives), label, "its output is a resource")
         results, updates = [self.fresh(tensor.name) for tensor in outputs], []
         for position in _UPDATED.get(name, ()):
             state = inputs[position] if position < len(inputs) else ""
@@ -213,7 +205,7 @@ class _Reader:
     def _call_once(self, index: int, block: _Block, label: str) -> None:
         trial, before = _Block(), dict(self.assigned)
         self.inline(index, [], trial)
-        if not (block.nodes or block.variables or len(self._open) > 1) and all(
+        if not (trial.nodes or block.nodes or block.variables or len(self._open) > 1) and all(
             name in self.constants for name in trial.variables.values()
         ):
             self.assigned = before
@@ -321,27 +313,16 @@ def read(file: File, subgraph: int = 0) -> Model:
     reader, block, source = _Reader(file), _Block(), file.subgraphs[subgraph]
     tensors = source.tensors
     inputs = [_port(tensors[i], reader.fresh(tensors[i].name or "input")) for i in source.inputs]
-    try:
-        values = reader.inline(subgraph, [port.name for port in inputs], block)
-    except InvalidModelError:
-        # Operators that are not supported may follow other rules, such as using scratch tensors.
-        used = {operator.name for graph in file.subgraphs for operator in graph.operators} - _FLOW
-        if unknown := sorted({f"tflite.{name}" for name in used} - registry.operators().keys()):
-            raise UnsupportedError(f"unsupported operators: {', '.join(unknown)}") from None
-        raise
+    values = reader.inline(subgraph, [port.name for port in inputs], block)
     names = {
         index: reader.value(item, block)
         for index, item in values.items()
         if index >= 0 and tensors[index].declared.dtype != "resource"
     }
     outputs = [_port(tensors[index], names.get(index, "")) for index in source.outputs]
-    state = tuple(
-        (variable, block.variables.get(variable, variable)) for variable in reader.initial
-    )
     metadata = {
         "format": file.format,
         "description": file.description,
-        "state": state,
         "shapes": {  # as stored, even where the ports leave a dimension free
             port.name: tensors[index].declared.shape
             for index, port in zip(source.inputs, inputs, strict=True)
@@ -357,4 +338,5 @@ def read(file: File, subgraph: int = 0) -> Model:
         reader.constants | reader.initial,
         tuple(Port(name, value.dtype, value.shape) for name, value in reader.initial.items()),
         metadata,
+        variables=tuple(Variable(v, block.variables.get(v, v)) for v in reader.initial),
     )

@@ -16,8 +16,9 @@ from lanewise.kernels.fixed_point import functions
 from lanewise.kernels.fixed_point.arithmetic import rounding_shift
 from lanewise.kernels.lookup import look_up
 from lanewise.kernels.views import SpanAware
+from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, floating
-from lanewise.ops.tflite.builtin import Declared, Stored, builtin, onnx, stored
+from lanewise.ops.tflite.builtin import Stored, builtin, onnx, stored
 from lanewise.ops.tflite.scaling import (
     Multiplier,
     activated,
@@ -33,7 +34,7 @@ from lanewise.ops.tflite.scaling import (
     saturated,
 )
 
-UNCLAMPED = Declared("int32")
+UNCLAMPED = TensorSpec("int32")
 
 
 def _codes(x: Stored) -> Array:
@@ -41,26 +42,26 @@ def _codes(x: Stored) -> Array:
     return np.arange(256, dtype=np.uint8).view(x.dtype.numpy)
 
 
-def _looked_up(x: Stored, entries: Array, out: Declared) -> Tensor:
+def _looked_up(x: Stored, entries: Array, out: TensorSpec) -> Tensor:
     expect(out.type.bits == 8, f"its output must have 8 bits, like {x}, but it is {out.dtype}")
     entries = np.clip(entries, out.type.lowest, out.type.largest).astype(out.type.numpy)
     return elementwise(functools.partial(look_up, entries), x, dtype=out.type)
 
 
-def _tabulated(function: Callable[[Stored], Tensor], x: Stored, out: Declared) -> Tensor:
+def _tabulated(function: Callable[[Stored], Tensor], x: Stored, out: TensorSpec) -> Tensor:
     """`function(x)`. From 8 bits to 8 bits, it is worked out ahead for each possible value."""
     if not (x.q.is_quantized and out.is_quantized and x.dtype.bits == out.type.bits == 8):
         return function(x)
     return _looked_up(x, known.array(function(stored(known.constant(_codes(x)), x.q))), out)
 
 
-def _real_function(function: Callable[[Tensor], Tensor], x: Stored, out: Declared) -> Tensor:
+def _real_function(function: Callable[[Tensor], Tensor], x: Stored, out: TensorSpec) -> Tensor:
     return _tabulated(functools.partial(in_floats, function, out), x, out)
 
 
 def _like_onnx(name: str, counterpart: str) -> None:
     @builtin(name)
-    def lower(x: Stored, *, out: Declared) -> Tensor:
+    def lower(x: Stored, *, out: TensorSpec) -> Tensor:
         return _real_function(functools.partial(onnx, counterpart), x, out)
 
 
@@ -70,18 +71,18 @@ _like_onnx("LOGICAL_NOT", "Not")
 
 
 @builtin("SQUARE")
-def square(x: Stored, *, out: Declared) -> Tensor:
+def square(x: Stored, *, out: TensorSpec) -> Tensor:
     return _real_function(lambda real: onnx("Mul", real, real), x, out)
 
 
 @builtin("GELU")
-def gelu(x: Stored, *, out: Declared, approximate: bool = False) -> Tensor:
+def gelu(x: Stored, *, out: TensorSpec, approximate: bool = False) -> Tensor:
     form = "tanh" if approximate else "none"
     return _real_function(functools.partial(onnx, "Gelu", approximate=form), x, out)
 
 
 @builtin("CAST")
-def cast_(x: Stored, *, out: Declared) -> Tensor:
+def cast_(x: Stored, *, out: TensorSpec) -> Tensor:
     if x.dtype.is_float and out.type.is_integer and out.type.bits < 32:
         return cast(cast(x, INT32), out.type)
     rule = np.frompyfunc(bool if out.type is BOOL else lambda size: size + 0, 1, 1)
@@ -89,7 +90,7 @@ def cast_(x: Stored, *, out: Declared) -> Tensor:
 
 
 @builtin("QUANTIZE")
-def quantize_(x: Stored, *, out: Declared) -> Tensor:
+def quantize_(x: Stored, *, out: TensorSpec) -> Tensor:
     if x.dtype.is_float:
         return quantize(x, out)
     expect(x.dtype.is_integer and x.dtype.bits <= 32, f"it cannot take {x}")
@@ -103,7 +104,7 @@ def dequantize_(x: Stored) -> Tensor:
 
 def _rectifier(name: str) -> None:
     @builtin(name)
-    def lower(x: Stored, *, out: Declared) -> Tensor:
+    def lower(x: Stored, *, out: TensorSpec) -> Tensor:
         if not x.q.is_quantized:
             return activated(x, name)
         if name == "RELU6" and x.dtype.kind == "int":  # TFLite Micro keeps the input's scale here
@@ -115,13 +116,13 @@ for _name in ("RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1"):
     _rectifier(_name)
 
 
-def by_sign(x: Tensor, positive: Tensor, negative: Tensor, out: Declared) -> Tensor:
+def by_sign(x: Tensor, positive: Tensor, negative: Tensor, out: TensorSpec) -> Tensor:
     chosen = elementwise(lambda p, n, v: where(v >= 0, p, n), positive, negative, x)
     return saturated(chosen, out, offset=out.zero)
 
 
 @builtin("LEAKY_RELU")
-def leaky_relu(x: Stored, *, out: Declared, alpha: float = 0.0) -> Tensor:
+def leaky_relu(x: Stored, *, out: TensorSpec, alpha: float = 0.0) -> Tensor:
     def in_integers(x: Stored) -> Tensor:
         value, scale = centred(x), x.q.scale
         above, below = (
@@ -136,7 +137,7 @@ def leaky_relu(x: Stored, *, out: Declared, alpha: float = 0.0) -> Tensor:
 
 
 @builtin("ABS")
-def absolute(x: Stored, *, out: Declared) -> Tensor:
+def absolute(x: Stored, *, out: TensorSpec) -> Tensor:
     if not x.q.is_quantized:
         return onnx("Abs", x)
     by = Multiplier.of(x.q.scale / out.scale)
@@ -144,7 +145,7 @@ def absolute(x: Stored, *, out: Declared) -> Tensor:
 
 
 @builtin("ELU")
-def elu(x: Stored, *, out: Declared) -> Tensor:
+def elu(x: Stored, *, out: TensorSpec) -> Tensor:
     if not (x.q.is_quantized and x.dtype is INT8):
         return _real_function(functools.partial(onnx, "Elu"), x, out)
     real = np.float32(x.q.scale) * (_codes(x).astype(np.float32) - x.q.zero)
@@ -154,7 +155,7 @@ def elu(x: Stored, *, out: Declared) -> Tensor:
 
 
 @builtin("HARD_SWISH")
-def hard_swish(x: Stored, *, out: Declared) -> Tensor:
+def hard_swish(x: Stored, *, out: TensorSpec) -> Tensor:
     if not (x.q.is_quantized and x.dtype.bits == 8):
         return _real_function(functools.partial(onnx, "HardSwish"), x, out)
 
@@ -178,7 +179,7 @@ def hard_swish(x: Stored, *, out: Declared) -> Tensor:
 
 
 @builtin("RSQRT")
-def rsqrt(x: Stored, *, out: Declared) -> Tensor:
+def rsqrt(x: Stored, *, out: TensorSpec) -> Tensor:
     if not x.q.is_quantized:
         return elementwise(lambda v: 1 / maths.sqrt(v), x, dtype=floating(x))
     factor, exponent = Multiplier.of(1 / (math.sqrt(x.q.scale) * out.scale))
@@ -234,7 +235,7 @@ def _squashed_int16(
 
 
 @builtin("LOGISTIC")
-def logistic(x: Stored, *, out: Declared) -> Tensor:
+def logistic(x: Stored, *, out: TensorSpec) -> Tensor:
     if x.q.is_quantized and x.dtype is INT8 and out.zero == -128:
         return _tabulated(lambda x: _squashed_int8(x, functions.sigmoid_q4, 8, -128), x, out)
     if x.q.is_quantized and x.dtype is INT16:
@@ -243,7 +244,7 @@ def logistic(x: Stored, *, out: Declared) -> Tensor:
 
 
 @builtin("TANH")
-def tanh(x: Stored, *, out: Declared) -> Tensor:
+def tanh(x: Stored, *, out: TensorSpec) -> Tensor:
     if x.q.is_quantized and x.dtype is INT8:
         return _tabulated(lambda x: _squashed_int8(x, functions.tanh_q4, 7, 0), x, out)
     if x.q.is_quantized and x.dtype is INT16:

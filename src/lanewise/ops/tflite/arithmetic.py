@@ -12,11 +12,12 @@ from lanewise.graph.tensor import Tensor
 from lanewise.jit import Span, Value, any_lane, maths, require, where
 from lanewise.kernels.fixed_point.functions import quotient
 from lanewise.kernels.views import SpanAware
+from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, same_dtype
 from lanewise.ops.onnx.elementwise import arithmetic, logic
 from lanewise.ops.onnx.movement.gathers import along
 from lanewise.ops.tflite.activations import UNCLAMPED, by_sign
-from lanewise.ops.tflite.builtin import Declared, Stored, builtin, onnx, stored
+from lanewise.ops.tflite.builtin import Stored, builtin, onnx, stored
 from lanewise.ops.tflite.scaling import (
     Multiplier,
     activated,
@@ -43,7 +44,12 @@ def _aligned(x: Stored, real: float, shift: int) -> Tensor:
 
 @functools.lru_cache(256)
 def _plane(
-    a: Declared, b: Declared, sign: int, reals: tuple[float, ...], out: Declared, activation: str
+    a: TensorSpec,
+    b: TensorSpec,
+    sign: int,
+    reals: tuple[float, ...],
+    out: TensorSpec,
+    activation: str,
 ) -> tuple[int, ...] | None:
     """p, q, r and s for which (p a + q b + r) >> s is the sum for all 65536 pairs, if any exist.
 
@@ -70,7 +76,7 @@ def _plane(
     return None
 
 
-def _sum(a: Stored, b: Stored, sign: int, out: Declared, activation: str) -> Tensor:
+def _sum(a: Stored, b: Stored, sign: int, out: TensorSpec, activation: str) -> Tensor:
     combine = arithmetic.add if sign > 0 else arithmetic.subtract
     if not out.is_quantized:
         return activated(combine(a, b), activation)
@@ -92,17 +98,17 @@ def _sum(a: Stored, b: Stored, sign: int, out: Declared, activation: str) -> Ten
 
 
 @builtin("ADD")
-def add(a: Stored, b: Stored, *, out: Declared, activation: str = "NONE") -> Tensor:
+def add(a: Stored, b: Stored, *, out: TensorSpec, activation: str = "NONE") -> Tensor:
     # TFLite Micro leaves the activation out of an int32 sum.
     return _sum(a, b, 1, out, "NONE" if out.type is INT32 else activation)
 
 
 @builtin("SUB")
-def subtract(a: Stored, b: Stored, *, out: Declared, activation: str = "NONE") -> Tensor:
+def subtract(a: Stored, b: Stored, *, out: TensorSpec, activation: str = "NONE") -> Tensor:
     return _sum(a, b, -1, out, activation)
 
 
-def _from_steps(total: Tensor, x: Stored, out: Declared) -> Tensor:
+def _from_steps(total: Tensor, x: Stored, out: TensorSpec) -> Tensor:
     """From a sum of steps of `x`. TFLite Micro starts such sums at minus the zero point."""
     expect(x.dtype.bits == 8, f"it needs 8-bit integers or floats, but got {x}")
     shifted = elementwise(lambda t, zero: (t - zero) << _HALVED, total, numbers(x.q.zero))
@@ -110,7 +116,7 @@ def _from_steps(total: Tensor, x: Stored, out: Declared) -> Tensor:
 
 
 @builtin("ADD_N")
-def add_n(first: Stored, *rest: Stored, out: Declared) -> Tensor:
+def add_n(first: Stored, *rest: Stored, out: TensorSpec) -> Tensor:
     if not out.is_quantized:
         return arithmetic.total(first, *rest)
     same_dtype(first, *rest)
@@ -120,7 +126,7 @@ def add_n(first: Stored, *rest: Stored, out: Declared) -> Tensor:
 
 @builtin("CUMSUM")
 def cumulative_sum(
-    x: Stored, axis: Stored, *, out: Declared, exclusive: bool = False, reverse: bool = False
+    x: Stored, axis: Stored, *, out: TensorSpec, exclusive: bool = False, reverse: bool = False
 ) -> Tensor:
     sums = onnx(
         "CumSum", centred(x) if out.is_quantized else x, axis, exclusive=exclusive, reverse=reverse
@@ -129,7 +135,7 @@ def cumulative_sum(
 
 
 @builtin("MUL")
-def multiply(a: Stored, b: Stored, *, out: Declared, activation: str = "NONE") -> Tensor:
+def multiply(a: Stored, b: Stored, *, out: TensorSpec, activation: str = "NONE") -> Tensor:
     if not out.is_quantized:
         return activated(arithmetic.multiply(a, b), activation)
     by = Multiplier.of(a.q.scale * b.q.scale / out.scale)
@@ -144,7 +150,7 @@ def _checked_quotient(a: Value, b: Value, factor: Value, exponent: Value, span: 
 
 
 @builtin("DIV")
-def divide(a: Stored, b: Stored, *, out: Declared, activation: str = "NONE") -> Tensor:
+def divide(a: Stored, b: Stored, *, out: TensorSpec, activation: str = "NONE") -> Tensor:
     if not out.is_quantized:
         return activated(arithmetic.divide(a, b), activation)
     by = map(numbers, Multiplier.of(a.q.scale / (b.q.scale * out.scale)))
@@ -153,7 +159,7 @@ def divide(a: Stored, b: Stored, *, out: Declared, activation: str = "NONE") -> 
 
 
 @builtin("SQUARED_DIFFERENCE")
-def squared_difference(a: Stored, b: Stored, *, out: Declared) -> Tensor:
+def squared_difference(a: Stored, b: Stored, *, out: TensorSpec) -> Tensor:
     if not out.is_quantized:
         return elementwise(lambda d: d * d, arithmetic.subtract(a, b))
     shift, common = 0 if same_dtype(a, b) is INT16 else 7, 2 * max(a.q.scale, b.q.scale)
@@ -163,7 +169,7 @@ def squared_difference(a: Stored, b: Stored, *, out: Declared) -> Tensor:
 
 
 @builtin("PRELU")
-def prelu(x: Stored, slope: Stored, *, out: Declared) -> Tensor:
+def prelu(x: Stored, slope: Stored, *, out: TensorSpec) -> Tensor:
     if not out.is_quantized:
         return onnx("PRelu", x, slope)
     value, bound = centred(x), extent(x)
@@ -190,7 +196,7 @@ def _floor_quotient(a: Tensor, b: Tensor) -> Tensor:
 
 def _in_floats(name: str, function: Binary) -> None:
     @builtin(name)
-    def lower(a: Stored, b: Stored, *, out: Declared) -> Tensor:
+    def lower(a: Stored, b: Stored, *, out: TensorSpec) -> Tensor:
         return in_floats(function, out, a, b)
 
 
@@ -205,7 +211,7 @@ def _comparison(name: str, function: Binary) -> None:
     def lower(a: Stored, b: Stored) -> Tensor:
         if a.q.is_quantized and same_dtype(a, b).bits == 8:
             return function(_aligned(a, a.q.scale, 8), _aligned(b, b.q.scale, 8))
-        return in_floats(function, Declared("bool"), a, b)
+        return in_floats(function, TensorSpec("bool"), a, b)
 
 
 _in_floats("FLOOR_DIV", _floor_quotient)

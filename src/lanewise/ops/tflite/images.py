@@ -13,10 +13,11 @@ from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, maths, where
 from lanewise.kernels.fixed_point.arithmetic import rounding_shift
 from lanewise.kernels.rows import folds
+from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.onnx.reductions.reduce import fold_axes
 from lanewise.ops.resampling import resample
-from lanewise.ops.tflite.builtin import Declared, Stored, builtin, onnx
+from lanewise.ops.tflite.builtin import Stored, builtin, onnx
 from lanewise.ops.tflite.layers import NCHW, NHWC, auto_pad
 from lanewise.ops.tflite.scaling import activated, numbers, round_half_away, saturated
 from lanewise.ops.windows import Window
@@ -66,7 +67,7 @@ def _pool(name: str, function: Callable[..., Tensor]) -> None:
     def lower(
         x: Stored,
         *,
-        out: Declared,
+        out: TensorSpec,
         padding: str,
         stride_h: int,
         stride_w: int,

@@ -9,12 +9,13 @@ from lanewise.graph import known
 from lanewise.graph.compute import cast, reshape
 from lanewise.graph.dims import ceil_div, hint
 from lanewise.graph.tensor import Tensor
+from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect
 from lanewise.ops.convolution import conv, conv_integer
 from lanewise.ops.onnx.elementwise.arithmetic import add
 from lanewise.ops.onnx.layers.transposed_convolution import conv_transpose
 from lanewise.ops.products import matmul, matmul_integer
-from lanewise.ops.tflite.builtin import Declared, Stored, builtin, stored
+from lanewise.ops.tflite.builtin import Stored, builtin, stored
 from lanewise.ops.tflite.hybrid import scaled_sums
 from lanewise.ops.tflite.scaling import (
     UNBOUNDED,
@@ -60,7 +61,7 @@ def layer(
     x: Stored,
     w: Stored,
     bias: Stored | None,
-    out: Declared,
+    out: TensorSpec,
     activation: str = "NONE",
     bias_type: str = "",
 ) -> Tensor:
@@ -98,7 +99,7 @@ def _convolution_builtin(name: str, order: tuple[int, ...]) -> None:
         w: Stored,
         bias: Stored | None = None,
         *,
-        out: Declared,
+        out: TensorSpec,
         padding: str,
         stride_h: int,
         stride_w: int,
@@ -127,7 +128,7 @@ def transpose_conv(
     x: Stored,
     bias: Stored | None = None,
     *,
-    out: Declared,
+    out: TensorSpec,
     padding: str,
     stride_h: int,
     stride_w: int,
@@ -180,7 +181,7 @@ def fully_connected(
     w: Stored,
     bias: Stored | None = None,
     *,
-    out: Declared,
+    out: TensorSpec,
     activation: str = "NONE",
     weights_format: str = "DEFAULT",
     keep_num_dims: bool = False,
@@ -199,7 +200,7 @@ def fully_connected(
 
 @builtin("BATCH_MATMUL")
 def batch_matmul(
-    a: Stored, b: Stored, *, out: Declared, adjoint_lhs: bool = False, adjoint_rhs: bool = False
+    a: Stored, b: Stored, *, out: TensorSpec, adjoint_lhs: bool = False, adjoint_rhs: bool = False
 ) -> Tensor:
     expect(min(a.rank, b.rank) >= 2, f"{a} and {b} must have rank 2 or more")
 

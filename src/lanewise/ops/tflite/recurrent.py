@@ -13,10 +13,11 @@ from lanewise.graph.plan import empty
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, clamp, fma, maths
 from lanewise.kernels.fixed_point.functions import multiply, sigmoid_q15, tanh_q15
+from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, floating, same_dtype
 from lanewise.ops.onnx.elementwise.arithmetic import add
 from lanewise.ops.onnx.reductions.reduce import reduce_sum
-from lanewise.ops.tflite.builtin import Declared, Stored, builtin
+from lanewise.ops.tflite.builtin import Stored, builtin
 from lanewise.ops.tflite.layers import dense_sums
 from lanewise.ops.tflite.scaling import (
     Multiplier,
@@ -27,7 +28,7 @@ from lanewise.ops.tflite.scaling import (
     requantize_sums,
 )
 
-_GATE = Declared("int16", (), (2.0**-12,))  # what an integer gate's function is given
+_GATE = TensorSpec("int16", (), (2.0**-12,))  # what an integer gate's function is given
 _EXTRAS = {
     "peepholes": (9, 10, 11),
     "a projection": (16, 17),
@@ -54,7 +55,7 @@ def _float_cell(clip: float) -> _Cell:
     return remember, lambda show, cell: maths.sigmoid(show) * maths.tanh(cell)
 
 
-def _integer_cell(clip: float, hidden: Declared, cell: Declared) -> _Cell:
+def _integer_cell(clip: float, hidden: TensorSpec, cell: TensorSpec) -> _Cell:
     kept, admitted, shown = (
         tuple(map(int, Multiplier.of(real)))
         for real in (2.0**-15, 2.0**-30 / cell.scale, 2.0**-30 / hidden.scale)
@@ -158,7 +159,7 @@ def _features(x: Stored, weights: Stored, state: Stored) -> Tensor:
     expect(x.dtype is weights.dtype is INT8 and state.q.is_quantized, "it needs int8 or floats")
     sums, bound = dense_sums(x, weights, known.constant(x.q.zero, INT8)), int(x.shape[1]) << 15
     by = Multiplier.of(x.q.scale * weights.q.scale / state.q.scale)
-    steps = requantize_sums(sums, by, Declared(state.q.dtype), bound=bound)
+    steps = requantize_sums(sums, by, TensorSpec(state.q.dtype), bound=bound)
     # As in TFLite Micro, the zero point comes after the clamp, and may wrap.
     return add(steps, numbers(state.q.zero, state.dtype))
 
@@ -171,7 +172,7 @@ def svdf(
     bias: Stored | None,
     state: Stored,
     *,
-    out: Declared,
+    out: TensorSpec,
     rank: int,
     activation: str,
 ) -> tuple[Tensor, Tensor]:

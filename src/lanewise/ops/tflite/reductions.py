@@ -13,12 +13,13 @@ from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, clamp, maths, maximum, minimum
 from lanewise.kernels.fixed_point import functions
 from lanewise.kernels.fixed_point.arithmetic import leading_zeros
+from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops import registry
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.onnx.reductions import reduce as reductions
 from lanewise.ops.onnx.reductions import softmax
 from lanewise.ops.quantized_softmax import quantized_softmax
-from lanewise.ops.tflite.builtin import Declared, Stored, builtin, onnx
+from lanewise.ops.tflite.builtin import Stored, builtin, onnx
 from lanewise.ops.tflite.scaling import (
     Multiplier,
     activated,
@@ -56,11 +57,11 @@ _extreme("REDUCE_ALL", reductions.reduce_min)
 
 
 @builtin("REDUCE_PROD")
-def reduce_prod(x: Stored, axes: Stored, *, out: Declared, keep_dims: bool = False) -> Tensor:
+def reduce_prod(x: Stored, axes: Stored, *, out: TensorSpec, keep_dims: bool = False) -> Tensor:
     return in_floats(_along(reductions.reduce_prod, _axes(x, axes), keep_dims), out, x)
 
 
-def _sum(x: Stored, axes: list[int], out: Declared, keep: bool, *, mean: bool) -> Tensor:
+def _sum(x: Stored, axes: list[int], out: TensorSpec, keep: bool, *, mean: bool) -> Tensor:
     if not out.is_quantized:
         return _along(reductions.reduce_mean if mean else reductions.reduce_sum, axes, keep)(x)
     count = int(product([x.shape[axis] for axis in axes]))
@@ -89,18 +90,18 @@ def _sum(x: Stored, axes: list[int], out: Declared, keep: bool, *, mean: bool) -
 
 
 @builtin("SUM")
-def reduce_sum(x: Stored, axes: Stored, *, out: Declared, keep_dims: bool = False) -> Tensor:
+def reduce_sum(x: Stored, axes: Stored, *, out: TensorSpec, keep_dims: bool = False) -> Tensor:
     return _sum(x, _axes(x, axes), out, keep_dims, mean=False)
 
 
 @builtin("MEAN")
-def reduce_mean(x: Stored, axes: Stored, *, out: Declared, keep_dims: bool = False) -> Tensor:
+def reduce_mean(x: Stored, axes: Stored, *, out: TensorSpec, keep_dims: bool = False) -> Tensor:
     return _sum(x, _axes(x, axes), out, keep_dims, mean=True)
 
 
 def _position(name: str, find: Callable[..., Tensor]) -> None:
     @builtin(name)
-    def lower(x: Stored, axis: Stored, *, out: Declared) -> Tensor:
+    def lower(x: Stored, axis: Stored, *, out: TensorSpec) -> Tensor:
         return cast(find(x, axis=int(known.scalar(axis, "the axis")), keepdims=0), out.type)
 
 
@@ -109,7 +110,7 @@ _position("ARG_MIN", reductions.arg_min)
 
 
 @builtin("TOPK_V2")
-def top_k(x: Stored, k: Stored, *, outs: tuple[Declared, ...]) -> tuple[Tensor, Tensor]:
+def top_k(x: Stored, k: Stored, *, outs: tuple[TensorSpec, ...]) -> tuple[Tensor, Tensor]:
     values, indices = registry.find("TopK").lower(x, k)
     return values, cast(indices, outs[-1].type)
 
@@ -149,7 +150,7 @@ def _softmax_int16(x: Stored, beta: float) -> Tensor:
     return elementwise(share, weights, reductions.reduce_sum(cast(weights, INT64), [-1]))
 
 
-def _normalised(x: Stored, out: Declared, beta: float, *, log: bool) -> Tensor:
+def _normalised(x: Stored, out: TensorSpec, beta: float, *, log: bool) -> Tensor:
     if x.q.is_quantized and x.dtype.bits == 8:
         return quantized_softmax(
             x,
@@ -171,17 +172,17 @@ def _normalised(x: Stored, out: Declared, beta: float, *, log: bool) -> Tensor:
 
 
 @builtin("SOFTMAX")
-def softmax_(x: Stored, *, out: Declared, beta: float = 0.0) -> Tensor:
+def softmax_(x: Stored, *, out: TensorSpec, beta: float = 0.0) -> Tensor:
     return _normalised(x, out, beta, log=False)
 
 
 @builtin("LOG_SOFTMAX")
-def log_softmax(x: Stored, *, out: Declared) -> Tensor:
+def log_softmax(x: Stored, *, out: TensorSpec) -> Tensor:
     return _normalised(x, out, 1.0, log=True)
 
 
 @builtin("L2_NORMALIZATION")
-def l2_normalization(x: Stored, *, out: Declared, activation: str = "NONE") -> Tensor:
+def l2_normalization(x: Stored, *, out: TensorSpec, activation: str = "NONE") -> Tensor:
     if not x.q.is_quantized:
         floating(x)
         unit = elementwise(

@@ -14,8 +14,9 @@ from lanewise.graph.compute import cast, elementwise
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, clamp, maths, where
 from lanewise.kernels.fixed_point import requantize as kernels
+from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect
-from lanewise.ops.tflite.builtin import Declared, Stored
+from lanewise.ops.tflite.builtin import Stored
 
 _RANGES = {
     "NONE": (-math.inf, math.inf),
@@ -110,7 +111,7 @@ def activated(x: Tensor, activation: str) -> Tensor:
     return elementwise(lambda v: clamp(v, low, high), x)
 
 
-def limits(out: Declared, activation: str) -> tuple[int, int]:
+def limits(out: TensorSpec, activation: str) -> tuple[int, int]:
     """The lowest and highest stored value that the activation lets through."""
     expect(out.type.is_integer and out.type.bits <= 32, f"its output cannot be {out.dtype}")
     ends = np.array(_range(activation), np.float32) / (1 if activation == "NONE" else out.scale)
@@ -119,7 +120,7 @@ def limits(out: Declared, activation: str) -> tuple[int, int]:
     return low, high
 
 
-def saturated(x: Tensor, out: Declared, activation: str = "NONE", offset: int = 0) -> Tensor:
+def saturated(x: Tensor, out: TensorSpec, activation: str = "NONE", offset: int = 0) -> Tensor:
     """x + offset, clamped into the output's type. Its whole range often takes no instruction."""
     (low, high), dtype = limits(out, activation), out.type
     ends = _unless_usual(low, int(dtype.lowest)), _unless_usual(high, int(dtype.largest))
@@ -129,7 +130,7 @@ def saturated(x: Tensor, out: Declared, activation: str = "NONE", offset: int = 
 def requantize(
     x: Tensor,
     by: Multiplier,
-    out: Declared,
+    out: TensorSpec,
     activation: str = "NONE",
     *,
     bias: Any = 0,
@@ -168,7 +169,7 @@ def requantize(
 def requantize_sums(
     x: Tensor,
     by: Multiplier,
-    out: Declared,
+    out: TensorSpec,
     activation: str = "NONE",
     *,
     bias: Tensor | None = None,
@@ -198,7 +199,7 @@ def extent(x: Stored) -> int:
     return int(max(x.q.zero - x.dtype.lowest, x.dtype.largest - x.q.zero))
 
 
-def rescaled(x: Stored, real: Any, out: Declared, activation: str = "NONE") -> Tensor:
+def rescaled(x: Stored, real: Any, out: TensorSpec, activation: str = "NONE") -> Tensor:
     by, bound = Multiplier.of(real), int(x.dtype.largest) + 1
     return requantize(cast(x, INT32), by, out, activation, bias=-x.q.zero, bound=bound)
 
@@ -219,7 +220,7 @@ def dequantize(x: Stored) -> Tensor:
     return elementwise(real, x, numbers(zeros), numbers(scales, FLOAT32), dtype=FLOAT32)
 
 
-def quantize(x: Tensor, out: Declared) -> Tensor:
+def quantize(x: Tensor, out: TensorSpec) -> Tensor:
     """Halves round away from zero. NaN gives the zero point."""
 
     def steps(value: Value, scale: Value) -> Value:
@@ -231,7 +232,7 @@ def quantize(x: Tensor, out: Declared) -> Tensor:
     return saturated(whole, out, offset=out.zero)
 
 
-def in_floats(function: Callable[..., Tensor], out: Declared, *inputs: Stored) -> Tensor:
+def in_floats(function: Callable[..., Tensor], out: TensorSpec, *inputs: Stored) -> Tensor:
     """A float operator on any tensors: for the quantized forms that TFLite Micro lacks."""
     result = function(*(dequantize(x) if x.q.is_quantized else x for x in inputs))
     return quantize(result, out) if out.is_quantized and result.dtype.is_float else result

@@ -11,9 +11,10 @@ from lanewise.graph.dims import LARGEST_SIZE, Size, product
 from lanewise.graph.known import scalar, sizes
 from lanewise.graph.tensor import Tensor, broadcast_shapes
 from lanewise.jit import Value, clamp, where
+from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, integral, same_dtype
 from lanewise.ops.onnx.movement import gathers, shapes
-from lanewise.ops.tflite.builtin import Declared, Stored, builtin, onnx, stored
+from lanewise.ops.tflite.builtin import Stored, builtin, onnx, stored
 from lanewise.ops.tflite.layers import NCHW, NHWC
 from lanewise.ops.tflite.scaling import activated, dequantize, quantize
 
@@ -31,7 +32,7 @@ def _zero(x: Stored) -> Tensor:
 
 @builtin("RESHAPE")
 def reshape(
-    x: Stored, shape: Stored | None = None, *, out: Declared, new_shape: Sequence[int] = ()
+    x: Stored, shape: Stored | None = None, *, out: TensorSpec, new_shape: Sequence[int] = ()
 ) -> Tensor:
     if shape is not None and shape.rank == 1:
         return shapes.reshape(x, shape, allowzero=1)
@@ -55,7 +56,7 @@ def transpose(x: Stored, order: Stored) -> Tensor:
 
 
 @builtin("SHAPE")
-def shape_of(x: Stored, *, out: Declared) -> Tensor:
+def shape_of(x: Stored, *, out: TensorSpec) -> Tensor:
     expect(out.type in (INT32, INT64), f"its output cannot be {out.dtype}")
     return known.from_sizes(list(x.shape), out.type)
 
@@ -98,7 +99,9 @@ def range_(start: Stored, limit: Stored, delta: Stored) -> Tensor:
 
 
 @builtin("CONCATENATION")
-def concatenation(*parts: Stored, out: Declared, axis: int = 0, activation: str = "NONE") -> Tensor:
+def concatenation(
+    *parts: Stored, out: TensorSpec, axis: int = 0, activation: str = "NONE"
+) -> Tensor:
     def in_output_scale(part: Stored) -> Tensor:
         differs = part.dtype.kind == "uint" and part.q.is_quantized and part.q[2:4] != out[2:4]
         return quantize(dequantize(part), out) if differs else part
@@ -113,14 +116,14 @@ def pack(*parts: Stored, axis: int = 0) -> Tensor:
 
 
 @builtin("UNPACK")
-def unpack(x: Stored, *, outs: Sequence[Declared], axis: int = 0) -> tuple[Tensor, ...]:
+def unpack(x: Stored, *, outs: Sequence[TensorSpec], axis: int = 0) -> tuple[Tensor, ...]:
     axis = x.axis(axis)
     expect(x.shape[axis] == len(outs), f"axis {axis} of {x} does not give {len(outs)} outputs")
     return tuple(x.select(axis, position) for position in range(len(outs)))
 
 
 @builtin("SPLIT")
-def split(axis: Stored, x: Stored, *, outs: Sequence[Declared]) -> tuple[Tensor, ...]:
+def split(axis: Stored, x: Stored, *, outs: Sequence[TensorSpec]) -> tuple[Tensor, ...]:
     return shapes.split(x, axis=int(scalar(axis, "the axis")), outputs=len(outs))
 
 
@@ -285,7 +288,7 @@ def gather_nd(x: Stored, indices: Stored) -> Tensor:
 
 
 @builtin("EMBEDDING_LOOKUP")
-def embedding_lookup(indices: Stored, table: Stored, *, out: Declared) -> Tensor:
+def embedding_lookup(indices: Stored, table: Stored, *, out: TensorSpec) -> Tensor:
     if out.type is table.dtype:
         return gathers.gather(table, indices)
     if len(table.q.scales) == 1:
