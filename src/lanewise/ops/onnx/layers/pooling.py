@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from lanewise.dtypes import INT64
 from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise, iota, reshape
-from lanewise.graph.dims import Size, product, same
+from lanewise.graph.dims import Size, product
 from lanewise.graph.operands import result
 from lanewise.graph.plan import empty, launch
 from lanewise.graph.tensor import Tensor
@@ -38,7 +38,7 @@ _FEW_TAPS = 9  # larger windows are pooled one axis at a time
 def _window(x: Tensor, kernel: Sequence[int], **attributes: Any) -> Window:
     """As in onnxruntime, an axis that is less than a stride short of a window still has one."""
     window = Window.over(x, kernel, **attributes)
-    if not any(same(count, 0) for count in window.output):
+    if 0 not in window.output:
         return window
     attributes["ceil_mode"] = 1
     partial = Window.over(x, kernel, **attributes)
@@ -182,7 +182,7 @@ def average_pool(
     # Does `count_include_pad` count what `ceil_mode` adds past the pads? Not in PyTorch, whence
     # such models come, nor in onnxruntime. It does in the standard's test of dilated windows,
     # which PyTorch does not have.
-    overhangs = ceil_mode or any(same(count, 1) for count in window.output)
+    overhangs = ceil_mode or 1 in window.output
     counts_all = count_include_pad and (not overhangs or max(window.dilations) > 1)
     if counts_all or (not overhangs and all(pair == (0, 0) for pair in window.pads)):
         area = math.prod(kernel_shape)
