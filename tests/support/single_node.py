@@ -3,8 +3,8 @@
 import numpy as np
 from onnx import helper, numpy_helper
 
-import lanewise as lw
 from support.helpers import peer
+from support.plans import assert_plans_agree, symbolic
 
 
 def one_node(operator, inputs, *, outputs=1, opset=22, fixed=(), attributes=None, **more):
@@ -27,9 +27,15 @@ def one_node(operator, inputs, *, outputs=1, opset=22, fixed=(), attributes=None
     return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString(), arrays
 
 
+def _both_ways(content, feeds, tolerance=1e-5):
+    """By default one node is specialised on its sizes, which in a real model it would not be."""
+    return assert_plans_agree(
+        content, feeds, tolerance=tolerance, steps=int(tolerance), ways=[symbolic]
+    )
+
+
 def run(operator, *inputs, **settings):
-    content, feeds = one_node(operator, inputs, **settings)
-    return lw.InferenceSession(content).run(None, feeds)
+    return _both_ways(*one_node(operator, inputs, **settings))
 
 
 def agree(operator, *inputs, tolerance=1e-5, **settings):
@@ -37,7 +43,7 @@ def agree(operator, *inputs, tolerance=1e-5, **settings):
     content, feeds = one_node(operator, inputs, **settings)
     expected = peer(content).run(None, feeds)
     shapes = [None if x is None else np.shape(x) for x in inputs]
-    for got, wanted in zip(lw.InferenceSession(content).run(None, feeds), expected, strict=True):
+    for got, wanted in zip(_both_ways(content, feeds, tolerance), expected, strict=True):
         relative = tolerance if got.dtype.kind == "f" else 0
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), (shapes, settings)
         np.testing.assert_allclose(got, wanted, relative, tolerance, err_msg=f"{shapes} {settings}")
