@@ -19,6 +19,7 @@ from lanewise.jit import (
     target,
     transpose,
 )
+from lanewise.kernels.chunks import row_chunks
 from lanewise.kernels.views import Fused, View
 
 _CHUNK = 4096  # elements of a long row that one task takes
@@ -37,11 +38,7 @@ def elementwise(out: Fused) -> None:
     """Fill `out`'s target from its leaves."""
     assert out.target is not None
     *outer, length = out.shape
-    short = isinstance(length, int) and length <= _CHUNK
-    chunks = 1 if short else ceil_div(length, _CHUNK)
-    for *row, chunk in parallel([*outer, chunks], minimum(length, _CHUNK) * _cost(out)):
-        start = chunk * _CHUNK
-        stop = length if short else minimum(start + _CHUNK, length)
+    for row, start, stop in row_chunks(outer, length, _CHUNK, _cost(out)):
         for span in spans(start, stop, _lanes(out), unroll=2 if _cost(out) <= 4 else 1):
             out.target[*row, span] = out[*row, span]
 
@@ -50,9 +47,9 @@ def interleaving(out: Fused, group: int) -> None:
     """The same for a dense target with a very short last axis: lanes run along the one before."""
     assert out.target is not None
     *outer, length, _ = out.shape
-    lanes, cost = _lanes(out), minimum(length, _CHUNK) * group * _cost(out)
-    for *row, chunk in parallel([*outer, ceil_div(length, _CHUNK)], cost):
-        for span in spans(chunk * _CHUNK, minimum(chunk * _CHUNK + _CHUNK, length), lanes):
+    lanes = _lanes(out)
+    for row, start, stop in row_chunks(outer, length, _CHUNK, group * _cost(out)):
+        for span in spans(start, stop, lanes):
             members = [out[*row, span, member] for member in range(group)]
             joined = concat(members + members[:1] * (group == 3))
             order = [member * lanes + lane for lane in range(lanes) for member in range(group)]
@@ -63,7 +60,7 @@ def interleaving(out: Fused, group: int) -> None:
 def transposing(out: Fused) -> None:
     """The same, where some leaves are contiguous along the last axis but one.
 
-    Those are read in squares, which are turned in registers.
+    Those are read in squares, which are transposed in registers.
     """
     assert out.target is not None
     *outer, height, width = out.shape
@@ -80,14 +77,14 @@ def _square(out: Fused, into: View, index: Sequence[Int], rows: Span, columns: S
     def nth(span: Span, number: int) -> Int:
         return span.start + (number if span.count is None else minimum(number, span.count - 1))
 
-    turned: dict[int, list[Value]] = {
+    squares: dict[int, list[Value]] = {
         position: transpose([leaf[*index, rows, nth(columns, i)] for i in range(columns.width)])
         for position, leaf in enumerate(out.leaves)
         if isinstance(leaf, View) and is_static(leaf.strides[-2], 1)
         if not is_static(leaf.strides[-1], 0)
     }
-    staged = {position: scratch(v[0].dtype, rows.width**2) for position, v in turned.items()}
-    for position, vectors in turned.items():
+    staged = {position: scratch(v[0].dtype, rows.width**2) for position, v in squares.items()}
+    for position, vectors in squares.items():
         for number, vector in enumerate(vectors):
             staged[position][Span(number * columns.width, columns.width)] = vector
     for row in loop(rows.width if rows.count is None else rows.count):

@@ -9,18 +9,16 @@ from lanewise.jit import (
     Value,
     any_lane,
     as_value,
-    ceil_div,
     fold_lanes,
     iota,
     is_static,
-    minimum,
-    parallel,
     require,
     spans,
     target,
     when,
     where,
 )
+from lanewise.kernels.chunks import row_chunks
 from lanewise.kernels.views import Fused, View
 
 _CHUNK = 2048  # elements of a long row that one task takes
@@ -59,13 +57,7 @@ def gather(
             offset = offset + _checked(index[*row, span], size, span) * stride
         return offset
 
-    short = isinstance(length, int) and length <= _CHUNK
-    chunks = 1 if short else ceil_div(length, _CHUNK)
-    for *row, chunk in parallel(
-        [*outer, chunks], minimum(length, _CHUNK) * (2 if whole_rows else 8)
-    ):
-        start = chunk * _CHUNK
-        stop = length if short else minimum(start + _CHUNK, length)
+    for row, start, stop in row_chunks(outer, length, _CHUNK, 2 if whole_rows else 8):
         if whole_rows:
             found = View(data.shape, data.strides, data.pointer + moved(row, Span(0, 1)))
             for span in spans(start, stop, width):

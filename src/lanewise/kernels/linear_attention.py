@@ -1,7 +1,8 @@
 """Linear attention's recurrence. The columns of a head's state never meet, so tasks are strips."""
 
 from lanewise.dtypes import FLOAT32
-from lanewise.jit import Variable, ceil_div, fma, loop, minimum, parallel, spans, target
+from lanewise.jit import Variable, fma, loop, spans, target
+from lanewise.kernels.chunks import row_chunks
 from lanewise.kernels.views import Fused, View
 
 
@@ -24,10 +25,8 @@ def linear_attention(
     """
     *heads, depth, columns = state.shape
     steps, lanes = v.shape[3], target().lanes(FLOAT32)
-    strip = 4 * lanes
-    for *head, number in parallel([*heads, ceil_div(columns, strip)], steps * depth * strip):
-        stop = minimum(number * strip + strip, columns)
-        for span in spans(number * strip, stop, lanes, unroll=4):
+    for head, start, stop in row_chunks(heads, columns, 4 * lanes, steps * depth):
+        for span in spans(start, stop, lanes, unroll=4):
             for time in loop(steps):
                 now, update = (*head, time), v[*head, time, span]
                 if beta is not None:

@@ -12,17 +12,16 @@ from lanewise.jit import (
     any_lane,
     as_value,
     call,
-    ceil_div,
     either,
     fma,
     is_static,
     loop,
     minimum,
-    parallel,
     spans,
     target,
     where,
 )
+from lanewise.kernels.chunks import row_chunks
 from lanewise.kernels.views import Fused, Index, View
 
 _UNROLLED_TAPS = 4
@@ -96,11 +95,8 @@ def resample(
         across = span.keep(span.positions(), 0) * lines.strides[-1]
         return lines.at(row).gather(at.astype(target().index) * step + across)
 
-    short = isinstance(width, int) and width <= _CHUNK
-    cost = minimum(width, _CHUNK) * taps * (4 if along_line else 2)
-    for *row, chunk in parallel([*outer, 1 if short else ceil_div(width, _CHUNK)], cost):
-        start = chunk * _CHUNK
-        for span in spans(start, width if short else minimum(start + _CHUNK, width), lanes):
+    for row, start, stop in row_chunks(outer, width, _CHUNK, taps * (4 if along_line else 2)):
+        for span in spans(start, stop, lanes):
             if weights is None:
                 out[*row, span] = fetch(0, row, span)
                 continue

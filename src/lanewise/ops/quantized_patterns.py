@@ -11,7 +11,7 @@ from lanewise.kernels.product.packed import GROUP
 from lanewise.ops.convolution import conv_integer
 from lanewise.ops.lengths import lengthened
 from lanewise.ops.microsoft.block_quantized import matmul_n_bits
-from lanewise.ops.microsoft.fused import biased
+from lanewise.ops.microsoft.fused import plus as biased
 from lanewise.ops.onnx.quantized.products import as_float
 from lanewise.ops.onnx.quantized.quantization import per_axis
 from lanewise.ops.patterns import Origin, rule

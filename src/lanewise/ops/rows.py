@@ -1,4 +1,4 @@
-"""Plans a row kernel: lines up its operands' axes, and chooses how to walk them."""
+"""Plans a row kernel: lines up its operands' axes, and chooses how to traverse them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,9 +15,18 @@ from lanewise.kernels.rows.traverse import traverse
 
 RowOperand: TypeAlias = Operand | Tensor | None
 
-_TILE = 8192  # 32-bit elements of a row or strip that may be kept on the stack
-_SHARED_SIZE = 1 << 14  # elements of a row or strip from which threads may share it
-_FEW_TASKS = 16
+# These choose between methods that give the same result, so they only bear on speed.
+_STASH_ELEMENTS = 8192  # of 32 bits, that a row or strip may keep on the stack
+_SHARED_ROW = 1 << 14  # elements from which one row is worth waking threads for
+_SHARED_STRIP = _SHARED_ROW // MOST_SIDE  # the same for a strip, which holds many rows
+_FEW_TASKS = 16  # from this many on, whole rows or strips keep the threads busy
+_FEW_REGISTERS = 16  # vector registers, as AVX2 has: too few to unroll a costly kernel fully
+_CRAMPED_UNROLL = 2  # registers side by side in that case
+_NARROW_STRIPS = (4, 8, MOST_SIDE)  # widths in rows, for strips that are one register at most
+_WIDE_STRIP = 8  # registers across a strip whose kernel only waits for memory
+_LEAST_WIDE_STRIPS = 3  # with fewer, a partly filled last one wastes too much
+_SHORT_SQUARES = 2  # a row that spans no more squares than this is cheaper to transpose
+_TOO_FEW_TO_STACK = 2  # rows: a stack would mostly repeat the last one
 
 
 def like(x: Tensor, dtype: DType | None = None) -> Tensor:
@@ -108,54 +117,67 @@ def lies_across(x: Tensor, rank: int = 1) -> bool:
     return same(x.shape[-1], 1) or 0 < row_step < step
 
 
-def _strip(method: Method, x: Tensor, must_turn: bool) -> Method:
-    """The wider the strip, the longer the runs of memory that it reads."""
-    lanes, has_many = method.depth, current().target.registers > 16
-    count, run = x.shape[-method.rank - 1], x.shape[-1]
-    if at_most(count, min(lanes, MOST_SIDE)) and not (must_turn or at_most(run, MOST_SIDE - 1)):
+def _has_many_registers() -> bool:
+    return current().target.registers > _FEW_REGISTERS
+
+
+def _across_strip(method: Method, x: Tensor, needs_transposing: bool) -> Method:
+    """For rows that lie side by side. A wider strip reads longer runs of memory."""
+    lanes, count, length = method.depth, x.shape[-method.rank - 1], x.shape[-1]
+    is_narrow = at_most(count, min(lanes, MOST_SIDE))
+    if is_narrow and not (needs_transposing or at_most(length, MOST_SIDE - 1)):
         # Several positions at once fill the lanes, and hide each other's latencies.
-        height = next(width for width in (4, 8, MOST_SIDE) if count <= width)
+        height = next(width for width in _NARROW_STRIPS if count <= width)
         return replace(method, across=True, height=height, depth=UNROLL)
+    is_bound_by_memory = method.cost == 1 and lanes <= MOST_SIDE
     if at_most(count, 2 * lanes):
         registers = 1 if count <= lanes else 2
-    elif method.cost == 1 and lanes <= MOST_SIDE and at_least(count, 24 * lanes):
-        registers = 16 if has_many and count >= 48 * lanes else 8
+    elif is_bound_by_memory and at_least(count, _LEAST_WIDE_STRIPS * _WIDE_STRIP * lanes):
+        widest = 2 * _WIDE_STRIP
+        can_double = _has_many_registers() and count >= _LEAST_WIDE_STRIPS * widest * lanes
+        registers = widest if can_double else _WIDE_STRIP
     else:
-        registers = UNROLL if has_many or not method.is_costly else 2
+        registers = _CRAMPED_UNROLL if method.is_costly and not _has_many_registers() else UNROLL
     return replace(method, across=True, height=lanes * registers, depth=1)
 
 
-def _direction(method: Method, x: Tensor, can_turn: bool, must_turn: bool) -> Method:
-    """`method` goes along one row. With `must_turn`, longer rows are worth transposing."""
+def _along_or_transposed(
+    method: Method, x: Tensor, can_transpose: bool, needs_transposing: bool
+) -> Method:
+    """For rows that lie one after the other. Short ones would leave lanes along them empty."""
     lanes, rank, side = method.depth, method.rank, min(method.depth, MOST_SIDE)
-    count, run, step = x.shape[-rank - 1], x.shape[-1], x.strides[-1]
-    most = _TILE // side if must_turn and can_turn else 2 * side
-    if rank == 1 and at_most(run, most) and not at_most(count, side // 2):
+    count, length, is_dense = x.shape[-rank - 1], x.shape[-1], same(x.strides[-1], 1)
+    short = (
+        _STASH_ELEMENTS // side if needs_transposing and can_transpose else _SHORT_SQUARES * side
+    )
+    too_few = side // 2  # rows, which would leave half of a square empty
+    if rank == 1 and at_most(length, short) and not at_most(count, too_few):
         across = replace(method, across=True, height=side, depth=1)
-        if can_turn and same(step, 1):
-            return replace(across, turned=True, longest=_bound(run, side, most), fits=True)
-        if not can_turn or run <= side // 2:
+        if can_transpose and is_dense:
+            return replace(across, transposed=True, longest=_bound(length, side, short), fits=True)
+        if not can_transpose or length <= side // 2:
             return across
     # Rows side by side hide each other's latencies. Long ones need not, and would crowd the cache.
-    longest = BLOCK_STEPS * lanes * (1 if method.is_costly else 2)
-    if at_least(run, longest + 1) or at_most(count, 2):
+    longest_stacked = BLOCK_STEPS * lanes * (1 if method.is_costly else 2)
+    if at_least(length, longest_stacked + 1) or at_most(count, _TOO_FEW_TO_STACK):
         return method
-    is_cramped = method.is_costly and current().target.registers <= 16
-    return replace(method, height=2 if is_cramped else UNROLL)
+    is_cramped = method.is_costly and not _has_many_registers()
+    return replace(method, height=_CRAMPED_UNROLL if is_cramped else UNROLL)
 
 
 def _sized(method: Method, x: Tensor) -> Method:
     """Keep short rows on the stack, and share a few long ones between threads."""
     rank, depth, height, target = method.rank, method.depth, method.height, current().target
-    if method.turned:
+    if method.transposed:
         return method
-    length, room = product(x.shape[-rank:]), _TILE // height // (2 if x.dtype.bits == 64 else 1)
-    limits = () if method.across else (depth, BLOCK_STEPS * depth)
+    length = product(x.shape[-rank:])
+    room = _STASH_ELEMENTS // height // (2 if x.dtype.bits == 64 else 1)
+    limits = () if method.across else (depth, BLOCK_STEPS * depth)  # one vector, and one block
     if rank == 1 and 0 < (longest := _bound(length, *limits, room)) <= room:
         return replace(method, longest=longest, fits=target.vector_bytes > 0)
     tasks = product(x.shape[: -rank - 1]) * ceil_div(x.shape[-rank - 1], height)
     # Few lengths ever cross this bound, so it is worth a guard even in a model.
-    is_long = target.threaded and length >= _SHARED_SIZE // (16 if method.across else 1)
+    is_long = target.threaded and length >= (_SHARED_STRIP if method.across else _SHARED_ROW)
     if is_long and tasks < _FEW_TASKS:
         return replace(method, shared=True, height=height if method.across else 1)
     return method
@@ -181,8 +203,10 @@ def _lower(
     if lanes > 1 and not same(x.shape[-rank - 1], 1):
         is_window = same(x.strides[-1], x.strides[-rank - 1]) and at_most(x.shape[-1], lanes)
         if is_window or lies_across(x, rank):
-            method = _strip(method, x, not all(crossings))
+            method = _across_strip(method, x, not all(crossings))
         else:
-            can_turn = all(map(target.masks, dtypes))
-            method = _direction(method, x, can_turn, prefers_across or any(crossings))
+            can_transpose = all(map(target.masks, dtypes))
+            method = _along_or_transposed(
+                method, x, can_transpose, prefers_across or any(crossings)
+            )
     launch(traverse, kernel, _sized(method, x), tuple(lined), keywords)

@@ -5,16 +5,15 @@ from collections.abc import Callable
 from lanewise.jit import (
     Value,
     Variable,
-    ceil_div,
     constant,
     loop,
-    minimum,
     parallel,
     scratch,
     shuffle,
     spans,
     target,
 )
+from lanewise.kernels.chunks import row_chunks
 from lanewise.kernels.views import Fused
 
 Combine = Callable[[Value, Value], Value]
@@ -44,9 +43,8 @@ def across_rows(out: Fused, x: Fused, combine: Combine, identity: float) -> None
     *outer, rows, length = x.shape
     width, totals_type = target().lanes(x.dtype), x.dtype.compute
     band = _BAND_VECTORS * width
-    for *index, number in parallel([*outer, ceil_div(rows, band)], minimum(rows, band) * length):
-        totals, first = scratch(totals_type, band), number * band
-        count = minimum(rows - first, band)
+    for index, first, stop in row_chunks(outer, rows, band, length):
+        totals, count = scratch(totals_type, band), stop - first
         for span in spans(0, count, width):
             totals[span] = identity
         for step in loop(length):

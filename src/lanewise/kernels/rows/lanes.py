@@ -9,7 +9,7 @@ from lanewise.kernels.views import Fused, View
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Segment:
     """The part of a row that is in the lanes: a span of its last axis, at `index` on the others."""
 
     span: Span
@@ -39,23 +39,25 @@ class Along:
         """The runs of lanes within which a fold merges halves."""
         return len(self.rows)
 
-    def load(self, operand: Fused | View, step: Step) -> Value:
-        return concat([operand[*self.index, row, *step.index, step.span] for row in self.rows])
+    def load(self, operand: Fused | View, segment: Segment) -> Value:
+        return concat(
+            [operand[*self.index, row, *segment.index, segment.span] for row in self.rows]
+        )
 
-    def store(self, operand: Fused | View, step: Step, value: Value) -> None:
-        parts = split(value, step.span.width) if self.height > 1 else [value]
+    def store(self, operand: Fused | View, segment: Segment, value: Value) -> None:
+        parts = split(value, segment.span.width) if self.height > 1 else [value]
         for row, part in zip(self.rows, parts, strict=True):
-            operand[*self.index, row, *step.index, step.span] = part
+            operand[*self.index, row, *segment.index, segment.span] = part
 
     def spread(self, per_row: Value) -> Value:
-        """From a lane for each row to lanes that mix with those of a step."""
+        """From a lane for each row to lanes that mix with those of a segment."""
         return _repeated(per_row, self.depth if self.height > 1 else 1)
 
     def compact(self, value: Value) -> Value:
         return value[:: self.depth] if self.height > 1 else value
 
     def share(self, per_position: Value) -> Value:
-        """From a lane for each position of a step to the step's lanes."""
+        """From a lane for each position of a segment to the segment's lanes."""
         return concat([per_position] * self.height)
 
     def mask(self, span: Span) -> Value:
@@ -76,19 +78,19 @@ class Across:
     def height(self) -> int:
         return self.strip.width
 
-    def _places(self, step: Step) -> list[Sequence[Int | Span]]:
+    def _places(self, segment: Segment) -> list[Sequence[Int | Span]]:
         """A tail repeats its last position."""
-        start, count = step.span.start, step.span.count
-        offsets = (n if count is None else minimum(n, count - 1) for n in range(step.span.width))
-        return [(*self.index, self.strip, *step.index, start + offset) for offset in offsets]
+        start, count = segment.span.start, segment.span.count
+        offsets = (n if count is None else minimum(n, count - 1) for n in range(segment.span.width))
+        return [(*self.index, self.strip, *segment.index, start + offset) for offset in offsets]
 
-    def load(self, operand: Fused | View, step: Step) -> Value:
-        return concat([operand[place] for place in self._places(step)])
+    def load(self, operand: Fused | View, segment: Segment) -> Value:
+        return concat([operand[place] for place in self._places(segment)])
 
-    def store(self, operand: Fused | View, step: Step, value: Value) -> None:
-        parts = split(value, self.height) if step.span.width > 1 else [value]
+    def store(self, operand: Fused | View, segment: Segment, value: Value) -> None:
+        parts = split(value, self.height) if segment.span.width > 1 else [value]
         # Backwards, so that a tail's last position is left with its own values.
-        for place, part in [*zip(self._places(step), parts, strict=True)][::-1]:
+        for place, part in [*zip(self._places(segment), parts, strict=True)][::-1]:
             operand[place] = part
 
     def spread(self, per_row: Value) -> Value:

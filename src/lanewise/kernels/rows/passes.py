@@ -23,7 +23,7 @@ from lanewise.jit import (
     volume,
 )
 from lanewise.kernels.rows.folds import SUM, Accumulator, Fold, State
-from lanewise.kernels.rows.lanes import Across, Along, Lanes, Step
+from lanewise.kernels.rows.lanes import Across, Along, Lanes, Segment
 from lanewise.kernels.views import View
 
 UNROLL = 4  # registers that are worked on side by side
@@ -37,16 +37,16 @@ _STEPS_AHEAD = 6  # the same across rows
 
 @dataclass(frozen=True)
 class Method:
-    """How the rows are walked. `ops.rows` chooses."""
+    """How the rows are traversed. `ops.rows` chooses."""
 
     rank: int  # how many of the last axes make up a row
-    depth: int  # positions in one step
-    height: int = 1  # rows in one step
+    depth: int  # positions in one segment
+    height: int = 1  # rows in one segment
     across: bool = False
-    turned: bool = False  # across rows that are contiguous, by transposing them
+    transposed: bool = False  # across rows that are contiguous, by transposing them
     shared: bool = False  # threads share each row, instead of taking whole ones
     longest: int = 0  # if not 0, the row has one axis and is no longer than this
-    fits: bool = False  # a copy of the rows that are walked at once fits on the stack
+    fits: bool = False  # a copy of the rows that are in the lanes together fits on the stack
     cost: int = 1  # of one element
 
     @property
@@ -68,7 +68,7 @@ class Method:
 
 
 @dataclass(eq=False)
-class Walk:
+class Passes:
     """The passes over the rows that are in the lanes together."""
 
     method: Method
@@ -76,31 +76,33 @@ class Walk:
     shape: Sequence[Int]  # of a row
     start: Int = 0
     streams: list[tuple[View, bool]] = field(default_factory=list)  # and whether they are inputs
-    passes: int = 0
+    begun: int = 0  # how many passes have been traced
 
-    def part(self, start: Int, stop: Int, depth: int) -> Walk:
+    def part(self, start: Int, stop: Int, depth: int) -> Passes:
         """A range of a single row, for folds other than sums."""
         inputs = [stream for stream in self.streams if stream[1]]
-        return Walk(Method(1, depth), replace(self.lanes, depth=depth), [stop], start, inputs)
+        return Passes(Method(1, depth), replace(self.lanes, depth=depth), [stop], start, inputs)
 
-    def _prefetch(self, step: Step) -> None:
+    def _prefetch(self, segment: Segment) -> None:
         """Ask for what comes next: in a costly kernel's second pass, when memory idles."""
         method, lanes = self.method, self.lanes
-        if self.passes != 1 + (method.is_costly and isinstance(lanes, Along)):
+        if self.begun != 1 + (method.is_costly and isinstance(lanes, Along)):
             return
         for view, is_input in self.streams:
             line = _LINE // view.dtype.itemsize
             if isinstance(lanes, Across):
                 rows, width, ahead = [lanes.strip.start], lanes.height, _STEPS_AHEAD * lanes.depth
             else:
-                rows, width, ahead = [*lanes.rows], step.span.width, _AHEAD // _LINE * line
+                rows, width, ahead = [*lanes.rows], segment.span.width, _AHEAD // _LINE * line
             later = 0
             if method.is_costly and not (method.across or method.shared):
                 later, ahead = is_input * lanes.height, 0
             elif method.longest:
                 later, ahead = lanes.height, 0
             for row in rows:
-                first = view.at([*lanes.index, row + later, *step.index, step.span.start + ahead])
+                first = view.at(
+                    [*lanes.index, row + later, *segment.index, segment.span.start + ahead]
+                )
                 for offset in range(0, width, line):
                     (first + offset).prefetch()
 
@@ -124,19 +126,19 @@ class Walk:
             return iter([Span(0, depth, stop)])
         return spans(start, stop, depth, unroll)
 
-    def steps(self, unroll: int) -> Iterator[Step]:
+    def segments(self, unroll: int) -> Iterator[Segment]:
         """A pass in no particular order."""
-        self.passes += 1
+        self.begun += 1
         unroll = min(self.method.unroll, unroll)
         if not self.method.shared:
             for index in grid(self.shape[:-1]):
-                yield from (Step(span, index) for span in self._spans(0, self.shape[-1], unroll))
+                yield from (Segment(span, index) for span in self._spans(0, self.shape[-1], unroll))
             return
         for *index, block in parallel(self._blocks(), self._cost(1)):
-            yield from (Step(span, index) for span in self._spans(*self._range(block), unroll))
+            yield from (Segment(span, index) for span in self._spans(*self._range(block), unroll))
 
     def _fold_range(
-        self, into: Accumulator, read: Callable[[Step], State], index: Sequence[Int], *ends: Int
+        self, into: Accumulator, read: Callable[[Segment], State], index: Sequence[Int], *ends: Int
     ) -> None:
         (start, stop), method = ends, self.method
         wide = method.depth * method.unroll
@@ -146,20 +148,20 @@ class Walk:
                 if is_long:
                     several = into.fresh(wide)
                     for position in loop(start, end, wide):
-                        self._prefetch(step := Step(Span(position, wide), index))
-                        several.step(read(step))
+                        self._prefetch(segment := Segment(Span(position, wide), index))
+                        several.step(read(segment))
                     into.merge(several.total(method.depth))
             start = end
         for span in self._spans(start, stop):
             if method.unroll == 1 and span.count is None:
-                self._prefetch(Step(span, index))
+                self._prefetch(Segment(span, index))
             into.step(
-                read(Step(span, index)), None if span.count is None else self.lanes.mask(span)
+                read(Segment(span, index)), None if span.count is None else self.lanes.mask(span)
             )
 
-    def fold(self, fold: Fold, dtypes: Sequence[DType], read: Callable[[Step], State]) -> State:
+    def fold(self, fold: Fold, dtypes: Sequence[DType], read: Callable[[Segment], State]) -> State:
         """A pass that leaves a lane for each row."""
-        self.passes += 1
+        self.begun += 1
         height, groups = self.lanes.height, self.lanes.groups
         width = height * self.method.depth
 

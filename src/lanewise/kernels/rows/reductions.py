@@ -40,8 +40,8 @@ def exact_product(x: Row, out: Row) -> None:
 
 
 def best_of(x: Row, counter: DType, *, largest: bool = True, last: bool = False) -> Value:
-    """The position of the extreme of a row that is walked in order."""
-    fold, method = best_position(largest=largest, last=last), x.walk.method
+    """The position of the extreme of a row that is read in order."""
+    fold, method = best_position(largest=largest, last=last), x.passes.method
     if method.is_along_long_row:
         # Finding the right piece first keeps positions out of the main loop.
         lanes, extreme = target().lanes(x.dtype), LARGEST if largest else SMALLEST
@@ -54,7 +54,7 @@ def best_of(x: Row, counter: DType, *, largest: bool = True, last: bool = False)
 def arg_best(
     x: Row, order: Row | None, out: Row, *, largest: bool, last: bool, counter: DType
 ) -> None:
-    """`order` numbers the elements, if they are not walked in order."""
+    """`order` numbers the elements, if they are not read in order."""
     if order is None:
         out.put(best_of(x, counter, largest=largest, last=last))
     else:

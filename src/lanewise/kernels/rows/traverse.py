@@ -34,42 +34,44 @@ from lanewise.jit import (
 )
 from lanewise.kernels.rows import transposed
 from lanewise.kernels.rows.folds import Fold, State
-from lanewise.kernels.rows.lanes import Across, Along, Lanes, Step
-from lanewise.kernels.rows.passes import UNROLL, Method, Walk
+from lanewise.kernels.rows.lanes import Across, Along, Lanes, Segment
+from lanewise.kernels.rows.passes import UNROLL, Method, Passes
 from lanewise.kernels.views import Fused, View
 
-_FIRST = Step(Span(0, 1))
+_FIRST = Segment(Span(0, 1))
 
 
 @dataclass(frozen=True, eq=False)
 class Row:
     """The values along a row. They are only computed when a pass asks for them."""
 
-    walk: Walk
+    passes: Passes
     dtype: DType  # of its values
-    read: Callable[[Step], Value]
+    read: Callable[[Segment], Value]
     operand: Fused | View | None = None
 
     @property
     def length(self) -> Int:
-        return volume(self.walk.shape)
+        return volume(self.passes.shape)
 
     @property
     def first(self) -> Value:
         """The value of an operand that is the same all along the row."""
-        return self.walk.lanes.spread(self.read(_FIRST))
+        return self.passes.lanes.spread(self.read(_FIRST))
 
     def map(self, function: Callable[..., Value], *others: Row, dtype: DType | None = None) -> Row:
         """`function` of this row's values and the `others`'. Give `dtype` if it changes."""
         rows = (self, *others)
-        return Row(self.walk, dtype or self.dtype, lambda at: function(*(r.read(at) for r in rows)))
+        return Row(
+            self.passes, dtype or self.dtype, lambda at: function(*(r.read(at) for r in rows))
+        )
 
     def astype(self, dtype: DType) -> Row:
         return self.map(lambda value: value.astype(dtype), dtype=dtype.compute)
 
     def positions(self, dtype: DType) -> Row:
         """0, 1, 2, ... along a row with one axis."""
-        return Row(self.walk, dtype, lambda at: self.walk.lanes.share(at.span.positions(dtype)))
+        return Row(self.passes, dtype, lambda at: self.passes.lanes.share(at.span.positions(dtype)))
 
     def fold(self, fold: Fold) -> Value:
         return self.fold_with(fold)[0]
@@ -78,85 +80,87 @@ class Row:
         """One pass that folds several rows together."""
         rows = (self, *others)
         dtypes = [row.dtype for row in rows]
-        state = self.walk.fold(fold, dtypes, lambda at: tuple(row.read(at) for row in rows))
-        return tuple(map(self.walk.lanes.spread, state))
+        state = self.passes.fold(fold, dtypes, lambda at: tuple(row.read(at) for row in rows))
+        return tuple(map(self.passes.lanes.spread, state))
 
     def once(self, function: Callable[[Value], Value], value: Value) -> Value:
         """A costly function of what `fold` gave, computed in only one lane for each row."""
-        return self.walk.lanes.spread(function(self.walk.lanes.compact(value)))
+        return self.passes.lanes.spread(function(self.passes.lanes.compact(value)))
 
     def pieces(self, size: int) -> Row:
-        """Where each piece of `size` elements starts, for a walk along one row."""
-        method, word = Method(1, 1, shared=self.walk.method.shared, cost=size), target().index
-        walk = Walk(method, replace(self.walk.lanes, depth=1), [ceil_div(self.length, size)])
-        return Row(walk, word, lambda at: at.span.positions(word) * size)
+        """Where each piece of `size` elements starts, for passes along one row."""
+        method, word = Method(1, 1, shared=self.passes.method.shared, cost=size), target().index
+        passes = Passes(method, replace(self.passes.lanes, depth=1), [ceil_div(self.length, size)])
+        return Row(passes, word, lambda at: at.span.positions(word) * size)
 
     def piece(self, start: Int, size: int, depth: int) -> Row:
-        """One of the `pieces`, walked in steps of `depth`."""
-        return replace(self, walk=self.walk.part(start, minimum(start + size, self.length), depth))
+        """One of the `pieces`, read in segments of `depth`."""
+        return replace(
+            self, passes=self.passes.part(start, minimum(start + size, self.length), depth)
+        )
 
     def kept(self, out: Row | None = None) -> Row:
         """The same values, saved by their first pass for the later ones if there is room.
 
         `out` may lend its memory, if nothing reads this row after it is stored to.
         """
-        walk, method, first = self.walk, self.walk.method, self.walk.passes + 1
+        passes, method, first = self.passes, self.passes.method, self.passes.begun + 1
         lender = out.operand.target if out and isinstance(out.operand, Fused) else None
-        if self.operand is not None and (method.turned or not method.across):
+        if self.operand is not None and (method.transposed or not method.across):
             return self  # reading it again is as cheap
-        load: Callable[[Step], Value]
-        save: Callable[[Step, Value], None]
+        load: Callable[[Segment], Value]
+        save: Callable[[Segment, Value], None]
         if method.fits:
-            tile = transposed.Tile(walk, self.dtype, method.longest)
-            load, save = tile.read, tile.write
+            stash = transposed.Stash(passes, self.dtype, method.longest)
+            load, save = stash.read, stash.write
         elif lender is not None and lender.dtype is self.dtype and not method.across:
-            load = functools.partial(walk.lanes.load, lender)
-            save = functools.partial(walk.lanes.store, lender)
+            load = functools.partial(passes.lanes.load, lender)
+            save = functools.partial(passes.lanes.store, lender)
         else:
             return self
 
-        def read(step: Step) -> Value:
-            if walk.passes > first:
-                return load(step)
-            save(step, value := self.read(step))
+        def read(segment: Segment) -> Value:
+            if passes.begun > first:
+                return load(segment)
+            save(segment, value := self.read(segment))
             return value
 
-        return Row(walk, self.dtype, read)
+        return Row(passes, self.dtype, read)
 
     def store(self, values: Row) -> None:
         """Write the whole of an output's row."""
-        walk, out = self.walk, self.operand
+        passes, out = self.passes, self.operand
         assert isinstance(out, Fused)
-        if transposed.must_turn(walk, out.views[:1]):
-            transposed.store(walk, out, values.dtype, values.read)
+        if transposed.is_needed(passes, out.views[:1]):
+            transposed.store(passes, out, values.dtype, values.read)
             return
-        for step in walk.steps(UNROLL if out.dtype.itemsize == 1 else 2):
-            walk.lanes.store(out, step, values.read(step))
+        for segment in passes.segments(UNROLL if out.dtype.itemsize == 1 else 2):
+            passes.lanes.store(out, segment, values.read(segment))
 
     def put(self, value: Value) -> None:
         """Write an output that has one element for each row."""
         assert self.operand is not None
-        self.walk.lanes.store(self.operand, _FIRST, self.walk.lanes.compact(value))
+        self.passes.lanes.store(self.operand, _FIRST, self.passes.lanes.compact(value))
 
     def require(self, condition: Value, message: str) -> None:
         """Stop the run unless a condition on what `fold` gave holds."""
-        lanes = self.walk.lanes
+        lanes = self.passes.lanes
         fails = ~lanes.compact(condition)
         require(
             ~any_lane(fails & lanes.strip.mask if isinstance(lanes, Across) else fails), message
         )
 
 
-def _open(walk: Walk, operand: Fused | View) -> Row:
-    row = Row(walk, operand.dtype.compute, functools.partial(walk.lanes.load, operand), operand)
+def _open(passes: Passes, operand: Fused | View) -> Row:
+    row = Row(passes, operand.dtype.compute, functools.partial(passes.lanes.load, operand), operand)
     views = operand.views if isinstance(operand, Fused) else [operand]
     is_input = not (isinstance(operand, Fused) and operand.target is not None)
-    if walk.method.turned:
-        is_turned = is_input and transposed.must_turn(walk, views)
-        return replace(row, read=transposed.load(walk, operand).read) if is_turned else row
+    if passes.method.transposed:
+        is_transposed = is_input and transposed.is_needed(passes, views)
+        return replace(row, read=transposed.load(passes, operand).read) if is_transposed else row
     if isinstance(operand, Fused) and target().vector_bytes and not is_static(operand.shape[-1], 1):
-        lane_axis = len(walk.lanes.index) if walk.method.across else -1
-        walk.streams += [(v, is_input) for v in views if is_static(v.strides[lane_axis], 1)]
+        lane_axis = len(passes.lanes.index) if passes.method.across else -1
+        passes.streams += [(v, is_input) for v in views if is_static(v.strides[lane_axis], 1)]
     return row
 
 
@@ -164,7 +168,7 @@ def _strips(start: Int, count: Int, method: Method) -> Iterator[Span]:
     width = method.height
     if isinstance(count, int) and count % width == 0:
         yield Span(start, width)
-    elif method.turned or (isinstance(count, Value) and target().has("avx512bw")):
+    elif method.transposed or (isinstance(count, Value) and target().has("avx512bw")):
         yield Span(start, width, minimum(count - start, width))  # masks are free: trace only one
     else:
         for is_whole in either(start + width <= count):
@@ -200,5 +204,5 @@ def traverse(
     cost = (volume(shape) + 8) * (method.height * method.cost)
     for *index, last in grid(tasks) if method.shared else parallel(tasks, cost):
         for lanes in _lanes(index, last * method.height, count, method):
-            walk = Walk(method, lanes, shape)
-            kernel(*(operand and _open(walk, operand) for operand in operands), **keywords)
+            passes = Passes(method, lanes, shape)
+            kernel(*(operand and _open(passes, operand) for operand in operands), **keywords)

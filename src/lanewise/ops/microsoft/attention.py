@@ -13,7 +13,7 @@ from lanewise.jit import Span, Value, any_lane, maximum, require
 from lanewise.kernels.views import SpanAware
 from lanewise.ops.checks import expect, floating, integral
 from lanewise.ops.lengths import lengthened
-from lanewise.ops.microsoft.fused import biased
+from lanewise.ops.microsoft.fused import plus
 from lanewise.ops.microsoft.quantized import matmul_integer_to_float
 from lanewise.ops.onnx.elementwise.arithmetic import add
 from lanewise.ops.onnx.layers.attention import (
@@ -93,7 +93,7 @@ def multi_head_attention(
         expect(bias.shape == (sum(widths),), f"the bias {bias} must have {sum(widths)} values")
         # Keys and values that are already split into heads are cached ones, with their bias.
         for n, piece in enumerate(pieces(bias, 0, widths)[: 1 if key and key.rank == 4 else 3]):
-            parts[n] = biased(parts[n], split_heads(piece.unsqueeze(0).unsqueeze(0), num_heads))
+            parts[n] = plus(parts[n], split_heads(piece.unsqueeze(0).unsqueeze(0), num_heads))
     k, v = with_past(past_key, parts[1]), with_past(past_value, parts[2])
     heads = Heads(parts[0], k, v, scale or None)
     masks, offset = (
@@ -151,7 +151,7 @@ def attention(
 ) -> tuple[Tensor, ...]:
     _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     return _self_attention(
-        biased(matmul(x, weights), bias),
+        plus(matmul(x, weights), bias),
         qkv_hidden_sizes,
         mask,
         past,

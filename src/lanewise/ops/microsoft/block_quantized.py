@@ -13,7 +13,7 @@ from lanewise.kernels.product import dots
 from lanewise.kernels.product import packed as kernels
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.lengths import lengthened
-from lanewise.ops.microsoft.fused import biased
+from lanewise.ops.microsoft.fused import plus
 from lanewise.ops.onnx.movement.gathers import along, gather
 from lanewise.ops.onnx.quantized.packed_blocks import fields
 from lanewise.ops.onnx.quantized.quantization import dequantize
@@ -89,7 +89,7 @@ def matmul_n_bits(
     expect(block_size > 0 == block_size % kernels.GROUP, f"block_size cannot be {block_size}")
     blocks, rows, shape = -(-K // block_size), product(a.shape[:-1]), (*a.shape[:-1], N)
     if b.is_empty:
-        return biased(known.constant(0, dtype).broadcast_to(shape), bias)
+        return plus(known.constant(0, dtype).broadcast_to(shape), bias)
     expect(b.dtype is UINT8, f"the packed weights must be uint8, but they are {b}")
     codes, scales = reshape(b, [N, blocks, block_size * bits // 8]), reshape(scales, [N, blocks])
     if zero_points is None:
@@ -111,7 +111,7 @@ def matmul_n_bits(
             dtype=FLOAT32,
         )
         out = matmul(left, weights.permute([1, 0]))
-    return reshape(cast(biased(out, bias and cast(bias, FLOAT32)), dtype), shape)
+    return reshape(cast(plus(out, bias and cast(bias, FLOAT32)), dtype), shape)
 
 
 @operator("com.microsoft.GatherBlockQuantized")

@@ -31,8 +31,9 @@ _PARAMETERS = {
 } | dict.fromkeys(("HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ())
 
 
-def biased(x: Tensor, bias: Tensor | None) -> Tensor:
-    return x if bias is None else add(x, bias.broadcast_to(x.shape))
+def plus(x: Tensor, addend: Tensor | None) -> Tensor:
+    """`x` with an optional input added, which may not widen its shape."""
+    return x if addend is None else add(x, addend.broadcast_to(x.shape))
 
 
 def _activated(x: Tensor, name: str, parameters: Mapping[str, float | None]) -> Tensor:
@@ -47,12 +48,12 @@ def _activated(x: Tensor, name: str, parameters: Mapping[str, float | None]) -> 
 
 @operator("com.microsoft.Gelu", "com.microsoft.BiasGelu")
 def bias_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return gelu(biased(x, bias))
+    return gelu(plus(x, bias))
 
 
 @operator("com.microsoft.FastGelu")
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return gelu(biased(x, bias), approximate="tanh")
+    return gelu(plus(x, bias), approximate="tanh")
 
 
 @operator("com.microsoft.QuickGelu")
@@ -63,13 +64,13 @@ def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
 @operator("com.microsoft.BiasSplitGelu")
 def bias_split_gelu(x: Tensor, bias: Tensor) -> Tensor:
     expect(x.rank and x.shape[-1] % 2 == 0, f"the last axis of {x} has no halves")
-    halves = biased(x, bias).split_axis(-1, [2, x.shape[-1] // 2])
+    halves = plus(x, bias).split_axis(-1, [2, x.shape[-1] // 2])
     return multiply(halves.select(-2, 0), gelu(halves.select(-2, 1)))
 
 
 @operator("com.microsoft.BiasAdd")
 def bias_add(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
-    return add(biased(x, bias), skip)
+    return add(plus(x, bias), skip)
 
 
 @operator("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
@@ -83,12 +84,12 @@ def fused_matmul(
     transBatchA: int = 0,  # noqa: N803
     transBatchB: int = 0,  # noqa: N803
 ) -> Tensor:
-    def turned(x: Tensor, matrix: int, batch: int) -> Tensor:
+    def transposed(x: Tensor, matrix: int, batch: int) -> Tensor:
         x = x.move_axis(0, -2) if batch and x.rank > 2 else x
         return x.move_axis(-1, -2) if matrix and x.rank > 1 else x
 
     floating(a, b)
-    out = matmul(turned(a, transA, transBatchA), turned(b, transB, transBatchB))
+    out = matmul(transposed(a, transA, transBatchA), transposed(b, transB, transBatchB))
     return out if alpha == 1 else elementwise(lambda v: v * alpha, out)
 
 
@@ -124,9 +125,7 @@ def fused_conv(
     **attributes: Any,
 ) -> Tensor:
     parameters = dict(zip(_PARAMETERS.get(activation, ()), activation_params, strict=False))
-    return _activated(
-        biased(forward(conv, x, w, bias, **attributes), addend), activation, parameters
-    )
+    return _activated(plus(forward(conv, x, w, bias, **attributes), addend), activation, parameters)
 
 
 @operator("SimplifiedLayerNormalization")
@@ -155,7 +154,7 @@ def _skip_normalise(
     outputs: int,
 ) -> tuple[Tensor, ...]:
     floating(x, skip, bias, *affine)
-    summed, axes = biased(biased(x, bias), skip), [x.axis(-1)]
+    summed, axes = plus(plus(x, bias), skip), [x.axis(-1)]
     (out,) = normalise(summed, axes, *affine, epsilon=epsilon, centre=centre)
     if outputs == 1:
         return (out,)
@@ -211,11 +210,11 @@ def embed_layer_normalization(
 ) -> tuple[Tensor, Tensor, Tensor]:
     expect(tokens.rank == token_table.rank == 2, f"{tokens} and {token_table} must have rank 2")
     expect(bool(segments) == bool(segment_table), "segments and their table must come together")
-    summed = biased(
+    summed = plus(
         gather(token_table, tokens), gather(position_table, positions or iota(tokens.shape[1]))
     )
     if segments and segment_table:
-        summed = biased(summed, gather(segment_table, segments))
+        summed = plus(summed, gather(segment_table, segments))
     present = (mask or known.constant(0, INT32)).broadcast_to(tokens.shape)
     lengths = reduce_sum(elementwise(lambda m: m == 1, present, dtype=INT32), [1], keepdims=0)
     return normalise(summed, [2], gamma, beta, epsilon=epsilon)[0], lengths, summed

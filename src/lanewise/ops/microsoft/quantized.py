@@ -9,7 +9,7 @@ from lanewise.graph.compute import elementwise
 from lanewise.graph.tensor import Tensor
 from lanewise.ops.attributes import forward
 from lanewise.ops.checks import expect, floating
-from lanewise.ops.microsoft.fused import biased
+from lanewise.ops.microsoft.fused import plus
 from lanewise.ops.onnx.elementwise import logic
 from lanewise.ops.onnx.elementwise.activations import leaky_relu, sigmoid
 from lanewise.ops.onnx.elementwise.arithmetic import add, multiply
@@ -134,7 +134,7 @@ def matmul_integer_to_float(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    return biased(as_float(matmul_integer(a, b, a_zero, b_zero), a_scale, b_scale), bias)
+    return plus(as_float(matmul_integer(a, b, a_zero, b_zero), a_scale, b_scale), bias)
 
 
 @operator("com.microsoft.DynamicQuantizeMatMul")
@@ -163,7 +163,7 @@ def qgemm(
 ) -> Tensor:
     expect(a.rank == b.rank == 2, f"{a} and {b} must be matrices")
     a, b = a.permute([1, 0]) if transA else a, b.permute([1, 0]) if transB else b
-    sums = biased(matmul_integer(a, b, a_zero, b_zero), bias)
+    sums = plus(matmul_integer(a, b, a_zero, b_zero), bias)
     a_scale = multiply(a_scale, known.constant(alpha, FLOAT32))
     if scale is None:
         return as_float(sums, a_scale, b_scale)
