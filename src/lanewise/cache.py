@@ -5,18 +5,20 @@ wrong with the cache counts as a miss.
 """
 
 import contextlib
+import ctypes
 import functools
 import hashlib
+import io
 import itertools
+import mmap
 import os
 import re
 import stat
 import struct
 import sys
-import threading
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +32,6 @@ _NAME = re.compile(r"[0-9a-f]{32}")  # LANEWISE_CACHE_DIR may hold other things 
 _BLOCK_BYTES = 4096  # what the smallest file takes on a disk
 _PIECE_BYTES = 1 << 19  # is still in the processor's cache when its checksum is taken
 _UNSAFE_TO_WAIT_OR_FOLLOW = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)
-_BINARY = getattr(os, "O_BINARY", 0)
 
 # An entry is a head, a record for each blob, the content, and the blobs. The checksum covers the
 # key, the records and the content.
@@ -79,63 +80,92 @@ def _is_trusted(status: os.stat_result) -> bool:
     return stat.S_ISREG(status.st_mode) and status.st_uid in (0, os.geteuid()) and not shared
 
 
-class Entry:
-    """An open entry. Its blobs stay readable even if the cache is cleared meanwhile.
+def _open(path: Path) -> io.FileIO:
+    file = io.FileIO(path, opener=lambda name, how: os.open(name, how | _UNSAFE_TO_WAIT_OR_FOLLOW))
+    if not _is_trusted(os.fstat(file.fileno())):
+        file.close()
+        raise OSError("another user could have written this entry")
+    return file
 
-    They are read and not mapped, because a mapped file that gets truncated kills the process.
+
+class _Mapping:
+    """Keeps a file's bytes after it is deleted, and unlike an open file takes no descriptor."""
+
+    def __init__(self, file: io.FileIO, size: int) -> None:
+        if sys.platform == "win32":  # it holds a handle, of which there are millions
+            self._pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+            return
+        # Python's own `mmap` would keep a descriptor.
+        word, number, libc = ctypes.c_ssize_t, ctypes.c_int, ctypes.CDLL(None)
+        map_file = ctypes.CFUNCTYPE(word, word, word, number, number, number, word)(("mmap", libc))
+        address = map_file(0, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        if address == -1:
+            raise OSError("the entry cannot be mapped")
+        unmap = ctypes.CFUNCTYPE(number, word, word)(("munmap", libc))
+        weakref.finalize(self, unmap, address, size).atexit = False
+        self._pages = (ctypes.c_char * size).from_address(address)
+
+    def copy(self, offset: int, into: memoryview) -> None:
+        """Through a pipe: if the file was truncated, a plain read would kill the process."""
+        pages, (out, back) = memoryview(self._pages).cast("B")[offset:], os.pipe()
+        with io.FileIO(out) as reader, io.FileIO(back, "w") as writer:
+            for start in range(0, len(into), _BLOCK_BYTES):  # any pipe holds that much
+                stop = min(start + _BLOCK_BYTES, len(into))
+                reader.readinto(into[start : start + writer.write(pages[start:stop])])
+
+
+class Entry:
+    """An entry whose content has been read and checked. It holds no file open.
+
+    With `keep`, its blobs stay readable even if the cache is cleared meanwhile.
     """
 
-    def __init__(self, key: str) -> None:
-        self._path, self._seeking = folder() / key, threading.Lock()
-        self._file = os.open(self._path, os.O_RDONLY | _UNSAFE_TO_WAIT_OR_FOLLOW | _BINARY)
-        weakref.finalize(self, os.close, self._file).atexit = False
-        if not _is_trusted(status := os.fstat(self._file)):
-            raise OSError("another user could have written this entry")
-        checksum, count, length = _HEAD.unpack(self._bytes(0, _HEAD.size))
-        start = _HEAD.size + count * _RECORD.size
-        if start + length > status.st_size:
-            raise OSError("the entry is cut short")
-        records = self._bytes(_HEAD.size, count * _RECORD.size)
-        self.content = self._bytes(start, length)
-        if checksum != _checksum(key, records, self.content):
-            raise OSError("the entry is damaged")
-        self._records = list(_RECORD.iter_unpack(records))
-        sizes = (size for size, _ in self._records)
-        self._offsets = list(itertools.accumulate(sizes, initial=start + length))
-        if self._offsets[-1] != status.st_size:
-            raise OSError("the entry is cut short")
+    def __init__(self, key: str, *, keep: bool = False) -> None:
+        self._path = folder() / key
+        with _open(self._path) as file:
+            size = os.fstat(file.fileno()).st_size
+            checksum, count, length = _HEAD.unpack(file.read(_HEAD.size).ljust(_HEAD.size))
+            start = _HEAD.size + count * _RECORD.size
+            if start + length > size:
+                raise OSError("the entry is cut short")
+            records, self.content = file.read(count * _RECORD.size), file.read(length)
+            if checksum != _checksum(key, records, self.content):
+                raise OSError("the entry is damaged")
+            self._records = list(_RECORD.iter_unpack(records))
+            sizes = (size for size, _ in self._records)
+            self._offsets = list(itertools.accumulate(sizes, initial=start + length))
+            if self._offsets[-1] != size:
+                raise OSError("the entry is cut short")
+            self._kept = _Mapping(file, size) if keep else None
         with contextlib.suppress(OSError):
             os.utime(self._path)  # the least recently used go first
 
-    def _read(self, offset: int, into: memoryview) -> int:
-        if sys.platform != "win32":  # forked processes share the position, so it is not used
-            return os.preadv(self._file, [into], offset)
-        with self._seeking, open(self._file, "rb", closefd=False) as file:
-            file.seek(offset)
-            return file.readinto(into)
-
-    def _bytes(self, offset: int, length: int) -> bytes:
-        self._read(offset, memoryview(buffer := bytearray(length)))
-        return bytes(buffer)
+    def _is_whole(
+        self, number: int, memory: NDArray[np.uint8], read: Callable[[int, memoryview], object]
+    ) -> bool:
+        found = 0
+        for start in range(0, len(memory), _PIECE_BYTES):
+            read(self._offsets[number] + start, piece := memory.data[start : start + _PIECE_BYTES])
+            found = zlib.crc32(piece, found)
+        return self._records[number] == (len(memory), found)
 
     def fill(self, number: int, memory: NDArray[np.uint8]) -> bool:
-        """Read a blob into these bytes, and tell whether it is whole. If not, the entry goes."""
-        found = 0
+        """Read a blob into these bytes, and tell whether it is whole. A damaged entry goes."""
         with contextlib.suppress(OSError):
-            for start in range(0, len(memory), _PIECE_BYTES):
-                piece = memory.data[start : start + _PIECE_BYTES]
-                found = zlib.crc32(piece[: self._read(self._offsets[number] + start, piece)], found)
-        if self._records[number] == (len(memory), found):
-            return True
-        with contextlib.suppress(OSError):
+            with _open(self._path) as file:
+                file.seek(self._offsets[number])
+                if self._is_whole(number, memory, lambda _, piece: file.readinto(piece)):
+                    return True
             self._path.unlink()
+        with contextlib.suppress(OSError):
+            return bool(self._kept and self._is_whole(number, memory, self._kept.copy))
         return False
 
 
-def find(key: str) -> Entry | None:
+def find(key: str, *, keep: bool = False) -> Entry | None:
     """The entry, unless it is missing, damaged or not to be trusted."""
     try:
-        return Entry(key)
+        return Entry(key, keep=keep)
     except OSError:
         return None
 

@@ -1,6 +1,7 @@
 """The cache may be empty, full, damaged or shared: the answers are the same."""
 
 import errno
+import gc
 import os
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 from support.helpers import model
 
 import lanewise as lw
-from lanewise import cache
+from lanewise import cache, extensions
 from lanewise.runtime import runner
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
@@ -100,6 +101,47 @@ def test_new_weights_under_the_same_name_give_new_answers(tmp_path, external, pl
     assert len(plans) == 2
 
 
+EXTENSION = """
+import sys, numpy as np, lanewise as lw
+from lanewise.graph.compute import elementwise
+from lanewise.ops.registry import operator
+
+def shifted(v):
+    return v + AMOUNT
+
+@operator("example.Shift")
+def shift(x):
+    return elementwise(lambda v: shifted(v), x)
+
+for AMOUNT in map(float, sys.argv[2:]):
+    print(lw.InferenceSession(sys.argv[1]).run(None, {"x": np.float32([1])})[0].item())
+"""
+
+
+def test_a_users_operator_is_never_stale(tmp_path):
+    text = """<ir_version: 10, opset_import: ["" : 21, "example" : 1]>
+        g (float[1] x) => (float[1] y) { y = example.Shift(x) }"""
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "shift.onnx")
+    for amounts in ([1, 2], [3]):
+        command = [sys.executable, "-c", EXTENSION, path, *map(str, amounts)]
+        assert [*map(float, subprocess.check_output(command).split())] == [1 + a for a in amounts]
+    with pytest.raises(lw.UnsupportedError, match=r"example\.Shift"):
+        lw.InferenceSession(path)
+
+
+def test_outside_code_only_costs_the_plans_that_it_may_shape(layer, plans, monkeypatch):
+    monkeypatch.setattr(extensions, "_operators", set())
+    layer.check()
+    waiting = lw.InferenceSession(layer.path)
+    extensions.note_registration("example.Unused")
+    layer.check()
+    assert len(plans) == 1
+    extensions.note_registration()
+    layer.check(session=waiting)
+    layer.check()
+    assert len(plans) == 3
+
+
 def test_raw_weights_are_not_kept_beside_packed_ones(layer):
     for _ in ("cold", "warm"):
         weights = layer.check()._loaded.model.constants["w"]
@@ -116,6 +158,19 @@ def test_a_session_outlives_its_file_and_the_cache(layer):
     layer.check(session=session)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_sessions_hold_no_descriptors_and_leave_no_mappings(tmp_path, folder):
+    layers = [Layer(tmp_path / f"{seed}.onnx", seed) for seed in range(3)]
+    before = len(os.listdir("/proc/self/fd"))
+    sessions = [layer.check() for layer in layers * 2]
+    assert len(os.listdir("/proc/self/fd")) <= before
+    assert str(folder) in Path("/proc/self/maps").read_text()
+    del sessions
+    gc.collect()
+    assert str(folder) not in Path("/proc/self/maps").read_text()
+
+
+@posix
 def test_a_session_outlives_the_truncation_of_every_entry(layer):
     running, waiting, stranded = layer.check(), *map(lw.InferenceSession, [layer.path] * 2)
     for path, _ in cache.entries():

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from support.helpers import model
 from support.processes import in_new_process
 
 import lanewise as lw
+from lanewise.jit import llvm
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, or forks")
 LAYER = "g (float[n, 96] x) => (float[n, 200] y) { p = MatMul(x, w) y = Softmax(p) }"
@@ -52,6 +54,59 @@ def test_threads_that_fail_at_once_report_one_whole_failure():
         with pytest.raises(lw.InvalidInputError, match=r"\b77\b.*\b4\b"):
             session.run(None, {"x": x, "at": bad})
         assert (session.run(None, {"x": x, "at": at})[0] == 5).all()
+
+
+def test_a_compile_holds_up_no_other_session(tmp_path, monkeypatch):
+    monkeypatch.setenv("LANEWISE_CACHE_DIR", str(tmp_path))
+    inside, done, unlocked = threading.Event(), threading.Event(), llvm._unlocked
+
+    def stalled(name):
+        if not inside.is_set():
+            inside.set()
+            assert done.wait(60)
+        return unlocked(name)
+
+    def add(number):
+        text = f"g (int32[1] x) => (y) <int32 c = {{{number}}}> {{ y = Add(x, c) }}"
+        return lw.InferenceSession(model(text)).run(None, {"x": np.int32([1])})[0].item()
+
+    layer(2)
+    monkeypatch.setattr(llvm, "_unlocked", stalled)
+    with ThreadPoolExecutor(1) as thread:
+        slow = thread.submit(add, 714_001)
+        assert inside.wait(60)
+        quick = add(714_002)
+        assert not slow.done()
+        done.set()
+    assert (slow.result(), quick) == (714_002, 714_003)
+
+
+def test_threads_compile_different_models_at_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("LANEWISE_CACHE_DIR", str(tmp_path))
+
+    def is_right(width):
+        x, w = np.float32(np.random.default_rng(width).integers(-9, 9, (2, width, width)))
+        session = lw.InferenceSession(
+            model(f"g (float[{width}, {width}] x) => (y) {{ y = MatMul(x, w) }}", w=w)
+        )
+        return (session.run(None, {"x": x})[0] == x @ w).all()
+
+    with ThreadPoolExecutor(6) as threads:
+        assert all(threads.map(is_right, range(3, 9)))
+
+
+@linux
+def test_compiling_leaks_nothing():
+    script = """
+from lanewise.jit.targets import host
+levels = []
+for count in (20, 100):
+    for n in range(count):
+        llvm.object_code(f"define i32 @f() {{ ret i32 {n} }}", host().machine)
+    levels.append(resident_bytes())
+print(levels[1] - levels[0])
+"""
+    assert int(in_new_process(__name__, script)) < 1_000_000
 
 
 @linux

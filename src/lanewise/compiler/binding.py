@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lanewise import extensions
 from lanewise.dtypes import DType
 from lanewise.graph.dims import Dim, Size, key_of
 from lanewise.graph.operands import Mutable, Operand, Term, ordered, rebuild
@@ -41,6 +42,11 @@ class _Build:
     fields: tuple[Any, ...]
 
 
+def _is_users_callable(thing: Any) -> bool:
+    is_python = isinstance(getattr(type(thing), "__call__", None), types.FunctionType)  # noqa: B004
+    return is_python and not extensions.is_own(type(thing).__module__)
+
+
 def _identity(thing: Any) -> object:
     """A key that is equal for things that trace to the same code."""
     if type(thing) in (int, str, DType, _Word) or thing is None:
@@ -49,7 +55,11 @@ def _identity(thing: Any) -> object:
         return type(thing), *map(_identity, thing)
     if isinstance(thing, types.FunctionType):
         cells = [cell.cell_contents for cell in thing.__closure__ or ()]
-        return thing.__code__, _identity((cells, thing.__defaults__, thing.__kwdefaults__))
+        # The globals and helpers that a user's function reads may have changed since.
+        code = thing.__code__ if extensions.is_own(thing.__globals__.get("__name__")) else object()
+        return code, _identity((cells, thing.__defaults__, thing.__kwdefaults__))
+    if _is_users_callable(thing):
+        return object()
     if isinstance(thing, Tensor | Dim):
         raise TypeError("a kernel's function closes over a tensor or size: pass it as an argument")
     if isinstance(thing, dict):

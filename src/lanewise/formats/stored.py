@@ -16,7 +16,7 @@ from lanewise.model.graph import Graph, Model, Node, Port
 from lanewise.model.limits import MOST_GROWTH
 
 _RECORDS = (Model, Graph, Node, Port)
-_READ_AT_ONCE = 1 << 20  # bytes of weights; a smaller model keeps no file open
+_READ_AT_ONCE = 1 << 20  # bytes of weights; a smaller model lets go of its entry
 
 # Reads the model from its source again. Its key tells whether that is still the same.
 Reread = Callable[[], Model]
@@ -40,7 +40,7 @@ def _encoded(model: Model) -> tuple[bytes, list[Constant]]:
 
 
 def _opened(key: str, reread: Reread) -> Model | None:
-    if not (entry := cache.find(key)):
+    if not (entry := cache.find(key, keep=True)):
         return None
 
     @functools.cache

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 
 from lanewise import cache
 from lanewise.errors import LimitError
-from lanewise.jit import llvm
+from lanewise.jit import llvm, stacks
 from lanewise.jit.module import Source
 from lanewise.jit.targets import host
 
-MOST_STACK_BYTES = 1 << 19
 _SLOT = re.compile(r"alloca [\[<](\d+) x (?:i(\d+)|(\w+))")
 _BITS = {"half": 16, "float": 32, "double": 64, "ptr": 64}
 
@@ -38,12 +37,12 @@ def key_of(source: Source) -> str:
     """The IR holds all that Lanewise's own source contributes, so equal kernels share a key."""
     if isinstance(source, Compiled):
         return source.key
-    return cache.digest(source.text, source.target.machine, llvm.VERSION)
+    return cache.digest(source.text, source.target.machine, llvm.RECIPE)
 
 
 def host_key() -> str:
     """Stands for all that shapes what this process would trace and compile."""
-    return cache.digest(cache.source_digest(), host().machine, host().vector_bytes, llvm.VERSION)
+    return cache.digest(cache.source_digest(), host().machine, host().vector_bytes, llvm.RECIPE)
 
 
 def stack_bytes(source: Source) -> int:
@@ -58,12 +57,12 @@ def object_code(source: Source) -> bytes:
     if code is None:
         if isinstance(source, Compiled):
             raise cache.MissingError
-        if (needed := stack_bytes(source)) > MOST_STACK_BYTES:
+        if (needed := stack_bytes(source)) > stacks.MOST_SCRATCH_BYTES:
             raise LimitError(
                 f"the kernel {source.entry} would need {needed:,} bytes of stack, "
-                f"but the limit is {MOST_STACK_BYTES:,}"
+                f"but the limit is {stacks.MOST_SCRATCH_BYTES:,}"
             )
-        code = llvm.object_code(source.text, source.target.machine)
+        code = llvm.object_code(source.text, source.target.machine, llvm.LOADED_CODE_MODEL)
         cache.write(key, code)
     return code
 
@@ -92,8 +91,8 @@ def load_fixed(trace: Callable[[], Source], symbols: Mapping[str, int]) -> int:
         entry, text, imports = json.loads(stored)
         source = Source(entry, text, host(), (), tuple(imports))
     else:
-        source = trace()
+        source = stacks.with_large_stack(trace)
         cache.write(key, json.dumps([source.entry, source.text, source.imports]).encode())
-    library = load(source, symbols)
+    library = stacks.with_large_stack(lambda: load(source, symbols))
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers outlive the interpreter
     return library.address

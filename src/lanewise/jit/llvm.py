@@ -1,71 +1,132 @@
 """Turns IR text into machine code and loads it. The only module that imports llvmlite."""
 
+import contextlib
 import ctypes
 import itertools
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
+import llvmlite
 import llvmlite.binding as binding
+from llvmlite.binding import ffi, newpassmanagers
 
 from lanewise.jit import forks
 
-VERSION: tuple[int, ...] = binding.llvm_version_info
+Machine: TypeAlias = tuple[str, str, str, str, str]  # triple, CPU, features, ABI, relocation
 
+# LLVM's linker for Windows may put sections further apart than 32 bits can reach.
+LOADED_CODE_MODEL = "large" if os.name == "nt" else "small"
 # LLVM 22's pass for Helium's gathers can drop the exit of the loop around them.
-binding.set_option("lanewise", "-enable-arm-maskedgatscat=false")
+_OPTIONS = ("-enable-arm-maskedgatscat=false",)
+# Kernels are vectorised and unrolled by hand, so the cheapest pipeline is enough.
+_PIPELINE_LEVEL, _BACK_END_LEVEL = 1, 2
+_PASSES_OFF = ("loop_unrolling", "loop_vectorization", "slp_vectorization", "loop_interleaving")
+# All that shapes the object code that this process loads, besides its text and its machine.
+RECIPE = (
+    llvmlite.__version__,
+    binding.llvm_version_info,
+    LOADED_CODE_MODEL,
+    _OPTIONS,
+    _PIPELINE_LEVEL,
+    _BACK_END_LEVEL,
+    _PASSES_OFF,
+)
 
-_lock = forks.lock_that_delays_forks()
+for _option in _OPTIONS:
+    binding.set_option("lanewise", _option)
+
+_gate = forks.Gate()
 _library_numbers = itertools.count()
+_idle_machines: dict[tuple[Machine, str], list[Any]] = {}
 
 
 def host() -> tuple[str, str, frozenset[str], frozenset[str]]:
     """This machine's triple and CPU name, the features it has, and those it lacks."""
-    with _lock:
+    with _gate.inside():
         features = binding.get_host_cpu_features()
         present = frozenset(name for name, on in features.items() if on)
         absent = frozenset(features) - present
         return binding.get_process_triple(), binding.get_host_cpu_name(), present, absent
 
 
-@cache
-def _machine(triple: str, cpu: str, features: str, abi: str, relocation: str) -> Any:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    return binding.Target.from_triple(triple).create_target_machine(
-        cpu, features, opt=2, reloc=relocation, codemodel="small", abiname=abi
-    )
+def _unlocked(name: str) -> Any:
+    """A function of llvmlite's without the one lock that it takes around every call.
+
+    That lock would make all other threads wait for a compile. LLVM itself only asks that threads
+    share no context and no target machine.
+    """
+    return getattr(ffi.lib, name)._cfn
 
 
-def _optimised(text: str, machine: Any) -> Any:
-    module = binding.parse_assembly(text)
+@contextlib.contextmanager
+def _own_machine(machine: Machine, code_model: str) -> Iterator[Any]:
+    """A target machine that no other thread is using. They are slow to make."""
+    idle = _idle_machines.setdefault((machine, code_model), [])
+    try:
+        own = idle.pop()
+    except IndexError:
+        triple, cpu, features, abi, relocation = machine
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+        own = binding.Target.from_triple(triple).create_target_machine(
+            cpu, features, _BACK_END_LEVEL, relocation, code_model, abiname=abi
+        )
+    try:
+        yield own
+    finally:
+        idle.append(own)
+
+
+def _optimise(module: Any, machine: Any) -> None:
     module.triple = machine.triple
     module.data_layout = str(machine.target_data)
     module.verify()  # LLVM aborts the process on bad IR
-    # Kernels are vectorised and unrolled by hand, so the cheapest pipeline is enough.
-    tuning = binding.create_pipeline_tuning_options(speed_level=1)
-    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
-    tuning.loop_interleaving = False
-    with binding.create_pass_builder(machine, tuning) as passes:
-        passes.getModulePassManager().run(module, passes)
-    return module
+    with binding.create_pipeline_tuning_options(_PIPELINE_LEVEL) as tuning:
+        for name in _PASSES_OFF:
+            setattr(tuning, name, False)
+        with (
+            binding.create_pass_builder(machine, tuning) as builder,
+            builder.getModulePassManager() as passes,
+        ):
+            _unlocked("LLVMPY_RunNewModulePassManager")(passes, module, builder)
+            # Its `close` finds another base class's empty method first, and frees nothing.
+            newpassmanagers.NewPassManager._dispose(passes)
 
 
-def object_code(text: str, machine: tuple[str, str, str, str, str]) -> bytes:
-    with _lock, _optimised(text, _machine(*machine)) as module:
-        return bytes(_machine(*machine).emit_object(module))
+def _compile(text: str, machine: Machine, code_model: str, *, as_object: bool) -> bytes:
+    with (
+        _gate.inside(),
+        _own_machine(machine, code_model) as own,
+        binding.create_context() as context,
+        binding.parse_assembly(text, context) as module,
+        ffi.OutputString() as error,
+    ):
+        _optimise(module, own)
+        if not (
+            made := _unlocked("LLVMPY_TargetMachineEmitToMemory")(own, module, as_object, error)
+        ):
+            raise RuntimeError(str(error))
+        try:
+            start, size = ffi.lib.LLVMPY_GetBufferStart(made), ffi.lib.LLVMPY_GetBufferSize(made)
+            return ctypes.string_at(start, size)
+        finally:
+            ffi.lib.LLVMPY_DisposeMemoryBuffer(made)
 
 
-def assembly(text: str, machine: tuple[str, str, str, str, str]) -> str:
-    with _lock, _optimised(text, _machine(*machine)) as module:
-        return str(_machine(*machine).emit_assembly(module))
+def object_code(text: str, machine: Machine, code_model: str = "small") -> bytes:
+    return _compile(text, machine, code_model, as_object=True)
+
+
+def assembly(text: str, machine: Machine) -> str:
+    return _compile(text, machine, "small", as_object=False).decode()
 
 
 def section_sizes(code: bytes) -> list[tuple[str, int]]:
     """The name and the bytes of each section of an object file."""
-    with _lock, binding.ObjectFileRef.from_data(code) as file:
+    with _gate.inside(), binding.ObjectFileRef.from_data(code) as file:
         return [((part.name() or b"").decode(), part.size()) for part in file.sections()]
 
 
@@ -86,7 +147,7 @@ class Library:
         builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in imports.items():
             builder.import_symbol(name, address)
-        with _lock:
+        with _gate.inside():
             name = f"library{next(_library_numbers)}"
             tracker = builder.export_symbol(entry).link(_engine(), name)
         self.address: int = tracker[entry]
@@ -94,5 +155,5 @@ class Library:
 
 
 def _unlink(tracker: Any) -> None:
-    with _lock:
+    with _gate.inside():
         tracker.close()

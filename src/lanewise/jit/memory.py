@@ -224,7 +224,7 @@ def _stack_slot(type_: str, alignment: int) -> Value:
 
 
 def scratch(dtype: DType, count: int) -> Pointer:
-    """Uninitialised stack memory. Keep a kernel's total under about 100 KB."""
+    """Uninitialised stack memory. In an exported model it is the caller's, so keep it small."""
     array = f"[{count} x {type_text(stored_as(dtype))}]"
     return Pointer(_stack_slot(array, max(8, target().vector_bytes)), dtype)
 

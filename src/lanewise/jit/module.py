@@ -73,6 +73,9 @@ class Module:
     def source(self) -> Source:
         bits = self.target.vector_bytes * 8
         attributes = f'nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        if self.target.threaded and "windows" in self.target.triple:
+            # Probes assume the thread's own stack. Ours are committed whole, and need none.
+            attributes += ' "no-stack-arg-probe"'
         parts = [*self.declarations.values(), *self._definitions]
         text = "\n".join([*parts, f"attributes #0 = {{ {attributes} }}"])
         return Source(self.entry, text, self.target, tuple(self.messages), tuple(self.imports))

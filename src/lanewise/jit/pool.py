@@ -13,7 +13,7 @@ from functools import cache
 import numpy as np
 
 from lanewise.dtypes import ADDRESS, INT32, INT64
-from lanewise.jit import compiler, forks
+from lanewise.jit import compiler, float_modes, forks, stacks
 from lanewise.jit.control import leave, loop, repeat, when
 from lanewise.jit.foreign import (
     atomic_add,
@@ -64,6 +64,7 @@ class _Job(IntEnum):
     CONTEXT = 2
     SEAT_COUNT = 3
     PIECE = 4
+    FLOAT_MODE = 5  # the caller's: a result must not depend on which thread computes it
     SEATS = _LINE
 
 
@@ -113,7 +114,9 @@ def _trace_worker() -> Source:
             with when(_as_word(seat) > _State.BUSY):
                 spins.set(0)
                 with when(compare_and_swap(mailbox, _as_word(seat), _State.BUSY)):
-                    _work(seat.follow(_Seat.JOB, INT64), seat[_Seat.NUMBER])
+                    job = seat.follow(_Seat.JOB, INT64)
+                    float_modes.swap(job[_Job.FLOAT_MODE])
+                    _work(job, seat[_Seat.NUMBER])
                     atomic_store(mailbox, _State.IDLE)
                     atomic_store(seat + _Seat.DONE, 1)
             _wait(spins)
@@ -152,6 +155,7 @@ def _trace_fork() -> Source:
         job = scratch(INT64, _Job.SEATS + MOST_THREADS * _LINE)
         for field, address in enumerate((body, closure, context)):
             job.view(ADDRESS)[field] = address
+        job[_Job.FLOAT_MODE] = float_modes.read()
         pieces = seats * clamp(work // (seats * PARALLEL_WORK * 2), 1, _PIECES)
         job[_Job.SEAT_COUNT], job[_Job.PIECE] = seats, maximum((count + pieces - 1) // pieces, 1)
         for number in loop(seats):
@@ -218,7 +222,10 @@ def reserve(threads: int) -> None:
             mailbox = _pool[number]
             mailbox[_Mailbox.STATE], mailbox[_Mailbox.LOCK] = _State.IDLE, new_lock()
             acquire(int(mailbox[_Mailbox.LOCK]), 1)
-            if start(_worker_address(), mailbox.ctypes.data) == -1:
+            address = _worker_address()
+            with stacks.large_for_new_threads():
+                started = start(address, mailbox.ctypes.data)
+            if started == -1:
                 return  # the system has no more threads to give; the callers do the work
             _pool[0, 0] = number
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
-from lanewise import ops
+from lanewise import extensions, ops
 from lanewise.errors import InvalidModelError, UnsupportedError, printable
 from lanewise.model.graph import Graph, Node
 from lanewise.ops.attributes import check_call
@@ -58,6 +58,7 @@ _operators: dict[str, Operator] = {}
 
 def operator(*names: str, pure: bool = True) -> Callable[[Lowering], Lowering]:
     def register(lower: Lowering) -> Lowering:
+        extensions.note_registration(*names)
         for name in names:
             assert name not in _operators, name
             _operators[name] = Operator(lower, pure)

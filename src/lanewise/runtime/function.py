@@ -1,5 +1,6 @@
 """A callable that runs the program which fits its arguments, and plans one if none does."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -8,15 +9,14 @@ import numpy as np
 from lanewise.compiler.program import Program
 from lanewise.dtypes import Array, from_numpy
 from lanewise.errors import InvalidInputError
-from lanewise.jit import forks
+from lanewise.jit import float_modes, forks, stacks
 from lanewise.model.limits import over_memory
 from lanewise.runtime import native
 from lanewise.runtime.settings import Settings
 
 MOST_PROGRAMS = 64
 
-# Planning is Python, so more threads would gain nothing, and equal plans are made only once.
-_planning = forks.lock_that_delays_forks()
+_planning = forks.Gate()
 
 
 def as_native(value: Any) -> Array:
@@ -60,15 +60,18 @@ class Function:
         shared = (settings.words, programs, [] if arenas is None else arenas)
         attempt = native.builtin((*shared, None, on_failure))
 
+        def add_program(arguments: Sequence[Any], newest: list[native.Linked]) -> None:
+            with _planning.inside(), settings.planning, float_modes.standard():
+                if not programs or (newest and programs[0] is newest[0]):
+                    programs[:] = [plan(*arguments), *programs[: MOST_PROGRAMS - 1]]
+
         def on_miss(*given: Any) -> Any:
             arguments = prepare(given)
             for _ in range(MOST_PROGRAMS):  # other threads may add programs in between
                 newest = programs[:1]
                 if (outputs := attempt(*arguments)) is not None:
                     return outputs
-                with _planning:
-                    if not programs or (newest and programs[0] is newest[0]):
-                        programs[:] = [plan(*arguments), *programs[: MOST_PROGRAMS - 1]]
+                stacks.with_large_stack(functools.partial(add_program, arguments, newest))
             raise InvalidInputError("the inputs keep changing while they are being read")
 
         self.call: Callable[..., list[Any]] = native.builtin((*shared, on_miss, on_failure))

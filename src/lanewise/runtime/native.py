@@ -31,6 +31,7 @@ from lanewise.jit import (
     maximum,
     repeat,
     scratch,
+    stacks,
     when,
     where,
 )
@@ -40,12 +41,15 @@ from lanewise.jit.module import Source, tracing
 from lanewise.jit.targets import host
 from lanewise.jit.values import emit
 from lanewise.model.constants import ALIGNMENT
-from lanewise.runtime import output_pool
+from lanewise.runtime import layouts, output_pool
 
 MOST_RANK = 64  # NumPy's own limit
 OVER_MEMORY_LIMIT = -1  # in place of a step's number
-_STACK_SLOTS = 1024
-_STACK_ARENA_BYTES = 8192
+# The head of a call's stack holds the next idle stack, the slots if few, and a small arena.
+_STACK_SLOTS, _STACK_ARENA_BYTES = 1024, 8192
+_SLOTS_AT = ALIGNMENT // 8  # in words
+_ARENA_AT = _SLOTS_AT + _STACK_SLOTS
+assert _ARENA_AT * 8 + _STACK_ARENA_BYTES <= stacks.HEAD_BYTES
 _ALIGNED_BYTES = 1 << 14  # from this size, aligning an output saves more than it costs
 _BRIEF_BYTES = 1 << 14  # a run this small is over sooner than the GIL could change hands
 
@@ -65,12 +69,14 @@ class Setting(IntEnum):
     MEMORY_LIMIT = 1
     FORK = 2
     OBSERVER = 3  # 0, or `void (object linked, int64 step, int64 *slots)`: before steps, and after
-    ARRAY_TYPE = 4
-    INT_TYPE = 5
-    FLOAT_TYPE = 6
-    BYTE_DTYPE = 7
-    NONE = 8
-    TAKE_PAGES = 9
+    IDLE_STACK = 4  # the address of the word that starts the list of idle stacks
+    ARRAY_TYPE = 5
+    INT_TYPE = 6
+    FLOAT_TYPE = 7
+    BYTE_DTYPE = 8
+    NONE = 9
+    TAKE_PAGES = 10
+    NEW_STACK = 11
 
 
 class _Table(IntEnum):
@@ -86,12 +92,6 @@ class _Table(IntEnum):
     MOST_ARGUMENTS = 12
     BRIEF = 13
     SIZE = 14
-
-
-# Words after an object's header: fields of an array, and the value of a float.
-_HEAD = object.__basicsize__ // 8
-_TYPE = _HEAD - 1
-_DATA, _RANK, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS = range(_HEAD, _HEAD + 7)
 
 
 # The program's words, its tag, the program, and the memory and code that the words point to.
@@ -155,14 +155,16 @@ def _word(pointer: Pointer) -> Value:
 
 def _is_dtype(given: Pointer, wanted: Pointer) -> Value:
     """Not by identity: an unpickled array has a copy of its dtype."""
-    letters = (given + (_HEAD + 1)).view(UINT8)  # its kind, its type and its byte order
+    letters = (given + layouts.DTYPE_LETTERS).view(UINT8)
     swapped = ord(">" if sys.byteorder == "little" else "<")
     is_plain = (letters[1] != ord("V")) & (letters[2] != swapped)
-    return (given.address == wanted.address) | ((given[_TYPE] == wanted[_TYPE]) & is_plain)
+    return (given.address == wanted.address) | (
+        (given[layouts.TYPE] == wanted[layouts.TYPE]) & is_plain
+    )
 
 
 def _aligned(array: Pointer) -> Value:
-    return (array[_DATA] + (ALIGNMENT - 1)) & -ALIGNMENT
+    return (array[layouts.DATA] + (ALIGNMENT - 1)) & -ALIGNMENT
 
 
 def _checked(operation: str, a: Value, b: Value) -> tuple[Value, Value]:
@@ -177,18 +179,40 @@ class _Call:
 
     def __init__(self, state: Pointer, settings: Pointer, linked: Pointer) -> None:
         self.state, self.settings, self.linked = state, settings, linked
-        self.table = _python("PyTuple_GetItem", linked, 0).follow(_DATA, INT64)
+        self.table = _python("PyTuple_GetItem", linked, 0).follow(layouts.DATA, INT64)
         invoke("Py_IncRef", linked)  # another thread may drop it from the list meanwhile
+        self.stack = self.take_stack()
         words = self.table[_Table.SLOTS] + self.table[_Table.MOST_ARGUMENTS]
-        memory, self.on_heap = Variable(scratch(INT64, _STACK_SLOTS).address), words > _STACK_SLOTS
+        memory, self.on_heap = Variable((self.stack + _SLOTS_AT).address), words > _STACK_SLOTS
         with when(self.on_heap):
             memory.set(_python("PyMem_Malloc", words * 8).address)
             with when(memory == 0):
+                self.return_stack()
                 invoke("Py_DecRef", linked)
                 leave(_python("PyErr_NoMemory").address)
         self.slots = Pointer(memory.get(), INT64)
         copy_elements(self.slots, self.section(_Table.SLOTS), self.table[_Table.SLOTS])
         self.slots[Slot.THREADS] = settings[Setting.THREADS]
+
+    def take_stack(self) -> Pointer:
+        idle = self.settings.follow(Setting.IDLE_STACK, INT64)
+        top = Variable(idle.follow(0, INT64).address)
+        for is_idle in either(top != 0):
+            if is_idle:
+                idle[0] = Pointer(top.get(), INT64)[0]
+                continue
+            made = _python("PyObject_CallNoArgs", self.settings[Setting.NEW_STACK])
+            with when(_is_null(made)):
+                invoke("Py_DecRef", self.linked)
+                leave(made.address)
+            top.set(_python("PyLong_AsVoidPtr", made).address)
+            invoke("Py_DecRef", made)
+        return Pointer(top.get(), INT64)
+
+    def return_stack(self) -> None:
+        idle = self.settings.follow(Setting.IDLE_STACK, INT64)
+        self.stack[0] = idle[0]
+        idle[0] = _word(self.stack)
 
     def section(self, field: _Table) -> Pointer:
         return self.table + self.table[field + 1]
@@ -196,6 +220,7 @@ class _Call:
     def release(self) -> None:
         with when(self.on_heap):
             invoke("PyMem_Free", self.slots)
+        self.return_stack()
         invoke("Py_DecRef", self.linked)
 
     def finish(self, result: Pointer | None, *dropped: Pointer) -> None:
@@ -206,18 +231,18 @@ class _Call:
 
     def read_input(self, given: Pointer, wanted: Pointer, reject: Callable[[], None]) -> None:
         rank, needs, slot = (wanted[field] for field in range(1, 4))
-        into, kind = self.slots + slot, given[_TYPE]
+        into, kind = self.slots + slot, given[layouts.TYPE]
         for is_array in either(kind == self.settings[Setting.ARRAY_TYPE]):
             if is_array:
-                flags = (given + _FLAGS).view(INT32)[0].astype(INT64)
-                same_rank = (given + _RANK).view(INT32)[0].astype(INT64) == rank
-                same_dtype = _is_dtype(given.follow(_DTYPE, INT64), wanted.follow(0, INT64))
+                flags = (given + layouts.FLAGS).view(INT32)[0].astype(INT64)
+                same_rank = (given + layouts.RANK).view(INT32)[0].astype(INT64) == rank
+                same_dtype = _is_dtype(given.follow(layouts.DTYPE, INT64), wanted.follow(0, INT64))
                 with when(~(same_dtype & same_rank & ((flags & needs) == needs))):
                     reject()
-                into[0] = given[_DATA]
+                into[0] = given[layouts.DATA]
                 for axis in loop(rank):
-                    into[1 + axis] = given.follow(_SHAPE, INT64)[axis]
-                    into[1 + rank + axis] = given.follow(_STRIDES, INT64)[axis]
+                    into[1 + axis] = given.follow(layouts.SHAPE, INT64)[axis]
+                    into[1 + rank + axis] = given.follow(layouts.STRIDES, INT64)[axis]
                 continue
             is_int = (kind == self.settings[Setting.INT_TYPE]) & (needs == Needs.PYTHON_INT)
             is_float = (kind == self.settings[Setting.FLOAT_TYPE]) & (needs == Needs.PYTHON_FLOAT)
@@ -227,7 +252,9 @@ class _Call:
                 into[1] = evaluate(INT64, "PyLong_AsLongLongAndOverflow", given, overflow)
             with when(~(is_int | is_float) | (overflow[0] != 0)):
                 reject()
-            into.view(ADDRESS)[0] = where(is_int, (into + 1).address, (given + _HEAD).address)
+            into.view(ADDRESS)[0] = where(
+                is_int, (into + 1).address, (given + layouts.HEAD).address
+            )
 
     def run_code(self, reject: Callable[[], None]) -> None:
         slots, code = self.slots, self.section(_Table.CODE)
@@ -308,7 +335,7 @@ class _Call:
             array = self.new_output(output.follow(0, INT64), output[2], shape, size.get())
             with when(_is_null(array)):
                 self.finish(None, results)
-            self.slots[output[1]] = array[_DATA]
+            self.slots[output[1]] = array[layouts.DATA]
             invoke("PyList_SetItem", results, number, array)
             cursor.set((output + (4 + output[2])).address)
         return results
@@ -319,8 +346,7 @@ class _Call:
         size = Variable(self.slots[self.table[_Table.ARENA_BYTES]] + ALIGNMENT)
         arena = Pointer(held, INT64)
         with when(size > ALIGNMENT):
-            on_stack = _word(scratch(UINT8, _STACK_ARENA_BYTES))
-            self.slots[Slot.ARENA] = (on_stack + (ALIGNMENT - 1)) & -ALIGNMENT
+            self.slots[Slot.ARENA] = _word(self.stack + _ARENA_AT)
         with when(size > _STACK_ARENA_BYTES):
             idle = _python("PyTuple_GetItem", self.state, State.ARENAS)
             count = evaluate(INT64, "PyList_Size", idle)
@@ -328,7 +354,7 @@ class _Call:
                 held.set(_python("PyList_GetItem", idle, count - 1).address)
                 invoke("Py_IncRef", arena)
                 invoke("PyList_SetSlice", idle, count - 1, count, 0)
-                with when(arena.follow(_SHAPE, INT64)[0] < size):
+                with when(arena.follow(layouts.SHAPE, INT64)[0] < size):
                     invoke("Py_DecRef", arena)
                     held.set(0)
                     size += size >> 2  # sizes that grew once tend to grow again
@@ -355,7 +381,7 @@ class _Call:
             step = Pointer(cursor.get(), INT64)
             for number in loop(step[1]):
                 arguments[number] = slots[step[2 + 2 * number]] + slots[step[3 + 2 * number]]
-            invoke(step.follow(0, UINT8).address, arguments, context)
+            stacks.invoke_on(self.stack, step.follow(0, UINT8).address, arguments, context)
             cursor.set((step + (2 + 2 * step[1])).address)
             done += 1
         return done.get()
@@ -401,9 +427,10 @@ class _Call:
 def _trace() -> Source:
     header = "ptr @lanewise_run(ptr %state, ptr %arguments, i64 %count)"
     with tracing(host(), "lanewise_run") as module, module.define(header, "unreachable"):
+        stacks.define_switch()
         state, arguments = (Pointer(parameter(n, ADDRESS), INT64) for n in ("state", "arguments"))
         count = parameter("count", INT64)
-        settings = _python("PyTuple_GetItem", state, State.SETTINGS).follow(_DATA, INT64)
+        settings = _python("PyTuple_GetItem", state, State.SETTINGS).follow(layouts.DATA, INT64)
         programs = _python("PyTuple_GetItem", state, State.PROGRAMS)
         for number in loop(evaluate(INT64, "PyList_Size", programs)):
             call = _Call(state, settings, _python("PyList_GetItem", programs, number))
@@ -433,6 +460,7 @@ def _method() -> int:
     """The address of the builtin's `PyMethodDef`, which is never freed."""
     if not getattr(sys, "_is_gil_enabled", lambda: True)():  # it guards the lists in a `State`
         raise UnsupportedError("Lanewise needs the GIL: start Python with PYTHON_GIL=1")
+    layouts.check()
     pointer, fast_call = ctypes.c_void_p, 0x80
     entries = {"new_array": 94, "set_base": 282}  # PyArray_NewFromDescr, PyArray_SetBaseObject
     capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from lanewise import cache
+from lanewise import cache, extensions
 from lanewise.compiler.program import Input, Launch, Operation, Output, Program, Slot
 from lanewise.compiler.stages import Continuation, Pattern, Stage
 from lanewise.graph.randomness import RandomKeys
@@ -51,12 +51,19 @@ class PlanCache:
         # Each is tried once: a call that passes its guards may still overflow its sizes.
         self._tried: set[str] = set()
 
+    @property
+    def _is_usable(self) -> bool:
+        """A rewrite may be registered after the session is made."""
+        return not extensions.may_shape(self._resources.operators)
+
     def _read(self, key: str) -> Any:
         content = cache.read(key)
         return content and serialise.decode(content, _RECORDS, self._resources.restored)
 
     def take(self, arguments: Sequence[Any]) -> native.Linked | None:
         """A stored program that fits these arguments, with its weights and kernels loaded."""
+        if not self._is_usable:
+            return None
         index = self._read(self._key) or {}
         probes = [
             native.link(guards, key) for key, guards in index.items() if key not in self._tried
@@ -74,7 +81,7 @@ class PlanCache:
 
     def put(self, program: Program, then: Continuation | None) -> None:
         """Store a program, unless a function of this process follows it."""
-        if then and then.host and type(then.host) not in _RECORDS:
+        if not self._is_usable or (then and then.host and type(then.host) not in _RECORDS):
             return
         guards = _guards_of(program)
         key = cache.digest(self._key, self._encoded(guards))

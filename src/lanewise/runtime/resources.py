@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lanewise import cache
+from lanewise import cache, extensions
 from lanewise.compiler.program import Program
 from lanewise.dtypes import UINT8, Array, DType
 from lanewise.errors import LimitError
@@ -47,8 +47,9 @@ class Resources:
         self._own = {value.key: value for value in model.constants.values()}
         self.allowance = settings.memory_limit + MOST_GROWTH * model.file_bytes
         check_memory(sum(value.nbytes for value in self._own.values()), self.allowance, "the model")
+        self.operators = {node.operator for node in model.graph.all_nodes()}
         # Planning may add to a model's strings, which a stored program would then lack.
-        cacheable = model.key and model.strings is None
+        cacheable = model.key and model.strings is None and not extensions.may_shape(self.operators)
         self.key = cache.digest(model.key, compiler.host_key()) if cacheable else ""
         if not self.key or cache.read(self.key) is None:
             from lanewise.ops import registry  # the check imports every operator

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,7 +22,7 @@ from lanewise.compiler.stages import (
 )
 from lanewise.errors import LanewiseError, LimitError
 from lanewise.graph.operands import flatten
-from lanewise.jit import compiler
+from lanewise.jit import compiler, stacks
 from lanewise.model.graph import Graph
 from lanewise.runtime import native
 from lanewise.runtime.function import Function, as_native
@@ -64,7 +63,7 @@ def _compiling(program: Program) -> Iterator[None]:
             for kernel in program.kernels:
                 compiler.load(kernel)
 
-    helper = threading.Thread(target=load_kernels, name="lanewise compiler")
+    helper = stacks.LargeThread(target=load_kernels, name="lanewise compiler")
     if sum(c.nbytes for _, c in program.constants if c.home is None) > _SLOW_TO_PACK_BYTES:
         with contextlib.suppress(RuntimeError):  # the system has no thread to give
             helper.start()

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import threading
 from functools import cache
 from pathlib import Path
 
@@ -10,11 +11,13 @@ import numpy as np
 
 from lanewise.dtypes import UINT8
 from lanewise.errors import InvalidInputError
-from lanewise.jit import pool
+from lanewise.jit import pool, stacks
 from lanewise.runtime import output_pool
 from lanewise.runtime.native import Setting
 
 _CGROUP = Path("/sys/fs/cgroup")
+# The top of a stack that no call is using, or 0. Each leads to the next, and the GIL guards them.
+_idle_stack = np.zeros(1, np.int64)
 
 
 def _cgroup_numbers(*names: str) -> list[int]:
@@ -60,15 +63,17 @@ class Settings:
         specialise: bool | None = None,
     ) -> None:
         self.words = np.zeros(len(Setting), np.int64)
-        self.words[Setting.ARRAY_TYPE :] = [
-            id(x) for x in (np.ndarray, int, float, UINT8.numpy, None, output_pool.take)
-        ]
+        objects = np.ndarray, int, float, UINT8.numpy, None, output_pool.take, stacks.new_stack
+        self.words[Setting.ARRAY_TYPE :] = [*map(id, objects)]
+        self.words[Setting.IDLE_STACK] = _idle_stack.ctypes.data
         self.words[Setting.FORK] = pool.fork_address()
         self.words[Setting.MEMORY_LIMIT] = (
             min(_count(memory_limit, "memory_limit"), 1 << 62) or available_memory()
         )
         self.threads = threads
         self.optimise, self.specialise = optimise, specialise
+        # A model's plans share its weights, so it makes one at a time, and equal ones only once.
+        self.planning = threading.RLock()
 
     @property
     def memory_limit(self) -> int:

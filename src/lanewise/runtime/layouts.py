@@ -1,0 +1,44 @@
+"""Where the native loop finds the fields of CPython's and NumPy's objects, in 64-bit words."""
+
+import ctypes
+import sys
+
+import numpy as np
+
+from lanewise.errors import UnsupportedError
+
+HEAD = object.__basicsize__ // 8  # a float's value comes next, as do an array's fields
+TYPE = HEAD - 1
+DATA, RANK, SHAPE, STRIDES, _BASE, DTYPE, FLAGS = range(HEAD, HEAD + 7)
+DTYPE_LETTERS = HEAD + 1  # a byte each for its kind, its type and its byte order
+
+
+def _holds(thing: object, word: int, expected: bytes) -> bool:
+    return ctypes.string_at(id(thing) + 8 * word, len(expected)) == expected
+
+
+def _as_expected() -> bool:
+    array = np.zeros((3, 5), np.dtype(np.int16).newbyteorder()).T
+    fields = [
+        (array, TYPE, np.uint64(id(np.ndarray))),
+        (array, DATA, np.uint64(array.ctypes.data)),
+        (array, RANK, np.int32(array.ndim)),
+        (array, DTYPE, np.uint64(id(array.dtype))),
+        (array, FLAGS, np.int32(array.flags.num)),
+        (array.dtype, DTYPE_LETTERS, np.bytes_(f"ih{array.dtype.byteorder}")),
+        (0.1, HEAD, np.float64(0.1)),
+    ]
+    if not all(_holds(thing, word, value.tobytes()) for thing, word, value in fields):
+        return False
+    # Only now is it safe to follow a pointer.
+    words = ctypes.cast(id(array), ctypes.POINTER(ctypes.POINTER(ctypes.c_int64)))
+    return (*words[SHAPE][:2], *words[STRIDES][:2]) == (*array.shape, *array.strides)
+
+
+def check() -> None:
+    """Refuse a Python or NumPy whose objects the native loop would misread."""
+    if sys.implementation.name != "cpython" or sys.maxsize < 1 << 32 or not _as_expected():
+        raise UnsupportedError(
+            f"Lanewise needs 64-bit CPython and the objects of NumPy 2, but those of "
+            f"{sys.implementation.name} {sys.version.split()[0]} with NumPy {np.__version__} differ"
+        )
