@@ -71,6 +71,13 @@ def _narrows(operand: Operand) -> bool:
     return operand.dtype.itemsize < max(sizes, default=0)
 
 
+def _widens(operand: Operand) -> bool:
+    """Whether it makes wider elements of those that earlier steps leave in memory."""
+    varying = (t for t in operand.leaves if t.buffer.varies and t.buffer is not COUNTER)
+    sizes = [t.dtype.itemsize for t in varying if hint(t.buffer.size) >= hint(t.size)]
+    return bool(sizes) and max(sizes) < min(operand.dtype.itemsize, 4)
+
+
 def _scatters(target: Tensor, written: Tensor) -> bool:
     """Whether a kernel that writes runs of `written` would put each lane far from the next."""
     lanes = current().target.lanes(written.dtype)
@@ -84,6 +91,23 @@ def _scatters(target: Tensor, written: Tensor) -> bool:
 def _with_operands(step: Step, changed: dict[int, Operand]) -> Step:
     arguments, keywords = rebuild((step.arguments, step.keywords), lambda a: changed.get(id(a), a))
     return replace(step, arguments=arguments, keywords=keywords)
+
+
+def _results(step: Step, buffer: Buffer) -> list[Operand]:
+    operands = (item for item in step.items if isinstance(item, Operand))
+    return [o for o in operands if o.target is not None and o.target.buffer is buffer]
+
+
+def _with_epilogue(result: Operand, consumer: Operand, read: Tensor) -> Operand | None:
+    """`result`, with its values passed through `consumer`, which reads them as part of `read`."""
+    written = result.tensors[0]
+    moved = _reindexed(consumer, read, written, skip=True) if written.dtype is read.dtype else None
+    if moved is None or _scatters(moved.tensors[0], written):
+        return None
+    inner = result.expression
+    expression = substitute(moved.expression, lambda t: inner if t.buffer is read.buffer else t)
+    fits = len(ordered(expression)) <= _MOST_PARTS
+    return Operand(result.dtype, expression, moved.target) if fits else None
 
 
 class _Fusion:
@@ -136,10 +160,12 @@ class _Fusion:
             all(t.buffer is COUNTER for t in producer.leaves)
             and len(ordered(producer.expression)) < 4
         )
+        # So is one conversion, if each reader then loads fewer bytes.
+        terms = sum(isinstance(part, Term) for part in ordered(producer.expression))
         if not (
             self._is_temporary(buffer)
             and len(self.writers[buffer]) == 1
-            and (len(readers) == 1 or free)
+            and (len(readers) == 1 or free or (terms == 1 and _widens(producer)))
             and all((self.steps[reader].function is fill) >= into_fills for reader in readers)
             and self._ready_at(producer.leaves, position)
             and _covers(written)
@@ -185,8 +211,7 @@ class _Fusion:
         read = max(whole, key=lambda t: max(self.writers[t.buffer]))
         buffer, earlier = read.buffer, max(self.writers[read.buffer])
         host, others = self.steps[earlier], [t for t in consumer.leaves if t.key != read.key]
-        results = [o for o in host.items if isinstance(o, Operand) and o.target is not None]
-        results = [o for o in results if o.tensors[0].buffer is buffer]
+        results = _results(host, buffer)
         if not len(self.writers[buffer]) == len(self.readers[buffer]) == len(results) == 1:
             return
         # The kernel stays where it is, or else waits for the step's other inputs.
@@ -195,17 +220,40 @@ class _Fusion:
         if earlier > position or any(t.buffer is buffer for t in others) or not (stays or can_wait):
             return
         written = results[0].tensors[0]
-        if written.dtype is not read.dtype or not _covers(written):
-            return
-        moved, inner = _reindexed(consumer, read, written, skip=True), results[0].expression
-        if moved is None or _scatters(moved.tensors[0], written):
-            return
-        expression = substitute(moved.expression, lambda t: inner if t.buffer is buffer else t)
-        if len(ordered(expression)) <= _MOST_PARTS:
-            fused = Operand(results[0].dtype, expression, moved.target)
+        fused = _with_epilogue(results[0], consumer, read) if _covers(written) else None
+        if fused is not None:
             self._take(position)
             step = _with_operands(self._take(earlier), {id(results[0]): fused})
             self._put(earlier if stays else position, step)
+
+    def distribute(self, position: int) -> list[int]:
+        """Make a step the epilogue of all who write parts of its input, such as a concatenation.
+
+        It gives the positions of the steps that took it on.
+        """
+        consumer: Operand = self.steps[position].arguments[0]
+        assert consumer.target is not None
+        joined = (t for t in consumer.leaves if len(self.writers[t.buffer]) > 1)
+        read = next((t for t in joined if self._is_temporary(t.buffer) and _covers(t)), None)
+        if read is None or self._mutated_before(consumer.target.buffer, position):
+            return []
+        buffer, others = read.buffer, [t for t in consumer.leaves if t.key != read.key]
+        hosts = sorted(self.writers[buffer])
+        alone = len(self.readers[buffer]) == 1 and buffer not in self.first_mutation
+        if not (alone and hosts[-1] < position and self._ready_at(others, hosts[0])):
+            return []
+        fused = {
+            id(part): _with_epilogue(part, consumer, read)
+            for host in hosts
+            for part in _results(self.steps[host], buffer)
+        }
+        changed = {key: operand for key, operand in fused.items() if operand is not None}
+        if len(changed) < len(fused):
+            return []
+        self._take(position)
+        for host in hosts:
+            self._put(host, _with_operands(self._take(host), changed))
+        return hosts
 
     def _can_have_gaps(self, read: Tensor, written: Tensor, users: Collection[int]) -> bool:
         """Whether all who use `read` could work on `written`, say the inside of a padded tensor."""
@@ -259,14 +307,21 @@ class _Fusion:
 
 def fuse(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
     fusion = _Fusion(steps, outputs)
-    # A step that narrows stays with its producer if it can, so that less reaches memory.
+    # So that less reaches memory, a step that narrows stays with its producers if it can, and one
+    # that widens goes with its readers.
     narrowing = {position for position in fusion.fills() if _narrows(steps[position].arguments[0])}
     for held in (narrowing, set()) if narrowing else (narrowing,):
         for position in reversed(fusion.fills()):
             if position not in held:
                 fusion.inline(position, into_fills=True)
+        for position in reversed(fusion.fills()):
+            if _widens(fusion.steps[position].arguments[0]):
+                fusion.inline(position, into_fills=False)
         for position in fusion.fills():
             fusion.append(position)
+        for position in reversed(fusion.fills()):
+            if position in held:
+                held.update(fusion.distribute(position))
     for position in reversed(fusion.fills()):
         fusion.inline(position, into_fills=False)
     for position in fusion.fills():

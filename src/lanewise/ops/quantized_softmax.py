@@ -14,7 +14,8 @@ from lanewise.graph.operands import result, source
 from lanewise.graph.plan import current, empty
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, maths
-from lanewise.kernels.fixed_point.arithmetic import ONE, quantize_multiplier
+from lanewise.kernels.fixed_point.arithmetic import ONE
+from lanewise.kernels.fixed_point.multiplier import Multiplier
 from lanewise.kernels.rows import quantized_softmax as kernels
 from lanewise.kernels.wide_lookup import ENTRIES, Table
 from lanewise.ops.checks import expect
@@ -57,7 +58,9 @@ def parameters(
         f"but got {dtype} with {output_scale} and {zero_point}",
     )
     slope = float(np.float32(input_scale)) * float(np.float32(beta))
-    return quantize_multiplier(min(slope * 2 ** (31 - kernels.EXPONENT_BITS), ONE))
+    real = min(slope * 2 ** (31 - kernels.EXPONENT_BITS), ONE)
+    factor, exponent = Multiplier.of(real, limit=math.inf)
+    return int(factor), int(exponent)
 
 
 def _float_weight(distance: Value, slope: Value) -> Value:

@@ -15,15 +15,6 @@ def _fixed(number: float, integer_bits: int = 0) -> int:
     return round(math.ldexp(number, 31 - integer_bits))
 
 
-def quantize_multiplier(real: float) -> tuple[int, int]:
-    """A Q0.31 multiplier and a left shift whose product is nearest to `real`."""
-    fraction, shift = math.frexp(real)
-    multiplier = int(math.copysign(math.floor(abs(fraction) * 2**31 + 0.5), fraction))
-    if multiplier == 1 << 31:
-        multiplier, shift = multiplier // 2, shift + 1
-    return (multiplier, shift) if shift >= -31 else (0, 0)
-
-
 def high_multiply(a: Value, b: Int) -> Value:
     """a * b / 2^31, with halves rounded up. They must not both be the lowest int32."""
     wide = a.astype(INT64) * as_value(b, INT32).astype(INT64)

@@ -14,13 +14,13 @@ from lanewise.graph.tensor import Tensor
 from lanewise.jit import Span, Value, any_lane, clamp, maths, require, where
 from lanewise.kernels.fixed_point import functions
 from lanewise.kernels.fixed_point.arithmetic import rounding_shift
+from lanewise.kernels.fixed_point.multiplier import Multiplier, round_half_away
 from lanewise.kernels.lookup import look_up
 from lanewise.kernels.views import SpanAware
 from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.tflite.builtin import Stored, builtin, onnx, stored
 from lanewise.ops.tflite.scaling import (
-    Multiplier,
     activated,
     centred,
     dequantize,
@@ -30,7 +30,6 @@ from lanewise.ops.tflite.scaling import (
     quantize,
     requantize,
     rescaled,
-    round_half_away,
     saturated,
 )
 

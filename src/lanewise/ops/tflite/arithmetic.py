@@ -11,6 +11,7 @@ from lanewise.graph.compute import elementwise
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Span, Value, any_lane, maths, require, where
 from lanewise.kernels.fixed_point.functions import quotient
+from lanewise.kernels.fixed_point.multiplier import Multiplier
 from lanewise.kernels.views import SpanAware
 from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, same_dtype
@@ -19,7 +20,6 @@ from lanewise.ops.onnx.movement.gathers import along
 from lanewise.ops.tflite.activations import UNCLAMPED, by_sign
 from lanewise.ops.tflite.builtin import Stored, builtin, onnx, stored
 from lanewise.ops.tflite.scaling import (
-    Multiplier,
     activated,
     centred,
     extent,

@@ -9,17 +9,22 @@ import numpy as np
 from lanewise.dtypes import FLOAT32, INT32, INT64, Array
 from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise
+from lanewise.graph.operands import result
+from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, maths, where
 from lanewise.kernels.fixed_point.arithmetic import rounding_shift
+from lanewise.kernels.fixed_point.bilinear import bilinear
+from lanewise.kernels.fixed_point.multiplier import round_half_away
 from lanewise.kernels.rows import folds
 from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.onnx.reductions.reduce import fold_axes
 from lanewise.ops.resampling import resample
+from lanewise.ops.rows import at_least
 from lanewise.ops.tflite.builtin import Stored, builtin, onnx
 from lanewise.ops.tflite.layers import NCHW, NHWC, auto_pad
-from lanewise.ops.tflite.scaling import activated, numbers, round_half_away, saturated
+from lanewise.ops.tflite.scaling import activated, numbers, saturated
 from lanewise.ops.windows import Window
 
 
@@ -120,37 +125,42 @@ def _resampled(x: Tensor, axis: int, positions: Any, weights: Any = None) -> Ten
 def resize_nearest(
     x: Stored, size: Stored, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Tensor:
-    result: Tensor = x
+    resized: Tensor = x
     for axis, length, old, new in reversed(_spans(x, size, align_corners)):
         places = (np.arange(length, dtype=np.float32) + half_pixel_centers / 2) * (
             np.float32(old) / new
         )
-        result = _resampled(
-            result, axis, [round_half_away(places) if align_corners else np.floor(places)]
+        resized = _resampled(
+            resized, axis, [round_half_away(places) if align_corners else np.floor(places)]
         )
-    return result
+    return resized
 
 
 @builtin("RESIZE_BILINEAR")
 def resize_bilinear(
     x: Stored, size: Stored, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Tensor:
-    result: Tensor = x
+    dtype = FLOAT32 if x.dtype.is_float else INT32 if x.dtype.bits == 8 else INT64
+    tables = {}
     for axis, length, old, new in reversed(_spans(x, size, align_corners)):
         places: Array
         if x.dtype.is_float:
-            one, dtype, shift = 1, FLOAT32, half_pixel_centers / 2
+            one, shift = 1, half_pixel_centers / 2
             places = (np.arange(length, dtype=np.float32) + shift) * (np.float32(old) / new) - shift
         else:  # with ten fraction bits along each axis
-            one, dtype, step = (
-                1024,
-                INT32 if x.dtype.bits == 8 else INT64,
-                (1024 * old + new // 2) // new,
-            )
+            one, step = 1024, (1024 * old + new // 2) // new
             places = np.arange(length) * step + half_pixel_centers * (step // 2 - 512)
         below, fraction = np.divmod(places, one)
-        weights = np.array([one - fraction, fraction], dtype.numpy)
-        result = _resampled(result, axis, [below, below + 1], weights)
+        sources = np.clip([below, below + 1], 0, int(x.shape[axis]) - 1)
+        tables[axis] = sources, np.array([one - fraction, fraction], dtype.numpy)
+    sums: Tensor = x
+    if x.dtype.is_integer and at_least(x.shape[3], current().target.lanes(dtype)):
+        rows, columns = (numbers(np.concatenate(tables[axis])) for axis in (1, 2))
+        sums = empty(dtype, (x.shape[0], rows.shape[1], columns.shape[1], x.shape[3]))
+        launch(bilinear, result(sums), x, rows, columns)
+    else:  # a pass along each axis fills the lanes even with few channels
+        for axis, table in tables.items():
+            sums = _resampled(sums, axis, *table)
     if x.dtype.is_float:
-        return cast(result, x.dtype)
-    return elementwise(lambda v: rounding_shift(v, 20), result, dtype=x.dtype)
+        return cast(sums, x.dtype)
+    return elementwise(lambda v: rounding_shift(v, 20), sums, dtype=x.dtype)

@@ -9,6 +9,7 @@ from lanewise.graph import known
 from lanewise.graph.compute import cast, reshape
 from lanewise.graph.dims import ceil_div, hint
 from lanewise.graph.tensor import Tensor
+from lanewise.kernels.fixed_point.multiplier import Multiplier
 from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect
 from lanewise.ops.convolution import conv, conv_integer
@@ -19,7 +20,6 @@ from lanewise.ops.tflite.builtin import Stored, builtin, stored
 from lanewise.ops.tflite.hybrid import scaled_sums
 from lanewise.ops.tflite.scaling import (
     UNBOUNDED,
-    Multiplier,
     activated,
     dequantize,
     extent,

@@ -13,6 +13,7 @@ from lanewise.graph.plan import empty
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, clamp, fma, maths
 from lanewise.kernels.fixed_point.functions import multiply, sigmoid_q15, tanh_q15
+from lanewise.kernels.fixed_point.multiplier import Multiplier
 from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, floating, same_dtype
 from lanewise.ops.onnx.elementwise.arithmetic import add
@@ -20,7 +21,6 @@ from lanewise.ops.onnx.reductions.reduce import reduce_sum
 from lanewise.ops.tflite.builtin import Stored, builtin
 from lanewise.ops.tflite.layers import dense_sums
 from lanewise.ops.tflite.scaling import (
-    Multiplier,
     activated,
     dequantize,
     extent,

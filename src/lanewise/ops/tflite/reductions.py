@@ -13,6 +13,7 @@ from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, clamp, maths, maximum, minimum
 from lanewise.kernels.fixed_point import functions
 from lanewise.kernels.fixed_point.arithmetic import leading_zeros
+from lanewise.kernels.fixed_point.multiplier import Multiplier, round_half_away
 from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops import registry
 from lanewise.ops.checks import expect, floating
@@ -21,14 +22,12 @@ from lanewise.ops.onnx.reductions import softmax
 from lanewise.ops.quantized_softmax import quantized_softmax
 from lanewise.ops.tflite.builtin import Stored, builtin, onnx
 from lanewise.ops.tflite.scaling import (
-    Multiplier,
     activated,
     centred,
     extent,
     in_floats,
     numbers,
     requantize,
-    round_half_away,
     saturated,
 )
 

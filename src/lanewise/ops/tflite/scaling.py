@@ -3,17 +3,18 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from lanewise.dtypes import FLOAT32, INT32, INT64, Array, DType
-from lanewise.errors import InvalidModelError, UnsupportedError
+from lanewise.dtypes import FLOAT32, INT32, INT64, DType
+from lanewise.errors import UnsupportedError
 from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, clamp, maths, where
 from lanewise.kernels.fixed_point import requantize as kernels
+from lanewise.kernels.fixed_point.multiplier import Multiplier, round_half_away
 from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect
 from lanewise.ops.tflite.builtin import Stored
@@ -26,48 +27,6 @@ _RANGES = {
     "RELU_N1_TO_1": (-1.0, 1.0),
 }
 UNBOUNDED = 1 << 31
-
-
-def round_half_away(x: Any) -> Array:
-    whole = np.trunc(x)
-    return np.asarray(whole + np.trunc(2 * (x - whole)))
-
-
-class Multiplier(NamedTuple):
-    """Real numbers as factor * 2^(exponent - 31), in int64 arrays."""
-
-    factor: Array
-    exponent: Array
-
-    @classmethod
-    def of(cls, real: Any) -> "Multiplier":
-        real = np.asarray(real, np.float64)
-        if not np.all(np.abs(real) < 2.0**30):
-            raise InvalidModelError(f"its scales have a ratio of {np.abs(real).max()}")
-        fraction, exponent = np.frexp(real)
-        factor = round_half_away(fraction * 2.0**31).astype(np.int64)
-        carry = factor >> 31 == 1
-        factor, exponent = factor >> carry, (exponent + carry).astype(np.int64)
-        vanishes = (exponent < -31) | (factor == 0)
-        return cls(np.where(vanishes, 0, factor), np.where(vanishes, -1, exponent))
-
-    @property
-    def left(self) -> Array:
-        return np.asarray(np.maximum(self.exponent, 0))
-
-    @property
-    def right(self) -> Array:
-        return np.asarray(np.maximum(-self.exponent, 0))
-
-    @property
-    def rounding(self) -> Array:
-        """What both roundings add to the product."""
-        return np.asarray((1 << 30 >> self.left) + ((1 << self.right >> 1) << 31))
-
-    def times(self, x: Any) -> Array:
-        """The same as `requantize`, for tables."""
-        lowered = ((x < 0) & (self.right > 0)).astype(np.int64) << 31
-        return np.asarray((x * self.factor + self.rounding - lowered) >> (31 - self.exponent))
 
 
 def _filled_in(

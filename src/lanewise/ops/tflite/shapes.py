@@ -14,6 +14,7 @@ from lanewise.jit import Value, clamp, where
 from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, integral, same_dtype
 from lanewise.ops.onnx.movement import gathers, shapes
+from lanewise.ops.onnx.movement.padding import pad_axes
 from lanewise.ops.tflite.builtin import Stored, builtin, onnx, stored
 from lanewise.ops.tflite.layers import NCHW, NHWC
 from lanewise.ops.tflite.scaling import activated, dequantize, quantize
@@ -207,18 +208,11 @@ def pad(x: Stored, paddings: Stored, value: Stored | None = None) -> Tensor:
 @builtin("MIRROR_PAD")
 def mirror_pad(x: Stored, paddings: Stored, *, mode: str = "REFLECT") -> Tensor:
     expect(mode in ("REFLECT", "SYMMETRIC"), f"its mode is {mode}, which is not defined")
-    result: Tensor = x
-    skip = int(mode == "REFLECT")
-    for axis, (before, after) in enumerate(_pairs(paddings, x.rank, "the paddings")):
-        length = x.shape[axis]
-        if before != 0 or after != 0:
-            expect(
-                max(before, after) <= length - skip, f"axis {axis} of {x} is too short to mirror"
-            )
-            front = result.slice(axis, before - 1 + skip, before, -1)
-            back = result.slice(axis, length - 1 - skip, after, -1)
-            result = compute.concatenate([front, result, back], axis)
-    return result
+    pairs, skip = _pairs(paddings, x.rank, "the paddings"), int(mode == "REFLECT")
+    for axis, (before, after) in enumerate(pairs):
+        fits = (before, after) == (0, 0) or max(before, after) <= x.shape[axis] - skip
+        expect(fits, f"axis {axis} of {x} is too short to mirror")
+    return pad_axes(x, pairs, mode.lower())
 
 
 @builtin("DEPTH_TO_SPACE")

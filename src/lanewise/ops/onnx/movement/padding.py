@@ -78,6 +78,24 @@ def _extended(x: Tensor, pads: Mapping[int, tuple[Size, Size]], mode: str) -> Te
     return _joined(x, runs) if runs else x
 
 
+def pad_for_reading(
+    x: Tensor, pads: Sequence[tuple[Size, Size]], value: Tensor, order: Sequence[int] | None = None
+) -> Tensor:
+    """`compute.pad` in less memory: the border after each line is the one before the next."""
+    order = order or compute.layout_of(x) or range(x.rank)
+    fixed = x.is_static and all(isinstance(n, int) for pair in pads for n in pair)
+    padded = [axis for axis in order if fixed and pads[axis] != (0, 0)]
+    if len(padded) < 2 or x.is_empty or not min(pads[padded[-1]]):
+        return compute.pad(x, pads, value, order)
+    axis = padded[-1]
+    (before, after), gap = pads[axis], max(pads[axis])
+    lines = compute.pad(x, [*pads[:axis], (gap, 0), *pads[axis + 1 :]], value, order)
+    last_border = lines.restride([after * lines.strides[axis]], [1], lines.size)
+    lines.buffer.size += last_border.size
+    compute.copy(value, last_border)
+    return lines.slice(axis, gap - before, before + x.shape[axis] + after)
+
+
 def pad_axes(
     x: Tensor,
     pads: Sequence[tuple[Size, Size]],
