@@ -102,8 +102,12 @@ def test_between_onnx_convolutions(middle, widest, rng):
             a = DequantizeLinear(p, s, z)  b = DequantizeLinear(q, s, z)
             {middle}
             y = QuantizeLinear(m, t, z) }}""",
-        **{"s": np.float32(0.125), "t": np.float32(0.5), "u": np.float32(2**-8)},
-        **{"z": np.uint8(100), "o": np.int8(0), "w": rng.integers(-99, 99, (8, 8, 3, 3), np.int8)},
+        s=np.float32(0.125),
+        t=np.float32(0.5),
+        u=np.float32(2**-8),
+        z=np.uint8(100),
+        o=np.int8(0),
+        w=rng.integers(-99, 99, (8, 8, 3, 3), np.int8),
         border=np.array([0, 0, 1, 2, 0, 0, 2, 1]),
     )
     assert widest(source) == 1
