@@ -7,13 +7,27 @@ Run it from the repository's root. Ray uses the cluster that RAY_ADDRESS names, 
 """
 
 import argparse
+import contextlib
 import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
-import numpy as np
-import ray
+# A Ray that starts here stays on loopback. Ray reads this when it is imported.
+STARTS_HERE = os.environ.get("RAY_ADDRESS", "") in ("", "local")
+if STARTS_HERE:
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
-from examples.semantic_search import Embedder
+import numpy as np  # noqa: E402
+import ray  # noqa: E402
+
+from examples.semantic_search import Embedder  # noqa: E402
+
+EXAMPLES = {"py_modules": [str(Path(__file__).parent)]}
 
 
 class EmbedBatch:
@@ -39,6 +53,37 @@ def embed(source: str, destination: str, column: str, workers: int, cpus: int) -
     ).write_parquet(destination)
 
 
+@contextlib.contextmanager
+def local_ray(**options: Any) -> Iterator[None]:
+    """A Ray on this machine that reports no usage, and asks no cloud where it runs.
+
+    Even with reporting off, Ray asks the providers' metadata addresses unless its home folder holds
+    a cluster's configuration. So its own processes get a home with an empty one, and the workers
+    get the real home back, for their caches and credentials.
+    """
+    variable = "USERPROFILE" if os.name == "nt" else "HOME"
+    for_workers = EXAMPLES | {"env_vars": {variable: str(Path.home())}}
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or it is kept in one home
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        guard = {
+            variable: home,
+            "PYTHONUSERBASE": site.getuserbase(),
+            "RAY_USAGE_STATS_ENABLED": "0",
+        }
+        with mock.patch.dict(os.environ, guard):
+            running = ray.init(
+                "local",
+                runtime_env=for_workers,
+                include_dashboard=False,
+                resources={"TPU": 0},  # Ray would ask the metadata address about one
+                _node_ip_address="127.0.0.1",
+                **options,
+            )
+        with running:
+            yield
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Adds a column of MiniLM embeddings.")
     parser.add_argument("source", help="a Parquet file, or a folder of them")
@@ -46,7 +91,6 @@ if __name__ == "__main__":
     parser.add_argument("--column", default="text")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--cpus", type=int, default=1, help="for each worker")
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     arguments = vars(parser.parse_args())
-    ray.init(runtime_env={"py_modules": [str(Path(__file__).parent)]})
-    embed(**arguments)
+    with local_ray() if STARTS_HERE else ray.init(runtime_env=EXAMPLES):
+        embed(**arguments)

@@ -187,6 +187,8 @@ def test_a_session_outlives_the_truncation_of_every_entry(layer):
 def test_any_damaged_entry_only_costs_time(layer, harm):
     layer.check()
     for path, size in cache.entries():
+        if os.name == "nt":
+            gc.collect()  # Windows lets nobody cut a file that a session has mapped
         whole = path.read_bytes()
         flipped = whole[:-3] + bytes([whole[-3] ^ 64]) + whole[-2:]
         path.write_bytes(whole[: size // 2] if harm == "cut" else flipped)

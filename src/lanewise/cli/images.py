@@ -1,16 +1,22 @@
 """Reads an image file as a model's input."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
+from PIL.ExifTags import Base as Tag
 
 from lanewise.dtypes import INT8, UINT8, Array
 from lanewise.errors import InvalidInputError, quote
 from lanewise.model.graph import Port
 from lanewise.session.feeds import shape_text
+
+_ADVICE = "give the values that the model expects in a .npy file"
+_SIGNED, _WHITE_IS_ZERO = 2, 0  # values of TIFF's tags
+_FULL_RANGE_FORMATS = ("PNG", "PPM", "JPEG2000")  # Pillow stretches their deep pixels to 16 bits
 
 
 @dataclass(frozen=True)
@@ -34,12 +40,40 @@ def _axes(port: Port) -> str:
     )
 
 
+def _white(stored: Image.Image, tags: Mapping[int, Any]) -> int:
+    """The value of white in a gray image of more than 8 bits."""
+    if stored.mode == "F":
+        return 1
+    if stored.format in _FULL_RANGE_FORMATS:
+        return 0xFFFF
+    if tags and stored.mode.startswith("I;16"):
+        return int(2 ** tags[Tag.BitsPerSample][0] - 1)
+    raise InvalidInputError(f"its integer pixels have no known value for white; {_ADVICE}")
+
+
+def _deep_gray(image: Image.Image, white: int, *, inverted: bool) -> Image.Image:
+    """As floats from 0 to 255, so that no precision is lost."""
+    levels = np.asarray(image)
+    if not ((levels >= 0) & (levels <= white)).all():
+        raise InvalidInputError(
+            f"its pixels run from {levels.min():g} to {levels.max():g}, "
+            f"not from 0 to {white}; {_ADVICE}"
+        )
+    shades = np.where(levels == image.info.get("transparency", -1), 1, levels / white)
+    return Image.fromarray((255 * (1 - shades if inverted else shades)).astype(np.float32))
+
+
 def _as_seen(path: Path) -> Image.Image:
-    """The picture as a viewer shows it: upright, in 8 bits, and on white where transparent."""
-    with Image.open(path) as stored:
+    """The picture as a viewer shows it: upright, from 0 to 255, and on white where transparent."""
+    # Given a name, Pillow maps an uncompressed TIFF, and scrambles one that is stored on its side.
+    with path.open("rb") as file, Image.open(file) as stored:
+        tags = dict(getattr(stored, "tag_v2", {}))
         image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
+    if _SIGNED in tags.get(Tag.SampleFormat, ()):
+        raise InvalidInputError(f"its signed pixels have no known value for black; {_ADVICE}")
+    if image.mode[0] in "IF":  # Pillow's own conversion would clip these
+        inverted = tags.get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO
+        return _deep_gray(image, _white(stored, tags), inverted=inverted)
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
 
 
@@ -47,8 +81,10 @@ def read(path: Path, port: Port, scaling: Scaling) -> Array:
     image, axes = _as_seen(path), _axes(port)
     fixed = {a: n for a, n in zip(axes, port.shape or (), strict=True) if isinstance(n, int)}
     channels, size = fixed.get("c", 1), (fixed.get("w", image.width), fixed.get("h", image.height))
-    image = image.convert("RGB" if channels == 3 else "L").resize(size, Image.Resampling.BILINEAR)
-    pixels: Array = np.asarray(image).reshape(1, image.height, image.width, channels)
+    if image.mode != "F":
+        image = image.convert("RGB" if channels == 3 else "L")
+    pixels: Array = np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.BILINEAR)))
+    pixels = np.broadcast_to(pixels, (1, *pixels.shape[:2], channels))
     if port.dtype is not None and port.dtype.is_float:
         if not {len(scaling.mean), len(scaling.std)} <= {1, channels} or 0 in scaling.std:
             raise InvalidInputError(
@@ -61,6 +97,6 @@ def read(path: Path, port: Port, scaling: Scaling) -> Array:
             f"an image needs a float input, or an 8-bit one and no --mean or --std, "
             f"but {quote(port.name)} is {port.dtype}"
         )
-    elif port.dtype is INT8:
-        pixels = (pixels.astype(np.int16) - 128).astype(np.int8)
+    else:
+        pixels = (np.rint(pixels).astype(np.int16) + port.dtype.lowest).astype(port.dtype.numpy)
     return np.ascontiguousarray(np.einsum(f"nhwc->{axes}", pixels))

@@ -19,7 +19,7 @@ def _holds(thing: object, word: int, expected: bytes) -> bool:
 
 def _as_expected() -> bool:
     array = np.zeros((3, 5), np.dtype(np.int16).newbyteorder()).T
-    fields = [
+    fields: list[tuple[object, int, np.generic]] = [
         (array, TYPE, np.uint64(id(np.ndarray))),
         (array, DATA, np.uint64(array.ctypes.data)),
         (array, RANK, np.int32(array.ndim)),

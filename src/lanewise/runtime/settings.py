@@ -3,7 +3,9 @@
 import contextlib
 import math
 import os
+import sys
 import threading
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -15,35 +17,56 @@ from lanewise.jit import pool, stacks
 from lanewise.runtime import output_pool
 from lanewise.runtime.native import Setting
 
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # The top of a stack that no call is using, or 0. Each leads to the next, and the GIL guards them.
 _idle_stack = np.zeros(1, np.int64)
 
 
-def _cgroup_numbers(*names: str) -> list[int]:
-    """The numbers in the container's limit files; none if it has no such limit."""
-    with contextlib.suppress(OSError, ValueError):
-        numbers = [int(word) for name in names for word in (_CGROUP / name).read_text().split()]
-        return numbers if min(numbers) > 0 else []
-    return []
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's groups and of all those above them, in cgroup v1 and v2."""
+    lines = ["0::/", f"1:{controller}:/"]
+    with contextlib.suppress(OSError):
+        lines = _MEMBERSHIP.read_text(errors="surrogateescape").splitlines()
+    for line in lines:
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if controllers and controller not in controllers.split(","):
+            continue
+        root = _CGROUP / controllers
+        root = root if os.path.isdir(root) else _CGROUP / controller
+        names = [name for name in path.split("/") if name not in ("", "..")]
+        # A container may see only its own part of the tree, but be told the whole path.
+        while names and not os.path.isdir(root.joinpath(*names)):
+            del names[0]
+        yield from (root.joinpath(*names[:depth]) for depth in range(len(names) + 1))
+
+
+def _limits(controller: str, *files: str) -> Iterator[list[int]]:
+    """The numbers in these files, for each group that sets such a limit."""
+    for group in _cgroups(controller):
+        with contextlib.suppress(OSError, ValueError):  # no limit is "max", or -1
+            numbers = [int(word) for name in files for word in (group / name).read_text().split()]
+            if min(numbers) > 0:
+                yield numbers
 
 
 def available_threads() -> int:
-    """The cores that the affinity mask and the container's quota allow."""
+    """The cores that the affinity mask and the process's control groups allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quota = _cgroup_numbers("cpu.max") or _cgroup_numbers(
-        "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
+    quotas = *_limits("cpu", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return min(
+        cores or 1, pool.MOST_THREADS, *(math.ceil(time / period) for time, period in quotas)
     )
-    return min(cores or 1, math.ceil(quota[0] / quota[1]) if quota else pool.MOST_THREADS)
 
 
 @cache
 def available_memory() -> int:
-    """The bytes that the machine, or the container, has."""
-    limits = _cgroup_numbers("memory.max") + _cgroup_numbers("memory/memory.limit_in_bytes")
-    if hasattr(os, "sysconf"):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    return min(limits, default=1 << 40)
+    """The bytes that the machine has, and the process's control groups allow."""
+    if sys.platform == "win32":
+        import psutil  # only installed there
+
+        return int(psutil.virtual_memory().total)
+    limits = *_limits("memory", "memory.max"), *_limits("memory", "memory.limit_in_bytes")
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(n for (n,) in limits)])
 
 
 class Settings:

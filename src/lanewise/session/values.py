@@ -63,7 +63,7 @@ def _dtype(element_type: Any) -> np.dtype[Any]:
 
 
 def _copy(source: Array, into: Array, what: str) -> None:
-    if (source.dtype, source.shape) != (into.dtype, into.shape):
+    if source.shape != into.shape or not np.can_cast(source.dtype, into.dtype, "equiv"):
         given, room = (f"{array.dtype}{list(array.shape)}" for array in (source, into))
         raise InvalidInputError(f"{what} is {given}, but its buffer is {room}")
     into[...] = source
@@ -104,6 +104,13 @@ class OrtValue:
         return _tensor_type(self._value.dtype.name)
 
     def data_ptr(self) -> int:
+        """The address of the elements, in row-major order, aligned and in native byte order.
+
+        If the array is not stored so, this value holds a copy that is, from now on.
+        """
+        if not self.is_tensor() or self._value.dtype.kind in "OSUT":
+            raise InvalidInputError("only a tensor of numbers has an address")
+        self._value = np.require(self._value, self._value.dtype.newbyteorder("="), ["C", "A"])
         return int(self._value.ctypes.data)
 
     def tensor_size_in_bytes(self) -> int:
@@ -128,6 +135,8 @@ class OrtValue:
 def _at_address(element_type: Any, shape: Sequence[int], address: int) -> Array:
     """The caller's memory, which the caller answers for."""
     dtype = _dtype(element_type)
+    if dtype.kind in "OSUT" or min(shape, default=0) < 0:
+        raise InvalidInputError(f"a buffer cannot hold {dtype.name}{list(shape)}")
     size = math.prod(shape) * dtype.itemsize
     if size and not address:
         raise InvalidInputError(f"a buffer of {size} bytes cannot be at address 0")
@@ -140,14 +149,14 @@ class IOBinding:
     def __init__(self, session: Any) -> None:
         self._session = session
         self._inputs: dict[str, Any] = {}
-        self._buffers: dict[str, Array | None] = {}
+        self._buffers: dict[str, OrtValue | None] = {}
         self._outputs: list[OrtValue] = []
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
         self._inputs[name] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self._inputs[name] = ortvalue.numpy()
+        self._inputs[name] = ortvalue
 
     def bind_input(
         self,
@@ -162,7 +171,7 @@ class IOBinding:
         self._inputs[name] = _at_address(element_type, shape, buffer_ptr)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        self._buffers[name] = ortvalue.numpy()
+        self._buffers[name] = ortvalue
 
     def bind_output(
         self,
@@ -179,17 +188,18 @@ class IOBinding:
         elif element_type is None or shape is None:
             raise InvalidInputError(f"the buffer of {quote(name)} needs an element_type and shape")
         else:
-            self._buffers[name] = _at_address(element_type, shape, buffer_ptr)
+            self._buffers[name] = OrtValue(_at_address(element_type, shape, buffer_ptr))
 
     def _run(self, run_options: object) -> None:
         if not self._buffers:
             raise InvalidInputError("no output is bound")
-        results = self._session.run(list(self._buffers), self._inputs, run_options)
+        inputs = {n: v.numpy() if isinstance(v, OrtValue) else v for n, v in self._inputs.items()}
+        results = self._session.run(list(self._buffers), inputs, run_options)
         outputs = []
         for (name, buffer), result in zip(self._buffers.items(), results, strict=True):
             if buffer is not None:
-                _copy(result, buffer, f"output {quote(name)}")
-            outputs.append(OrtValue(result if buffer is None else buffer))
+                _copy(result, buffer.numpy(), f"output {quote(name)}")
+            outputs.append(buffer or OrtValue(result))
         self._outputs = outputs
 
     def get_outputs(self) -> list[OrtValue]:
