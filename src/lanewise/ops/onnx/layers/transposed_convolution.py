@@ -1,41 +1,121 @@
-"""A transposed convolution is an ordinary one that gives each phase of the stride its own maps."""
+"""A transposed convolution is an ordinary one that gives each phase of the stride its own maps.
 
+Output position `block * stride + phase` takes only the taps that fall on its phase. Phases with
+fewer taps get a convolution of their own: filling up with zero weights would waste products, and
+carry a NaN to outputs that it is no term of.
+"""
+
+import itertools
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from lanewise.dtypes import INT32, DType
-from lanewise.errors import quote
-from lanewise.graph.compute import pad, reshape
-from lanewise.graph.dims import Size, ceil_div, product, same
+from lanewise.errors import LimitError, quote
+from lanewise.graph.compute import copy, pad, reshape
+from lanewise.graph.dims import Size, ceil_div, same
 from lanewise.graph.known import constant
+from lanewise.graph.plan import current, empty
 from lanewise.graph.tensor import Tensor
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.contraction import ZeroPoints
 from lanewise.ops.convolution import Ints, biased, check_kernel, convolve, zero_points
 from lanewise.ops.registry import operator
-from lanewise.ops.windows import Window, per_axis
+from lanewise.ops.rows import at_most
+from lanewise.ops.windows import Window, channels_last, per_axis
+
+_MOST_CONVOLUTIONS = 4096  # each takes time to plan; without dilation there are 2 for an axis
 
 
-def _phase_weights(
-    w: Tensor, group: int, strides: Sequence[int], dilations: Sequence[int], zero: Tensor
-) -> Tensor:
+class _Phases(NamedTuple):
+    """Neighbouring phases along one axis, whose taps read the same input positions."""
+
+    first: int
+    width: int
+    taps: int = 0
+    first_tap: int = 0  # of the first phase; the next phase has the next one
+    tap_step: int = 1
+    lag: int = 0  # the first tap reads this far before the output's block
+    gap: int = 1  # and each later tap this much further back
+
+    @property
+    def longest_lag(self) -> int:
+        return self.lag + (self.taps - 1) * self.gap
+
+
+def _phases(length: int, stride: int, dilation: int) -> list[_Phases]:
+    """All the phases of a kernel of this length, those that no tap falls on included."""
+    if dilation == 1:
+        taps, longer = divmod(length, stride)
+        runs = [
+            _Phases(0, longer, taps + 1, 0, stride),
+            _Phases(longer, stride - longer, taps, longer, stride),
+        ]
+        return [run for run in runs if run.width]
+    period, gap = (n // math.gcd(stride, dilation) for n in (stride, dilation))
+    runs, end = [], 0
+    for tap in sorted(range(min(length, period)), key=lambda tap: tap * dilation % stride):
+        lag, phase = divmod(tap * dilation, stride)
+        taps = -((tap - length) // period)
+        runs += [_Phases(end, phase - end), _Phases(phase, 1, taps, tap, period, lag, gap)]
+        end = phase + 1
+    return [run for run in (*runs, _Phases(end, stride - end)) if run.width]
+
+
+def _weights_of(runs: Sequence[_Phases], w: Tensor, group: int) -> Tensor:
     """From [C, M / group, *kernel] to [(group, *phases, M / group), C / group, *taps]."""
-    for axis, (stride, dilation) in enumerate(zip(strides, dilations, strict=True), 2):
-        length = w.shape[axis]
-        taps = ceil_div((length - 1) * dilation + 1, stride)
-        gaps: list[tuple[Size, Size]] = [(0, 0)] * (w.rank + 1)
-        gaps[axis + 1] = (0, dilation - 1)
-        spread = pad(w.unsqueeze(axis + 1), gaps, zero)
-        w = reshape(spread, (*w.shape[:axis], length * dilation, *w.shape[axis + 1 :]))
-        gaps = [(0, 0)] * w.rank
-        gaps[axis] = (0, max(taps * stride - length * dilation, 0))
-        w = pad(w, gaps, zero).slice(axis, 0, taps * stride)
-    channels, maps, count = w.shape[0] // group, w.shape[1], len(strides)
-    for axis in reversed(range(2, w.rank)):
-        taps = w.shape[axis] // strides[axis - 2]
-        w = w.split_axis(axis, (taps, strides[axis - 2])).slice(axis, taps - 1, taps, -1)
-    w = w.split_axis(0, (group, channels))  # [group, C, M, tap, phase, tap, phase, ...]
-    w = w.permute([0, *range(4, w.rank, 2), 2, 1, *range(3, w.rank, 2)])
-    return reshape(w, (group * product(list(strides)) * maps, channels, *w.shape[-count:]))
+    grouped = w.split_axis(0, (group, w.shape[0] // group))
+    (_, channels, maps, *_), (outer, by_channel, by_map, *units) = grouped.shape, grouped.strides
+    widths, taps = [run.width for run in runs], [run.taps for run in runs]
+    backwards = [-unit * run.tap_step for unit, run in zip(units, runs, strict=True)]
+    last = sum(
+        unit * (run.first_tap + (run.taps - 1) * run.tap_step)
+        for unit, run in zip(units, runs, strict=True)
+    )
+    picked = grouped.restride(
+        (group, *widths, maps, channels, *taps),
+        (outer, *units, by_map, by_channel, *backwards),
+        last,
+    )
+    return reshape(picked, (group * math.prod(widths) * maps, channels, *taps))
+
+
+def _convolved(
+    x: Tensor,
+    w: Tensor,
+    group: int,
+    axes: Sequence[Sequence[_Phases]],
+    lowest: Sequence[Size],
+    blocks: Sequence[Size],
+    total: DType,
+    zeros: ZeroPoints | None,
+) -> dict[tuple[_Phases, ...], Tensor]:
+    """[N, group, *phases, M, *blocks], from block `lowest` on, for all the phases with taps."""
+    axes, maps = [[run for run in runs if run.taps] for runs in axes], w.shape[1]
+    borders = [
+        (
+            max(run.longest_lag for run in runs) - low,
+            max(count + low - min(run.lag for run in runs) - size, 0),
+        )
+        for runs, size, low, count in zip(axes, x.shape[2:], lowest, blocks, strict=True)
+    ]
+    pads: tuple[tuple[Size, Size], ...] = tuple(borders)
+    if is_shared := any(len(runs) > 1 for runs in axes):  # pad once for all the convolutions
+        pads = ((0, 0),) * len(axes)
+        is_narrow = x.dtype.is_float and at_most(maps, current().target.lanes(x.dtype) // 4)
+        order = range(x.rank) if is_narrow else channels_last(x.rank)
+        x = pad(x, [(0, 0), (0, 0), *borders], zeros.left if zeros else constant(0, x.dtype), order)
+    made = {}
+    for runs in itertools.product(*axes):
+        part = x
+        for axis, run in enumerate(runs if is_shared else ()):
+            start = borders[axis][0] + lowest[axis] - run.longest_lag
+            part = part.slice(2 + axis, start, blocks[axis] + run.longest_lag - run.lag)
+        taps, gaps = tuple(run.taps for run in runs), tuple(run.gap for run in runs)
+        window = Window(taps, (1,) * len(runs), gaps, pads, tuple(blocks))
+        sums = convolve(part, _weights_of(runs, w, group), window, group, total, zeros)
+        made[runs] = sums.split_axis(1, (group, *(run.width for run in runs), maps))
+    return made
 
 
 def _transposed(
@@ -50,31 +130,34 @@ def _transposed(
 ) -> Tensor:
     """`kept` is the first position and the length, in the full result, along each spatial axis."""
     count, maps = len(strides), w.shape[1]
-    weights = _phase_weights(
-        w, group, strides, dilations, zeros.right if zeros else constant(0, w.dtype)
-    )
-    borders: list[tuple[Size, Size]] = []
+    axes = [*map(_phases, map(int, w.shape[2:]), strides, dilations)]
+    if math.prod(map(len, axes)) > _MOST_CONVOLUTIONS:
+        raise LimitError(f"its phases need more than {_MOST_CONVOLUTIONS} convolutions")
+    lowest: list[Size] = []
     blocks: list[Size] = []  # of `stride` positions
-    skipped: list[Size] = []
-    for size, stride, taps, (first, length) in zip(
-        x.shape[2:], strides, weights.shape[2:], kept, strict=True
-    ):
-        lowest = min(first // stride, taps - 1)
-        blocks.append(ceil_div(first + length, stride) - lowest)
-        borders.append((taps - 1 - lowest, max(blocks[-1] + lowest - size, 0)))
-        skipped.append(first - lowest * stride)
-    window = Window(weights.shape[2:], (1,) * count, (1,) * count, tuple(borders), tuple(blocks))
-    sums = convolve(x, weights, window, group, total, zeros).split_axis(1, (group, *strides, maps))
-    # From [N, group, *phases, M, *blocks], with each block's phases side by side
+    for phases, stride, (first, length) in zip(axes, strides, kept, strict=True):
+        lowest.append(min(first // stride, max(run.longest_lag for run in phases if run.taps)))
+        blocks.append(ceil_div(first + length, stride) - lowest[-1])
+    made = _convolved(x, w, group, axes, lowest, blocks, total, zeros)
+    sums = next(iter(made.values()))
+    # Each block's phases go side by side, and planes stay planes.
     pairs = [axis for n in range(count) for axis in (count + 3 + n, 2 + n)]
+    is_planar = same(sums.strides[-1], 1)
+    order = [0, 1, count + 2, *pairs] if is_planar else [0, *pairs, 1, count + 2]
+    if any(len(phases) > 1 for phases in axes):
+        sums = empty(total, (x.shape[0], group, *strides, maps, *blocks), order)
+        for runs in itertools.product(*axes):
+            place = sums
+            for axis, run in enumerate(runs, 2):
+                place = place.slice(axis, run.first, run.width)
+            copy(made.get(runs) or constant(0, total), place)
     lengths = [block * stride for block, stride in zip(blocks, strides, strict=True)]
-    if same(sums.strides[-1], 1):  # planes stay planes
-        out = reshape(sums.permute([0, 1, count + 2, *pairs]), (x.shape[0], group * maps, *lengths))
+    if is_planar:
+        out = reshape(sums.permute(order), (x.shape[0], group * maps, *lengths))
     else:
-        pixels = sums.permute([0, *pairs, 1, count + 2])
-        out = reshape(pixels, (x.shape[0], *lengths, group * maps)).move_axis(-1, 1)
-    for axis, (start, (_, length)) in enumerate(zip(skipped, kept, strict=True), 2):
-        out = out.slice(axis, start, length)
+        out = reshape(sums.permute(order), (x.shape[0], *lengths, group * maps)).move_axis(-1, 1)
+    for axis, (first, length) in enumerate(kept):
+        out = out.slice(2 + axis, first - lowest[axis] * strides[axis], length)
     return out
 
 
