@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lanewise.errors import InvalidInputError, quote
-from lanewise.graph.compute import pad
 from lanewise.graph.dims import Size, ceil_div, larger
 from lanewise.graph.tensor import Tensor
 from lanewise.ops.checks import expect
+from lanewise.ops.onnx.movement.padding import pad_for_reading
 
 
 def per_axis(name: str, given: Sequence[int] | None, count: int, least: int) -> tuple[int, ...]:
@@ -96,7 +96,7 @@ class Window:
             )
         if all(before == 0 and after == 0 for before, after in borders):
             return x
-        return pad(x, borders, value, order)
+        return pad_for_reading(x, borders, value, order)
 
     def view(self, padded: Tensor) -> Tensor:
         """The windows of a `padded` tensor, as [N, C, *output, *kernel]."""
