@@ -43,10 +43,12 @@ def agree(operator, *inputs, tolerance=1e-5, **settings):
     content, feeds = one_node(operator, inputs, **settings)
     expected = peer(content).run(None, feeds)
     shapes = [None if x is None else np.shape(x) for x in inputs]
-    for got, wanted in zip(_both_ways(content, feeds, tolerance), expected, strict=True):
+    answers = zip(_both_ways(content, feeds, tolerance), expected, strict=True)
+    for number, (got, wanted) in enumerate(answers):
+        what = f"output {number}\nof {shapes} {settings}"
         relative = tolerance if got.dtype.kind == "f" else 0
-        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), (shapes, settings)
-        np.testing.assert_allclose(got, wanted, relative, tolerance, err_msg=f"{shapes} {settings}")
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), what
+        np.testing.assert_allclose(got, wanted, relative, tolerance, err_msg=what)
 
 
 def normal(rng, *shape):

@@ -49,3 +49,30 @@ def test_dynamic_quantize_lstm_is_an_lstm_of_its_weights(rng):
 def test_an_attribute_of_the_wrong_type_is_refused(alpha):
     with pytest.raises(lw.InvalidModelError, match=r"QuickGelu.*alpha"):
         run("com.microsoft.QuickGelu", np.ones(3, np.float32), alpha=alpha)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_reordered_blocks_take_their_own_zero_points(bits, rng):
+    """Against exact integers, because onnxruntime leaves packed zero points out here."""
+    weights, zeros = (codes(rng, np.uint8, 5, *shape) for shape in [(4, 2 * bits), (bits // 2,)])
+    a, blocks = np.float32(rng.integers(-3, 4, (2, 64))), np.int32(rng.integers(0, 4, 64))
+
+    def fields(x):
+        return (x.reshape(5, -1, 1) >> np.arange(0, 8, bits) & (1 << bits) - 1).reshape(5, -1)
+
+    inputs = a, weights, np.ones((5, 4), np.float32), zeros, blocks
+    (got,) = run("com.microsoft.MatMulNBits", *inputs, K=64, N=5, bits=bits, block_size=16)
+    np.testing.assert_array_equal(got, a @ (fields(weights) - fields(zeros)[:, blocks]).T)
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_a_cache_may_hold_anything_past_its_length(queries, rng):
+    (q, k, v), caches = normal(rng, 3, 2, queries, 8), normal(rng, 2, 2, 1, 9, 8)
+    lengths = np.int32([5, 2]) + queries
+
+    def outputs(filler):
+        caches[:, 0, :, 5:] = caches[:, 1, :, 2:] = filler
+        inputs = q, k, v, *caches, lengths - 1, lengths.max()
+        return run("com.microsoft.GroupQueryAttention", *inputs, num_heads=1, kv_num_heads=1)
+
+    np.testing.assert_array_equal(outputs(np.nan), outputs(0))

@@ -7,9 +7,9 @@ from lanewise.dtypes import BOOL, INT64
 from lanewise.errors import UnsupportedError
 from lanewise.graph import known
 from lanewise.graph.compute import cast, concatenate, elementwise, iota, reshape
-from lanewise.graph.dims import Size, larger, smaller
+from lanewise.graph.dims import Size, larger, product
 from lanewise.graph.tensor import Tensor
-from lanewise.jit import Span, Value, any_lane, maximum, require
+from lanewise.jit import Span, Value, any_lane, maximum, minimum, require, where
 from lanewise.kernels.views import SpanAware
 from lanewise.ops.checks import expect, floating, integral
 from lanewise.ops.lengths import lengthened
@@ -57,6 +57,8 @@ def _masks(heads: Heads, mask: Tensor | None, bias: Tensor | None, filler: float
             cast(mask.slice(0, batch, batch), INT64).unsqueeze(1) if mask.size == 2 * batch else 0
         )
         mask = elementwise(lambda j, a, b: (j >= a) & (j < b), iota(keys), starts, ends, dtype=BOOL)
+    else:
+        mask = elementwise(lambda flag: flag > 0, mask, dtype=BOOL)
     mask = mask.unsqueeze(1) if mask.rank == 2 else mask
     return [*masks, additive(mask.unsqueeze(1), heads.dtype, filler)]
 
@@ -96,13 +98,17 @@ def multi_head_attention(
             parts[n] = plus(parts[n], split_heads(piece.unsqueeze(0).unsqueeze(0), num_heads))
     k, v = with_past(past_key, parts[1]), with_past(past_value, parts[2])
     heads = Heads(parts[0], k, v, scale or None)
-    masks, offset = (
-        _masks(heads, key_mask, attention_bias, mask_filter_value),
-        k.shape[2] - parts[1].shape[2],
-    )
-    results = [join_heads(heads.attend(masks, offset if unidirectional else None)), k, v]
+    masks = _masks(heads, key_mask, attention_bias, mask_filter_value)
+    (*_, queries, keys), offset = heads.shape, k.shape[2] - parts[1].shape[2]
+    causal = [band(queries, keys, offset, -1, 0)] if unidirectional else []
+    if causal and keys > offset + queries:  # onnxruntime hides no key from the last query
+        is_last = elementwise(lambda i, n: i == n - 1, iota(queries), queries, dtype=BOOL)
+        causal = [elementwise(Value.__or__, causal[0], is_last.unsqueeze(1))]
+        out = heads.attend([*masks, *causal])
+    else:
+        out = heads.attend(masks, offset if causal else None)
+    results = [join_heads(out), k, v]
     if outputs > 3:
-        causal = [band(heads.shape[2], heads.shape[3], offset, -1, 0)] if unidirectional else []
         results.append(cast(heads.scores([*masks, *causal])[-1], query.dtype))
     return tuple(results)
 
@@ -219,16 +225,23 @@ def rotary(
     if positions.rank < 2:  # the first token's position
         expect(positions.size == 1, f"position_ids {positions} must be one number or a matrix")
         positions = add(cast(positions, INT64), iota(x.shape[-2]))
-    turned = rotary_embedding_dim or 2 * int(cos.shape[1])
-    cos, sin = (cache.slice(1, 0, smaller(turned // 2, cache.shape[1])) for cache in (cos, sin))
+    rotated = rotary_embedding_dim or 2 * int(cos.shape[1])
+
+    def rows(cache: Tensor) -> Tensor:
+        """onnxruntime reads a wider cache as if its rows were only as long as it needs."""
+        shape = cache.shape[0], rotated // 2
+        if not 0 < shape[1] < cache.shape[1]:
+            return cache
+        return reshape(reshape(cache, [cache.size]).slice(0, 0, product(shape)), shape)
+
     return rotary_embedding(
         x,
-        cos,
-        sin,
+        rows(cos),
+        rows(sin),
         positions,
         interleaved=interleaved,
-        num_heads=num_heads or int(x.shape[-1]) // turned,
-        rotary_embedding_dim=turned,
+        num_heads=num_heads or int(x.shape[-1]) // rotated,
+        rotary_embedding_dim=rotated,
     )
 
 
@@ -289,6 +302,7 @@ def group_query_attention(
     total = known.scalar(total_length, "total_sequence_length")
     integral(last_positions), integral(total_length)
     expect(total >= queries, f"total_sequence_length is {total}, but {queries} tokens are new")
+    is_first_prompt = total == queries
 
     @SpanAware
     def cached(last: Value, new: Value, most: Value, span: Span) -> Value:
@@ -309,21 +323,28 @@ def group_query_attention(
     if do_rotary:
         expect(cos and sin, "do_rotary needs cos_cache and sin_cache")
         assert cos and sin
-        positions = positions or add(offsets.unsqueeze(1), iota(queries))
+        if positions is None:
+            positions = add(offsets.unsqueeze(1), iota(queries))
+        elif is_first_prompt:  # it counts on from the very first position
+            expect(not positions.is_empty, f"position_ids {positions} is empty")
+            positions = positions.permute([])
         q, k = (rotary(x, positions, cos, sin, interleaved=rotary_interleaved) for x in (q, k))
     present = [
         _extended(past, new, offsets, total) for past, new in [(past_key, k), (past_value, v)]
     ]
     k, v = (x.slice(2, 0, total) for x in present)
     heads = Heads(q, k, v, scale or None, softcap)
-    shifts = along(offsets, 0, 4)
-    if causal:
-        masks = [band(queries, total, shifts, max(local_window_size - 1, -1), 0)]
-    else:
-        last = along(reshape(cast(last_positions, INT64), [batch]), 0, 4)
-        masks = [band(1, total, last, -1, 0)]
-    masks += [attention_bias] if attention_bias else []
-    raw, _, scores = heads.scores(masks)
+    last = along(reshape(cast(last_positions, INT64), [batch]), 0, 4)
+
+    def sees(key: Value, query: Value, offset: Value, last: Value) -> Value:
+        newest = minimum(query + offset, last) if causal else last  # padding sees what `last` does
+        is_recent = (key > newest - local_window_size) | (local_window_size < 0)
+        return (key <= newest) & is_recent
+
+    places = iota(total), iota(queries).unsqueeze(1), along(offsets, 0, 4), last
+    visible = elementwise(sees, *places, dtype=BOOL)
+    biases = [attention_bias] if attention_bias else []
+    scores = heads.scores([visible, *biases])[-1]
     if head_sink or smooth_softmax == 1:
         # One more score for each query, which takes its share and has no value.
         sink = (
@@ -335,14 +356,24 @@ def group_query_attention(
         weights = probabilities(extended).slice(3, 0, total)
         out = heads.mix(weights)
     else:
-        is_plain = causal and local_window_size <= 0
-        out = heads.attend(masks[1:], offsets) if is_plain else heads.attend(masks)
         weights = probabilities(scores)
-    return join_heads(out), *present, cast(raw if qk_output == 1 else weights, query.dtype)
+        if causal and local_window_size < 0:  # the kernel skips the keys that lie ahead
+            padding = [band(1, total, last, -1, 0)] if is_first_prompt else []
+            out = heads.attend([*padding, *biases], offsets)
+        else:
+            out = heads.attend([visible, *biases])
+    shown = elementwise(lambda s, seen: where(seen, s, 0), scores, visible)
+    return join_heads(out), *present, cast(shown if qk_output == 1 else weights, query.dtype)
 
 
 def _extended(past: Tensor | None, new: Tensor, offsets: Tensor, total: Size) -> Tensor:
-    """The cache, grown to `total` unless it has room, with `new` from each sequence's offset."""
+    """The cache, grown to `total` unless it has room, with `new` from each sequence's offset.
+
+    Zeros follow, whatever the cache held there.
+    """
     past = past or new.slice(2, 0, 0)
     expect(past.rank == 4, f"the cache {past} must have rank 4")
+    expect(past.shape[0] == new.shape[0], f"the cache {past} must have the batch of {new}")
+    positions, lengths = iota(past.shape[2]).unsqueeze(1), along(offsets, 0, 4)
+    past = elementwise(lambda v, at, end: where(at < end, v, 0), past, positions, lengths)
     return tensor_scatter(lengthened(past, 2, larger(total, past.shape[2])), new, offsets)

@@ -22,10 +22,13 @@ from lanewise.ops.registry import find, operator
 
 # The activations that can be fused, and the names of their parameters.
 _PARAMETERS = {
+    "Celu": ("alpha",),
     "Clip": ("min", "max"),
     "Elu": ("alpha",),
     "HardSigmoid": ("alpha", "beta"),
     "LeakyRelu": ("alpha",),
+    "ParametricSoftplus": ("alpha", "beta"),
+    "ScaledTanh": ("alpha", "beta"),
     "Selu": ("alpha", "gamma"),
     "ThresholdedRelu": ("alpha",),
 } | dict.fromkeys(("HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ())

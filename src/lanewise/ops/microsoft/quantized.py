@@ -1,6 +1,6 @@
 """Operators on 8-bit tensors. Most work in float32, between conversions that fuse into them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lanewise.dtypes import FLOAT32
@@ -13,7 +13,14 @@ from lanewise.ops.microsoft.fused import plus
 from lanewise.ops.onnx.elementwise import logic
 from lanewise.ops.onnx.elementwise.activations import leaky_relu, sigmoid
 from lanewise.ops.onnx.elementwise.arithmetic import add, multiply
-from lanewise.ops.onnx.layers.pooling import average_pool, global_average_pool, max_pool
+from lanewise.ops.onnx.layers.pooling import (
+    Ints,
+    average_pool,
+    global_average_pool,
+    max_pool,
+    mean_of_all_taps,
+    pooling_window,
+)
 from lanewise.ops.onnx.layers.recurrent import lstm
 from lanewise.ops.onnx.movement.gathers import along
 from lanewise.ops.onnx.movement.shapes import concat
@@ -73,8 +80,27 @@ def _binary(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
         )
 
 
-def _average_pool(x: Tensor, *, channels_last: int = 0, **attributes: Any) -> Tensor:
-    return _in_channel_order(lambda t: forward(average_pool, t, **attributes), x, channels_last)
+def _average_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    """Unlike AveragePool's, its `count_include_pad` also counts what lies past the pads."""
+    geometry: dict[str, Any]
+    geometry = {"auto_pad": auto_pad, "ceil_mode": ceil_mode, "pads": pads, "strides": strides}
+
+    def pooled(x: Tensor) -> Tensor:
+        if count_include_pad:
+            return mean_of_all_taps(x, pooling_window(x, kernel_shape, **geometry))
+        return average_pool(x, kernel_shape=kernel_shape, **geometry)
+
+    return _in_channel_order(pooled, x, channels_last)
 
 
 def _global_average_pool(x: Tensor, *, channels_last: int = 0) -> Tensor:

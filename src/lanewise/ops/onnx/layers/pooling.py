@@ -35,7 +35,7 @@ _Pair: TypeAlias = Callable[[Value, Value], Value]
 _FEW_TAPS = 9  # larger windows are pooled one axis at a time
 
 
-def _window(x: Tensor, kernel: Sequence[int], **attributes: Any) -> Window:
+def pooling_window(x: Tensor, kernel: Sequence[int], **attributes: Any) -> Window:
     """As in onnxruntime, an axis that is less than a stride short of a window still has one."""
     window = Window.over(x, kernel, **attributes)
     if 0 not in window.output:
@@ -131,7 +131,7 @@ def max_pool(
     strides: Ints = None,
     outputs: int = 1,
 ) -> tuple[Tensor, ...]:
-    window = _window(
+    window = pooling_window(
         x,
         kernel_shape,
         auto_pad=auto_pad,
@@ -156,6 +156,16 @@ def _covered(window: Window, axis: int, low: Size, high: Size) -> Tensor:
     return along(elementwise(count, starts, low, high), axis, len(window.kernel))
 
 
+def _sums(x: Tensor, window: Window) -> Tensor:
+    return _pool(cast(x, floating(x).compute), window, 0, Value.__add__, reduce_sum)
+
+
+def mean_of_all_taps(x: Tensor, window: Window) -> Tensor:
+    """Positions outside `x` count as zeros."""
+    area = int(product(window.kernel))
+    return elementwise(lambda total: total / area, _sums(x, window), dtype=x.dtype)
+
+
 @operator("AveragePool")
 def average_pool(
     x: Tensor,
@@ -168,7 +178,7 @@ def average_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    window = _window(
+    window = pooling_window(
         x,
         kernel_shape,
         auto_pad=auto_pad,
@@ -177,21 +187,20 @@ def average_pool(
         dilations=dilations,
         ceil_mode=ceil_mode,
     )
-    dtype = floating(x).compute
-    sums = _pool(cast(x, dtype), window, 0, Value.__add__, reduce_sum)
     # Does `count_include_pad` count what `ceil_mode` adds past the pads? Not in PyTorch, whence
     # such models come, nor in onnxruntime. It does in the standard's test of dilated windows,
     # which PyTorch does not have.
+    if count_include_pad and max(window.dilations) > 1:
+        return mean_of_all_taps(x, window)
     overhangs = ceil_mode or 1 in window.output
-    counts_all = count_include_pad and (not overhangs or max(window.dilations) > 1)
-    if counts_all or (not overhangs and all(pair == (0, 0) for pair in window.pads)):
-        area = math.prod(kernel_shape)
-        return elementwise(lambda total: total / area, sums, dtype=x.dtype)
+    if not overhangs and (count_include_pad or all(pair == (0, 0) for pair in window.pads)):
+        return mean_of_all_taps(x, window)
     counts = [
         _covered(window, axis, *((-before, size + after) if count_include_pad else (0, size)))
         for axis, (size, (before, after)) in enumerate(zip(x.shape[2:], window.pads, strict=True))
     ]
-    divisors = cast(functools.reduce(multiply, counts), dtype)
+    sums = _sums(x, window)
+    divisors = cast(functools.reduce(multiply, counts), sums.dtype)
     return elementwise(Value.__truediv__, sums, divisors, dtype=x.dtype)
 
 
@@ -214,7 +223,7 @@ def lp_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    window = _window(
+    window = pooling_window(
         x,
         kernel_shape,
         auto_pad=auto_pad,
@@ -223,7 +232,7 @@ def lp_pool(
         dilations=dilations,
         ceil_mode=ceil_mode,
     )
-    return _norm(x, p, lambda powers: _pool(powers, window, 0, Value.__add__, reduce_sum))
+    return _norm(x, p, lambda powers: _sums(powers, window))
 
 
 def _everywhere(reduce: Reduction, x: Tensor) -> Tensor:

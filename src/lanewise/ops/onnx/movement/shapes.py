@@ -121,7 +121,7 @@ def slice_axis(x: Tensor, axis: int, start: Size, end: Size, step: Size = 1) -> 
     return x.slice(axis, start, ceil_div(reach, abs(step)), step)
 
 
-@operator("Slice")
+@operator("Slice", "DynamicSlice")
 def slice_(
     x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
 ) -> Tensor:

@@ -51,8 +51,10 @@ def layer_normalization(
     outputs: int = 1,
 ) -> tuple[Tensor, ...]:
     floating(scale, bias)
-    expect(stash_type in _STASH_TYPES, f"stash_type {stash_type} is no floating-point type")
-    statistics = _STASH_TYPES[stash_type] if outputs > 1 else None
+    statistics = None
+    if outputs > 1:  # only these depend on stash_type, which some converters leave at 0
+        expect(stash_type in _STASH_TYPES, f"stash_type {stash_type} is no floating-point type")
+        statistics = _STASH_TYPES[stash_type]
     axes = range(x.axis(axis), x.rank)
     return normalise(x, axes, scale, bias, epsilon=epsilon, statistics=statistics)
 
