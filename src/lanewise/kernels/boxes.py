@@ -93,7 +93,7 @@ def roi_align(
                 for column_ in loop(samples[1]):
                     at = fma(as_value(column_).astype(dtype) + 0.5, steps[1], firsts[1])
                     for (i, a), (j, b) in itertools.product(down, _neighbours(at, x.shape[2])):
-                        term = x[image, i, j, span] * (a * b)
+                        term = where(a * b == 0, 0, x[image, i, j, span] * (a * b))
                         total.set(maximum(total.get(), term) if largest else total + term)
             mean = total.get() if largest else total / area.astype(dtype)
             out[box, *place, span] = where(area > 0, mean, 0)

@@ -96,9 +96,10 @@ def _transform(x: Tensor, sign: int) -> Tensor:
 
 
 def _mirrored_counts(n: int) -> Array:
-    """How often each bin of a one-sided spectrum stands in the whole one."""
+    """How often the two parts of each bin of a one-sided spectrum count in the real signal."""
     bins = np.arange(n)[:, None]
-    return np.asarray(1 + np.sign(bins) * np.sign(n - 2 * bins))
+    real = 1 + np.sign(bins) * np.sign(n - 2 * bins)
+    return np.stack([real, real // 2 * 2])  # a bin that is its own mirror image is real
 
 
 @operator("DFT")
@@ -127,7 +128,8 @@ def dft(
     others = signals.shape[2:]
     signals = _fit(reshape(signals, [*signals.shape[:2], product(others)]), n)
     if to_real:
-        signals = multiply(signals, known.derive(_mirrored_counts, dtype, (n, 1), n))
+        counts = known.derive(_mirrored_counts, dtype, (2, n, 1), n)
+        signals = elementwise(lambda v, count: where(count == 0, 0, v * count), signals, counts)
     out = _transform(signals, 1 if inverse else -1)
     out = out.slice(0, 0, 1) if to_real else out.slice(1, 0, n // 2 + 1) if onesided else out
     out = elementwise(lambda v: v / n, out, dtype=x.dtype) if inverse else cast(out, x.dtype)

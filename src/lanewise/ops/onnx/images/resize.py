@@ -34,6 +34,7 @@ _COORDINATES: dict[str, Callable[..., Value]] = {
     ),
 }
 _TIE = 1e-6  # this close to halfway counts as halfway
+_ON_SAMPLE = 1e-10  # nearer to a whole distance than any fraction of 32-bit lengths can be
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "round_prefer_floor": lambda x: maths.ceil(x - 0.5 - _TIE),
     "round_prefer_ceil": lambda x: maths.floor(x + 0.5 + _TIE),
@@ -89,7 +90,11 @@ class _Axis:
 
         def compute(*integers: Value) -> Value:
             values = [value.astype(real) for value in integers]
-            return function(locate(*values[:count]), values[1], *values[count:])
+            position, length, _, above, below = values[:5]
+            at = locate(*values[:count])
+            if transform != _CROP:  # a scale of 1 moves nothing, whether the plan knows it or not
+                at = where(above == below, position, at)
+            return function(at, length, *values[count:])
 
         outputs = iota(self.new).unsqueeze(0)
         sizes = self.old, self.new, self.above, self.below
@@ -165,6 +170,9 @@ def _interpolate(
     def weight(at: Value, length: Value, tap: Value, above: Value, below: Value) -> Value:
         sample = maths.floor(at) + tap
         distance = (sample - at) * minimum(above / below, 1) if antialias else sample - at
+        # Rounding must not give a weight, however small, to a sample that may be NaN.
+        whole = maths.rint(distance)
+        distance = where(abs(distance - whole) < _ON_SAMPLE, whole, distance)
         value = triangle(distance) if radius == 1 else cubic(distance, a)
         return where((sample >= 0) & (sample < length), value, 0) if exclude else value
 

@@ -64,6 +64,8 @@ def _neighbour(
 ) -> tuple[Value, Value]:
     """The position and the weight of a tap around the coordinate `at`."""
     size, offset = length.astype(at.dtype), (tap - (taps - 1) // 2).astype(at.dtype)
+    if padding == "border":  # an infinity has no fraction, but it does have a nearest pixel
+        at = where(at > size + taps, size + taps, where(at < -taps, -taps, at))
 
     def mirrored(position: Value) -> Value:
         if padding != "reflection":

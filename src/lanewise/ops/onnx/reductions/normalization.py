@@ -6,7 +6,7 @@ from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise, pad, reshape
 from lanewise.graph.dims import smaller
 from lanewise.graph.tensor import Tensor
-from lanewise.jit import Value, fma, maths, where
+from lanewise.jit import Value, fma, maths, minimum, where
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.onnx.elementwise.arithmetic import power
 from lanewise.ops.onnx.movement.gathers import along
@@ -121,7 +121,7 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
         return value / where(whole == 0, 1, whole)
 
     # Relative to the largest, no square overflows or vanishes.
-    peak = reduce_max(elementwise(abs, x, dtype=dtype), [axis])
+    peak = reduce_max(elementwise(lambda v: minimum(abs(v), dtype.largest), x, dtype=dtype), [axis])
     relative = elementwise(ratio, x, peak, dtype=dtype)
     norm = (reduce_l1 if p == 1 else reduce_l2)(relative, [axis])
     return elementwise(ratio, relative, norm, dtype=x.dtype)
