@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from support.helpers import shared_file
+from support.plans import WAYS, assert_plans_agree, by_default, symbolic
 
 import lanewise as lw
 
@@ -18,16 +19,19 @@ def array(spec):
     return np.array(data, spec["dtype"]).reshape(spec["shape"])
 
 
-def check(case):
-    session = lw.InferenceSession(onnx.parser.parse_model(case["model"]).SerializeToString())
+def check(case, ways):
+    content = onnx.parser.parse_model(case["model"]).SerializeToString()
     feeds, expected = {name: array(spec) for name, spec in case["inputs"].items()}, case["expect"]
     if "error" in expected:
-        with pytest.raises(lw.LanewiseError) as caught:
-            session.run(None, feeds)
-        for fact in re.findall(r"^[A-Z]\w+|(?<=\()[-\w]+(?=\))", expected["error"]):
-            assert fact in str(caught.value)
+        breaks_declaration = case["id"].startswith("input-")  # which the other ways replace
+        for way in [by_default] if breaks_declaration else [by_default, *ways]:
+            with pytest.raises(lw.LanewiseError) as caught:
+                way(content, feeds)
+            for fact in re.findall(r"^[A-Z]\w+|(?<=\()[-\w]+(?=\))", expected["error"]):
+                assert fact in str(caught.value)
         return
-    for got, spec in zip(session.run(None, feeds), expected["outputs"], strict=True):
+    outputs = assert_plans_agree(content, feeds, tolerance=expected["rtol"], ways=ways)
+    for got, spec in zip(outputs, expected["outputs"], strict=True):
         wanted = array(spec)
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
         if expected["rtol"]:
@@ -37,10 +41,14 @@ def check(case):
             np.testing.assert_array_equal(got, wanted)
 
 
-def test_every_case():
-    for case in json.loads(shared_file("onnx-cases.json").read_text()):
+@pytest.mark.parametrize(
+    "ways", [[symbolic], pytest.param(WAYS, marks=pytest.mark.slow)], ids=["symbolic", "every way"]
+)
+@pytest.mark.parametrize("name", ["onnx-cases.json"])
+def test_every_case(name, ways):
+    for case in json.loads(shared_file(name).read_text()):
         try:
-            check(case)
+            check(case, ways)
         except Exception as error:
             error.add_note(f"{case['id']}: {case['kind']}")
             raise

@@ -6,6 +6,7 @@
 import functools
 import os
 import pickle
+import random
 import re
 import warnings
 from pathlib import Path
@@ -18,6 +19,7 @@ from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
+from support.plans import assert_plans_agree
 
 import lanewise as lw
 from lanewise import backend
@@ -29,7 +31,8 @@ REFUSED = set(Path(__file__).with_name("standard_refusals.txt").read_text().spli
 SIGNAL_TOLERANCE = {"test_dft": 1e-3, "test_stft": 1e-3}
 # The standard leaves the generator open, so the draws themselves cannot be compared.
 RANDOM = ("test_bernoulli",)
-PARTS, STRIDE = 16, 3
+DRAWS = re.compile("bernoulli|random|training_dropout")
+PARTS, STRIDE, PLANNED = 16, 3, 4
 # The LogSoftmax ones expect more accuracy than their own graphs have, and the other expects the
 # errors of a softmax that is summed in float16. They are judged by evaluating their graphs.
 MISJUDGED = re.compile(
@@ -127,6 +130,28 @@ def test_nodes_with_symbolic_dimensions(part, pytestconfig):
             for dimension in port.type.tensor_type.shape.dim:
                 dimension.Clear()
         run(case)
+
+
+def check_plans(case):
+    feeds = dict(
+        zip((p.name for p in case.model.graph.input), plain([*case.data_sets[0][0]]), strict=False)
+    )
+    tolerance = SIGNAL_TOLERANCE.get("_".join(case.name.split("_")[:2]), 1e-5)
+    assert_plans_agree(
+        case.model.SerializeToString(), feeds, tolerance=tolerance, lengths=(0, 1, 2)
+    )
+
+
+@pytest.mark.parametrize("seed", range(PARTS))
+def test_nodes_planned_in_every_way(seed, pytestconfig):
+    cases = all_cases(pytestconfig)
+    names = sorted(name for name in cases.keys() - REFUSED if not DRAWS.search(name))
+    for name in random.Random(seed).sample(names, PLANNED):
+        try:
+            check_plans(pickle.loads(cases[name]))
+        except Exception as error:
+            error.add_note(name)
+            raise
 
 
 def test_every_listed_refusal_is_a_test(pytestconfig):

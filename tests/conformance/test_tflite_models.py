@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.helpers import shared_file
+from support.plans import assert_plans_agree
 from support.tflite_helpers import assert_agree, caller, circle, litert, micro, ours, packed, schema
 
 import lanewise as lw
@@ -94,6 +95,13 @@ def test_any_batch_and_thread_count_gives_the_same_bits(name, rng):
         assert_agree(
             session.run(None, {session.get_inputs()[0].name: x[:batch]}), [expected[:batch]]
         )
+
+
+@pytest.mark.parametrize("name", [name for name in INTEGER + FLOAT if "mobilenet" not in name])
+def test_plans_agree(name, rng):
+    model = load(name)
+    (port,), (x,) = lw.InferenceSession(model).get_inputs(), varied_inputs(model, rng, 1)
+    assert_plans_agree(model, {port.name: x}, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("name", FLOAT)

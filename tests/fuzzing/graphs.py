@@ -5,6 +5,7 @@ All values are small whole numbers in float32, so every order of summation gives
 
 import itertools
 import random
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from lanewise.runtime.settings import Settings
 from lanewise.session.loaded import LoadedModel
 
 LENGTHS = [1, 1, 2, 2, 3, 4, 5, 7, 8, 16, 17, 33]
+# onnxruntime gives empty results for an ArgMax of nothing, and a window far larger than its axis.
+_ONLY_WE_REFUSE = re.compile("no extreme|is larger than axis")
 
 
 class Value(NamedTuple):
@@ -280,6 +283,27 @@ class Builder:
             made = self.op("Conv", x, weights, self.weights(maps), group=group, **window)
         return self.tamed(made), (x.shape[0], maps, *sizes)
 
+    def step_sliding(self, x):
+        """Without enough padding, so that an axis may be shorter than its window."""
+        rng, rank = self.rng, len(x.shape) - 2
+        if rank not in (1, 2):
+            return None
+        kernel = [rng.choice([2, 3, 3, 5]) for _ in range(rank)]
+        window = {"kernel_shape": kernel, "strides": [rng.randint(1, 3) for _ in kernel]}
+        window["pads"] = [rng.choice([0, 0, 1]) for _ in kernel * 2]
+        way, channels = rng.randrange(4), x.shape[1]
+        if way < 2 and isinstance(channels, int) and channels:
+            weights = self.weights(channels, channels, *kernel)
+            window["dilations"] = [rng.randint(1, 2) for _ in kernel]
+            made = self.op(["Conv", "ConvTranspose"][way], x, weights, **window)
+        elif way % 2:
+            made = self.op("MaxPool", x, ceil_mode=rng.randrange(2), **window)
+        else:
+            window |= {"ceil_mode": rng.randrange(2), "count_include_pad": rng.randrange(2)}
+            made = self.op("Add", self.op("AveragePool", x, **window), 0.013)  # off the halves
+        return self.tamed(made), (*x.shape[:2], *(next(self._symbols) for _ in kernel))
+
+    step_sliding_again = step_sliding
     step_window_again = step_window_once_more = step_window
 
     def step_integers(self, x):
@@ -400,8 +424,8 @@ def run(number):
     )
     for turn, (feeds, theirs) in enumerate(zip(runs, _peer_answers(content, runs), strict=True)):
         ours = _answer(optimised, feeds)
-        # onnxruntime finds an ArgMax in an empty axis if the result is empty too.
-        if theirs is not None and not (isinstance(ours, Exception) and "no extreme" in str(ours)):
+        is_excused = isinstance(ours, Exception) and _ONLY_WE_REFUSE.search(str(ours))
+        if theirs is not None and not is_excused:
             _expect_equal(ours, theirs, f"run {turn} against onnxruntime")
         if turn in (0, 4) and not isinstance(unfused := _answer(plain, feeds), Exception):
             _expect_equal(ours, unfused, f"run {turn} against the unoptimised plan")

@@ -66,6 +66,10 @@ def _answer(loaded, feeds):
         return error
 
 
+def by_default(content, feeds):
+    return lw.InferenceSession(content).run(None, feeds)
+
+
 def declared(content, feeds):
     return _with_declared_sizes(files.load(content), feeds).run(None, feeds)
 
@@ -148,7 +152,7 @@ def assert_plans_agree(content, feeds, *, tolerance=1e-5, steps=0, lengths=(), w
     size of the inputs in turn takes each of the `lengths`: one session with symbolic sizes must
     answer, or refuse, as new sessions with declared sizes do.
     """
-    wanted = lw.InferenceSession(content).run(None, feeds)
+    wanted = by_default(content, feeds)
     for way in ways:
         assert_same_answer(way(content, feeds), wanted, tolerance, steps, way.__name__)
     if lengths:
