@@ -27,19 +27,19 @@ COUNT = 1 << 19  # 2 MiB of int32
 
 
 def sums_through_scratch(threads):
-    def greedy(out):
+    def greedy(x, out):
         for (row,) in parallel(out.shape, cost=COUNT):
             room = scratch(INT32, COUNT)
             room[0] = 0
             for at in loop(1, COUNT):
-                room[at] = room[at // 2] + row.astype(INT32)
+                room[at] = room[at // 2] + x[row]
             out[row] = room[COUNT - 1]
 
-    def body():
-        launch(greedy, mutable(out := empty(INT32, [32])))
+    def body(x):
+        launch(greedy, x, mutable(out := empty(INT32, [32])))
         return out
 
-    return compiled(body, Settings(threads)).call()[0].tolist()
+    return compiled(body, Settings(threads)).call(np.arange(32, dtype=np.int32))[0].tolist()
 
 
 def test_small_threads_plan_compile_and_run(tmp_path, monkeypatch):
