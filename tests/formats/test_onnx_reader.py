@@ -45,11 +45,18 @@ def test_external_data_by_a_bare_name_outlives_its_file(tmp_path, monkeypatch):
     check_adds_weights(loaded)
 
 
+def link(path, target):
+    with contextlib.suppress(OSError):  # Windows asks for a privilege
+        path.symlink_to(target)
+    if not path.is_symlink():
+        pytest.skip("this system makes no symbolic links")
+
+
 def test_external_data_in_a_cache_of_links(tmp_path):
     blobs, snapshot = save_with_external_data(tmp_path / "blobs").parent, tmp_path / "snapshot"
     snapshot.mkdir()
     for number, file in enumerate(list(blobs.iterdir())):
-        (snapshot / file.name).symlink_to(file.rename(blobs / str(number)))
+        link(snapshot / file.name, file.rename(blobs / str(number)))
     check_adds_weights(lw.InferenceSession(snapshot / "model.onnx"))
 
 
@@ -71,7 +78,8 @@ def test_bad_external_data_is_refused(entries, message, tmp_path):
     (tmp_path / "outside.bin").write_bytes(bytes(999))
     entries = {key: str(value).format(root=tmp_path) for key, value in entries.items()}
     path = save_with_external_data(tmp_path / "model", **entries)
-    (path.parent / "link.bin").symlink_to(tmp_path / "outside.bin")
+    if "link.bin" in entries.values():
+        link(path.parent / "link.bin", tmp_path / "outside.bin")
     with pytest.raises(lw.InvalidModelError, match=f'tensor "w".*{message}'):
         lw.InferenceSession(path)
 
