@@ -3,19 +3,16 @@
 import importlib.util
 import sys
 import warnings
-from enum import Enum
 from importlib.machinery import ModuleSpec
-from typing import Any, NoReturn
+from typing import Any
 
-from lanewise import session
+from lanewise import interpreter, session
 from lanewise.errors import (
     InvalidInputError,
     InvalidModelError,
     LanewiseError,
     UnsupportedError,
-    quote,
 )
-from lanewise.interpreter import Interpreter, SignatureRunner
 
 ONNXRUNTIME_VERSION = "1.32.0"  # whose interface this is; clients compare it with their minimum
 
@@ -29,24 +26,12 @@ _EXCEPTIONS = {
 }
 
 
-class OpResolverType(Enum):
-    """LiteRT's sets of kernels. Lanewise has one set."""
-
-    AUTO = 0
-    BUILTIN = 1
-    BUILTIN_REF = 2
-    BUILTIN_WITHOUT_DEFAULT_DELEGATES = 3
-
-
-def load_delegate(library: str, options: object = None) -> NoReturn:
-    # Clients catch the ValueError that LiteRT raises, and go on without the delegate.
-    raise InvalidInputError(f"cannot load the delegate {quote(library)}: Lanewise runs on the CPU")
-
-
 def _modules() -> dict[str, dict[str, Any]]:
     """Each module's contents, parents first."""
     onnxruntime = {name: getattr(session, name) for name in session.__all__}
-    litert = {x.__name__: x for x in (Interpreter, SignatureRunner, OpResolverType, load_delegate)}
+    names = "Interpreter InterpreterWithCustomOps OpResolverType SignatureRunner load_delegate"
+    litert = {name: getattr(interpreter, name) for name in names.split()}
+    litert["Delegate"] = interpreter.load_delegate
     version = {
         "__version__": ONNXRUNTIME_VERSION,
         "get_version_string": lambda: ONNXRUNTIME_VERSION,

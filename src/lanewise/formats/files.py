@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,23 +41,42 @@ def digest_of(content: bytes, path: Path | None) -> bytes:
     return hashlib.sha256(content).digest() if path or len(content) >= _LEAST_CACHED_BYTES else b""
 
 
+def _keyed(model: Model, digest: bytes, folder: Folder) -> Model:
+    return stored.keyed(replace(model, file_bytes=folder.file_bytes), digest, folder)
+
+
+class Flatbuffer:
+    """An open TFLite or Circle file. Each of its subgraphs can be read as a model."""
+
+    def __init__(self, content: bytes, path: Path | None) -> None:
+        from lanewise.formats.tflite import conventions, file  # the bindings are slow to import
+
+        if format_of(content) == "onnx":
+            raise InvalidModelError("this is not a TFLite or Circle model")
+        self.digest, self.folder = digest_of(content, path), Folder(path, len(content))
+        unpacked = file.unpack(content, format_of(content))
+        self.file = replace(unpacked, subgraphs=[*map(conventions.completed, unpacked.subgraphs)])
+        if notice := conventions.stale_shape(self.file.subgraphs[0]):
+            warnings.warn(notice, stacklevel=3)
+
+    def model(self, subgraph: int = 0) -> Model:
+        from lanewise.formats.tflite import reader
+
+        digest = self.digest + str(subgraph).encode() if self.digest and subgraph else self.digest
+        return _keyed(reader.read(self.file, subgraph), digest, self.folder)
+
+
 def _read(source: ModelSource) -> tuple[Model, bytes, Folder]:
     content, path = content_of(source)
+    if format_of(content) != "onnx":
+        opened = Flatbuffer(content, path)
+        return opened.model(), opened.digest, opened.folder
+    from lanewise.formats.onnx import reader  # slow to import, and most programs need one reader
+
     digest, folder = digest_of(content, path), Folder(path, len(content))
-    # Each reader is slow to import, and most programs need only one.
-    if format_of(content) == "onnx":
-        from lanewise.formats.onnx import reader as onnx_reader
-
-        proto = onnx_reader.parse(content)
-        del content  # or the weights would be held three times
-        model = onnx_reader.convert(proto, folder)
-    else:
-        from lanewise.formats.tflite import file as tflite_file
-        from lanewise.formats.tflite import reader as tflite_reader
-
-        model = tflite_reader.read(tflite_file.unpack(content, format_of(content)))
-    model = replace(model, file_bytes=folder.file_bytes)
-    return stored.keyed(model, digest, folder), digest, folder
+    proto = reader.parse(content)
+    del content  # or the weights would be held three times
+    return _keyed(reader.convert(proto, folder), digest, folder), digest, folder
 
 
 def _stored(source: ModelSource, reread: stored.Reread) -> Model | None:

@@ -5,8 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanewise.dtypes import BY_NAME, INT8, INT16, UINT8, Array, DType
+from lanewise.dtypes import BY_NAME, UINT64, Array, DType
 from lanewise.errors import InvalidModelError
+from lanewise.model.constants import Constant
+
+
+class Blocks(NamedTuple):
+    """Quantization with a scale, and maybe a zero point, for each block of a constant."""
+
+    shape: tuple[int, ...]  # of a block
+    scales: Constant
+    zero_points: Constant | None
+    bits: int  # that each element needs
 
 
 class TensorSpec(NamedTuple):
@@ -17,14 +27,16 @@ class TensorSpec(NamedTuple):
     scales: tuple[float, ...] = ()  # one, or one for each position along `axis`
     zero_points: tuple[int, ...] = (0,)
     axis: int = 0
+    blocks: Blocks | None = None  # in place of the three above
 
     @property
     def type(self) -> DType:
-        return BY_NAME[self.dtype]
+        """A complex number is held as its 64 bits, so that whatever moves elements moves it."""
+        return UINT64 if self.dtype == "complex64" else BY_NAME[self.dtype]
 
     @property
     def is_quantized(self) -> bool:
-        return bool(self.scales) and self.type in (INT8, UINT8, INT16)
+        return bool(self.scales) and self.dtype in ("int8", "uint8", "int16")
 
     @property
     def scale(self) -> float:
@@ -36,14 +48,24 @@ class TensorSpec(NamedTuple):
         return self.scales[0]
 
     @property
-    def zero(self) -> int:
-        zero, dtype = self.zero_points[0], self.type
-        if len(set(self.zero_points)) > 1 or not dtype.lowest <= zero <= dtype.largest:
+    def zeros(self) -> Array:
+        """One zero point, or a vector of them if they differ."""
+        zeros, dtype = self.zero_points, self.type
+        if not dtype.lowest <= min(zeros) <= max(zeros) <= dtype.largest:
             raise InvalidModelError(
-                f"{self.dtype}{list(self.shape)} needs one zero point in its range, "
+                f"{self.dtype}{list(self.shape)} needs a zero point in its range, "
+                f"but has {list(zeros[:4])}"
+            )
+        return np.array(zeros if len(set(zeros)) > 1 else zeros[0])
+
+    @property
+    def zero(self) -> int:
+        if self.zeros.ndim:
+            raise InvalidModelError(
+                f"{self.dtype}{list(self.shape)} needs one zero point, "
                 f"but has {list(self.zero_points[:4])}"
             )
-        return zero
+        return self.zero_points[0]
 
     def channel_scales(self, channels: object) -> Array:
         """One scale, or one for each channel, as float64."""

@@ -208,5 +208,5 @@ def test_a_misfit_names_its_node(node, message, rng):
 
 def test_the_manual_lists_every_builtin():
     manual = (Path(__file__).parents[3] / "docs" / "litert.md").read_text()
-    names = {name[7:] for name in registry.operators() if name.startswith("tflite.")}
+    names = {re.findall(r"\w+", name)[-1] for name in registry.operators() if "tflite." in name}
     assert names <= set(re.findall(r"\w+", manual))

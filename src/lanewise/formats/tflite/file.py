@@ -1,47 +1,47 @@
 """Unpacks and checks a TFLite or Circle file. Circle's schema is TFLite's with a few additions."""
 
 import math
-import re
-import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from circle_schema.v0_10 import circle
+from flatbuffers import number_types
 
-from lanewise.dtypes import BY_NAME, INT8, Array
-from lanewise.errors import InvalidModelError, LimitError, UnsupportedError, printable, quote
+from lanewise.dtypes import Array
+from lanewise.errors import (
+    InvalidModelError,
+    LanewiseError,
+    LimitError,
+    UnsupportedError,
+    printable,
+    quote,
+)
+from lanewise.formats.tflite import buffers, schema
+from lanewise.formats.tflite.schema import name_of, numbers, text
+from lanewise.model import strings
 from lanewise.model.constants import Constant
-from lanewise.model.tensor_spec import TensorSpec
+from lanewise.model.tensor_spec import Blocks, TensorSpec
 
 _VERSIONS = (0, 3)  # Circle's and TFLite's
 _MOST_RANK = 32
-_NEWER_TFLITE_TYPES = {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"}
-_TYPES = "float16 float32 float64 bool int4 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
-_ENUMS = {
-    "fusedActivationFunction": "ActivationFunctionType",
-    "mode": "MirrorPadMode",
-    "padding": "Padding",
-    "quantizedBiasType": "TensorType",
-    "weightsFormat": "FullyConnectedOptionsWeightsFormat",
-}
-_RENAMED = {"fusedActivationFunction": "activation"}
-# These repeat what the tensors say, or choose between kernels that Lanewise does not tell apart.
-_IGNORED_OPTIONS = {
-    *("inDataType", "outDataType", "outputType", "outType", "valuesCount", "num", "numSplits"),
-    *("depthMultiplier", "asymmetricQuantizeInputs", "potScaleInt16", "validateIndices"),
+_TYPES = {
+    *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2", "complex64"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("bool", "string", "resource", *buffers.PACKED),
 }
 
 
 @dataclass(frozen=True, eq=False)
 class FileTensor:
     name: str
-    declared: TensorSpec
+    spec: TensorSpec
     signature: tuple[int, ...]  # the shape, with -1 where it may change
     value: Constant | None
     is_variable: bool
+    sparsity: buffers.Sparsity = field(default_factory=dict)
+    lacks: tuple[str, ...] = ()  # what Lanewise would need to use it; it then only keeps a place
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +50,7 @@ class FileOperator:
     inputs: tuple[int, ...]  # -1 if left out
     outputs: tuple[int, ...]
     options: dict[str, Any]
+    lacks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,20 +74,7 @@ class File:
     description: str
     subgraphs: list[Subgraph]
     signatures: dict[str, Signature]
-
-
-@cache
-def _names(enum: str) -> dict[int, str]:
-    members = vars(getattr(getattr(circle, enum), enum))
-    return {value: name for name, value in members.items() if isinstance(value, int)}
-
-
-def _text(raw: bytes | None) -> str:
-    return (raw or b"").decode(errors="replace")
-
-
-def _numbers(vector: Array | None) -> tuple[Any, ...]:
-    return () if vector is None else tuple(vector.tolist())
+    strings: dict[int, str] | None  # as in `Model`
 
 
 def check_index(index: int, items: Sequence[object], what: str) -> int:
@@ -95,120 +83,164 @@ def check_index(index: int, items: Sequence[object], what: str) -> int:
     return index
 
 
-def _operator_name(code: Any) -> str:
-    # Old files only have the one-byte field. Circle's own operators count down from -1.
-    fields = code.builtinCode, code.deprecatedBuiltinCode
-    number = min(fields) if min(fields) < 0 else max(fields)
-    name = _names("BuiltinOperator").get(number, f"BUILTIN_{number}")
-    return f"CUSTOM {quote(_text(code.customCode))}" if name == "CUSTOM" else name
-
-
-def _options(table: Any) -> dict[str, Any]:
-    options = {}
-    for field, value in vars(table).items() if table else ():
-        if field in _ENUMS:
-            value = _names(_ENUMS[field]).get(value, str(value))
-        elif isinstance(value, np.ndarray):
-            value = _numbers(value)
-        elif isinstance(value, bytes):
-            value = _text(value)
-        if field not in _IGNORED_OPTIONS and value is not None:
-            options[_RENAMED.get(field) or re.sub("([A-Z])", r"_\1", field).lower()] = value
-    return options
-
-
-def _unpack_int4(data: Array, shape: tuple[int, ...]) -> Array:
-    pairs = np.stack([data << 4, data], -1).view(np.int8) >> 4
-    return pairs.reshape(-1)[: math.prod(shape)].reshape(shape)
-
-
 class _Unpacker:
-    def __init__(self, content: bytes, model: Any) -> None:
-        self._content, self._buffers = content, model.buffers or []
-        self._operators = [_operator_name(code) for code in model.operatorCodes or ()]
+    """Each method takes a table twice: as the bindings unpack it, and as it lies in the file."""
 
-    def _bytes(self, index: int, label: str) -> Array | None:
+    def __init__(self, content: bytes, model: Any, format_name: str) -> None:
+        self._content, self._buffers, self._format = content, model.buffers or [], format_name
+        self._codes = model.operatorCodes or ()
+        if any(text(item.name) == "COMPRESSION_METADATA" for item in model.metadata or ()):
+            raise UnsupportedError("weights that COMPRESSION_METADATA describes are not supported")
+
+    def _bytes(self, data: Array | None, offset: int, size: int) -> Array | None:
+        """Large models keep data after their tables."""
+        if offset <= 1:
+            return data if data is not None and data.size else None
+        if offset + size > len(self._content):
+            raise InvalidModelError("its data lies past the end of the truncated file")
+        return np.frombuffer(self._content, np.uint8, size, offset)
+
+    def _data(self, index: int) -> Array | None:
         if index == 0:  # reserved for tensors without data
             return None
-        buffer = self._buffers[check_index(index, self._buffers, f"{label}: buffer")]
-        if buffer.offset <= 1:
-            return buffer.data if buffer.data is not None and buffer.data.size else None
-        if buffer.offset + buffer.size > len(self._content):  # large models keep data at the end
-            raise InvalidModelError(f"{label}: its data lies past the end of the truncated file")
-        return np.frombuffer(self._content, np.uint8, buffer.size, buffer.offset)
+        buffer = self._buffers[check_index(index, self._buffers, "buffer")]
+        return self._bytes(buffer.data, buffer.offset, buffer.size)
 
-    def _value(self, tensor: Any, kind: str, shape: tuple[int, ...], label: str) -> Constant | None:
-        data = self._bytes(tensor.buffer, label)
-        if data is None or kind == "resource":
-            return None
-        dtype, count = BY_NAME[kind], math.prod(shape)
-        needed = (count + 1) // 2 if kind == "int4" else count * dtype.itemsize
-        if data.size != needed:
-            raise InvalidModelError(
-                f"{label}: {kind}{list(shape)} takes {needed} bytes, but its buffer has {data.size}"
-            )
-        key = f"buffer{tensor.buffer}:{kind}{shape}"
-        if kind == "int4":
-            return Constant(key, INT8, shape, partial(_unpack_int4, data, shape))
-        array = data != 0 if kind == "bool" else data.view(dtype.numpy)
-        return Constant(key, dtype, shape, array.reshape(shape))
+    def _details(self, tensor: Any) -> str:
+        code = tensor.quantization.detailsType if tensor.quantization else 0
+        return schema.details_name(code, self._format) if code else ""
 
-    def _tensor(self, index: int, tensor: Any) -> FileTensor:
-        name, shape, quantization = _text(tensor.name), _numbers(tensor.shape), tensor.quantization
-        label = f"tensor {index} {quote(name)}"
-        kind = (_names("TensorType") | _NEWER_TFLITE_TYPES).get(tensor.type, f"{tensor.type}")
-        kind = kind.lower()
-        if kind not in (*_TYPES.split(), "resource"):
-            raise UnsupportedError(f"{label}: the type {kind.upper()} is not supported")
-        if tensor.sparsity:
-            raise UnsupportedError(f"{label}: sparse tensors are not supported")
-        if quantization and quantization.detailsType:
-            raise UnsupportedError(f"{label}: block and custom quantization are not supported")
+    def _lacks(self, tensor: Any, raw: Any, kind: str, is_constant: bool) -> list[str]:
+        lacks = schema.newer_fields(raw._tab, "Tensor")
+        if kind not in _TYPES:
+            lacks.append(f"the type {kind.upper()}")
+        if self._format == "circle" and tensor.compressionType:
+            lacks.append(f"compression_type {name_of('CompressionType', tensor.compressionType)}")
+        if self._format == "tflite" and schema.scalar_at(raw._tab, 10, number_types.Uint32Flags):
+            lacks.append(schema.NEWER["Tensor", 10])
+        if tensor.quantization:
+            lacks += schema.newer_fields(raw.Quantization()._tab, "QuantizationParameters")
+        if (details := self._details(tensor)) not in ("", "BlockwiseQuantization"):
+            lacks.append(details)
+        if not (lacks or is_constant) and (kind in buffers.PACKED or details or tensor.sparsity):
+            form = details or ("sparsity" if tensor.sparsity else f"the type {kind.upper()}")
+            lacks.append(f"{form} outside a constant")
+        return lacks
+
+    def _tensor(self, tensor: Any, raw: Any, key: str) -> FileTensor:
+        shape, quantization = numbers(tensor.shape), tensor.quantization
+        kind, data = name_of("TensorType", tensor.type).lower(), self._data(tensor.buffer)
         if min(shape, default=0) < 0:
-            raise InvalidModelError(f"{label}: its shape {list(shape)} has a negative dimension")
+            raise InvalidModelError(f"its shape {list(shape)} has a negative dimension")
         if len(shape) > _MOST_RANK:
-            raise LimitError(f"{label}: its rank is {len(shape)}, but the limit is {_MOST_RANK}")
-        declared = TensorSpec("int8" if kind == "int4" else kind, shape)
-        if quantization and (scales := _numbers(quantization.scale)):
-            zero_points = _numbers(quantization.zeroPoint) or (0,)
-            if len(zero_points) not in (1, len(scales)):
+            raise LimitError(f"its rank is {len(shape)}, but the limit is {_MOST_RANK}")
+        sparsity = buffers.sparsity_of(tensor.sparsity) if tensor.sparsity else {}
+        if lacks := self._lacks(tensor, raw, kind, data is not None or bool(sparsity)):
+            spec, nothing = TensorSpec("uint8", shape), Constant.of(np.zeros((), np.uint8))
+            return FileTensor(text(tensor.name), spec, shape, nothing, False, lacks=(*lacks,))
+        spec = TensorSpec(buffers.PACKED[kind][0] if kind in buffers.PACKED else kind, shape)
+        if (
+            quantization
+            and not quantization.detailsType
+            and (scales := numbers(quantization.scale))
+        ):
+            zeros = numbers(quantization.zeroPoint) or (0,)
+            if len(zeros) not in (1, len(scales)):
                 raise InvalidModelError(
-                    f"{label}: it has {len(scales)} scales, but {len(zero_points)} zero points"
+                    f"it has {len(scales)} scales, but {len(zeros)} zero points"
                 )
-            declared = TensorSpec(
-                *declared[:2], scales, zero_points, quantization.quantizedDimension
-            )
-        signature = _numbers(tensor.shapeSignature)
-        value = self._value(tensor, kind, shape, label)
+            spec = TensorSpec(spec.dtype, shape, scales, zeros, quantization.quantizedDimension)
+        value = None
+        if (data is not None or sparsity) and kind != "resource":
+            key = key if sparsity else f"buffer{tensor.buffer}:{kind}{shape}"
+            data = np.zeros(0, np.uint8) if data is None else data
+            value = buffers.constant(key, data, kind, spec, sparsity)
+        signature = numbers(tensor.shapeSignature)
         signature = signature if len(signature) == len(shape) else shape
-        return FileTensor(name, declared, signature, value, bool(tensor.isVariable))
+        is_variable = bool(tensor.isVariable)
+        return FileTensor(text(tensor.name), spec, signature, value, is_variable, sparsity)
 
-    def subgraph(self, graph: Any) -> Subgraph:
-        tensors = [self._tensor(*item) for item in enumerate(graph.tensors or ())]
+    def _in_blocks(self, own: FileTensor, raw: Any, tensors: Sequence[FileTensor]) -> FileTensor:
+        """Its scales and zero points are other tensors."""
+        table, details = raw.Quantization().Details(), circle.BlockwiseQuantization
+        if table is None:
+            raise InvalidModelError("its blocks are not described")
+        blocks, shape = details.BlockwiseQuantization(), own.spec.shape
+        blocks.Init(table.Bytes, table.Pos)  # type: ignore[no-untyped-call]
+        found: Any = details.BlockwiseQuantizationT.InitFromObj(blocks)  # type: ignore[no-untyped-call]
+        block = schema.vector_at(table, 3) or (*[1] * (len(shape) - 1), found.blockSize)
+        pairs = list(zip(shape, block, strict=False))
+        if len(block) != len(shape) or any(size <= 0 or length % size for length, size in pairs):
+            raise InvalidModelError(f"blocks of {list(block)} do not fill {list(shape)}")
+        count = math.prod(length // size for length, size in pairs)
 
-        def indices(vector: Array | None, user: str, absent: int | None = None) -> tuple[int, ...]:
-            return tuple(
-                index if index == absent else check_index(index, tensors, f"{user}: tensor")
-                for index in _numbers(vector)
-            )
+        def part(index: int, name: str) -> Constant:
+            value = tensors[check_index(index, tensors, f"its {name}: tensor")].value
+            if value is None or math.prod(value.shape) != count or value.dtype.kind == "string":
+                raise InvalidModelError(f"its {name} must be {count} constant numbers")
+            return value
 
-        operators = []
-        for number, item in enumerate(graph.operators or ()):
-            code = check_index(item.opcodeIndex, self._operators, f"operator {number}: code")
-            name = self._operators[code]
-            user = f"operator {number} ({printable(name)})"
-            inputs, outputs = indices(item.inputs, user, absent=-1), indices(item.outputs, user)
-            operators.append(FileOperator(name, inputs, outputs, _options(item.builtinOptions)))
-        ports = indices(graph.inputs, "the inputs"), indices(graph.outputs, "the outputs")
-        return Subgraph(tensors, operators, *ports)
+        scales = part(found.scales, "scales")
+        zeros = None if found.zeroPoints < 0 else part(found.zeroPoints, "zero points")
+        kind = name_of("TensorType", raw.Type()).lower()
+        bits = buffers.PACKED[kind][1] if kind in buffers.PACKED else own.spec.type.bits
+        spec = own.spec._replace(blocks=Blocks(block, scales, zeros, bits))
+        lacks = set(schema.newer_fields(table, "BlockwiseQuantization")) - {"block_shape"}
+        return replace(own, spec=spec, lacks=tuple(lacks))
+
+    def _operator(self, item: Any, raw: Any, tensors: Sequence[FileTensor]) -> FileOperator:
+        code = self._codes[check_index(item.opcodeIndex, self._codes, "code")]
+        name, lacks = schema.operator_name(code), schema.newer_fields(raw._tab, "Operator")
+        options: dict[str, Any] = {}
+        for kind, table, lying in (
+            (item.builtinOptionsType, item.builtinOptions, raw.BuiltinOptions),
+            (item.builtinOptions2Type, item.builtinOptions2, raw.BuiltinOptions2),
+        ):
+            options |= schema.options(table)
+            if table:
+                lacks += schema.newer_fields(lying(), type(table).__name__[:-1])
+            elif kind and lying():
+                lacks.append(f"options of the unknown type {kind}")
+        if name == "CUSTOM":
+            where = item.largeCustomOptionsOffset, item.largeCustomOptionsSize
+            data, custom = self._bytes(item.customOptions, *where), text(code.customCode)
+            name = f"CUSTOM {quote(custom)}"
+            options = schema.custom_options(custom, b"" if data is None else data.tobytes())
+        inputs = (i if i == -1 else check_index(i, tensors, "tensor") for i in numbers(item.inputs))
+        outputs = (check_index(index, tensors, "tensor") for index in numbers(item.outputs))
+        return FileOperator(name, tuple(inputs), tuple(outputs), options, tuple(lacks))
+
+    def subgraph(self, number: int, graph: Any, raw: Any) -> Subgraph:
+        if self._format == "circle" and schema.scalar_at(raw._tab, 5, number_types.Int8Flags):
+            raise UnsupportedError("data_format CHANNELS_FIRST is not supported")
+        tensors: list[FileTensor] = []
+        operators, label = [], ""
+        try:
+            for n, tensor in enumerate(graph.tensors or ()):
+                label = f"tensor {n} {quote(text(tensor.name))}"
+                tensors.append(self._tensor(tensor, raw.Tensors(n), f"tensor{number}.{n}"))
+            for n, tensor in enumerate(graph.tensors or ()):
+                if self._details(tensor) and not tensors[n].lacks:
+                    label = f"tensor {n} {quote(text(tensor.name))}"
+                    tensors[n] = self._in_blocks(tensors[n], raw.Tensors(n), tensors)
+            for n, item in enumerate(graph.operators or ()):
+                label = f"operator {n}"
+                operators.append(self._operator(item, raw.Operators(n), tensors))
+        except LanewiseError as error:
+            raise type(error)(f"{printable(label)}: {error}") from None
+        inputs, outputs = (
+            tuple(check_index(index, tensors, f"the {side}: tensor") for index in numbers(ports))
+            for side, ports in (("inputs", graph.inputs), ("outputs", graph.outputs))
+        )
+        return Subgraph(tensors, operators, inputs, outputs)
 
 
 def _signature(definition: Any, subgraphs: Sequence[Subgraph]) -> Signature:
-    label = f"signature {quote(_text(definition.signatureKey))}"
+    label = f"signature {quote(text(definition.signatureKey))}"
     graph = subgraphs[check_index(definition.subgraphIndex, subgraphs, f"{label}: subgraph")]
     inputs, outputs = (
         {
-            _text(port.name): check_index(port.tensorIndex, graph.tensors, f"{label}: tensor")
+            text(port.name): check_index(port.tensorIndex, graph.tensors, f"{label}: tensor")
             for port in ports or ()
         }
         for ports in (definition.inputs, definition.outputs)
@@ -217,17 +249,28 @@ def _signature(definition: Any, subgraphs: Sequence[Subgraph]) -> Signature:
 
 
 def unpack(content: bytes, format_name: str) -> File:
+    texts: dict[int, str] = {}
     try:
-        model = circle.Model.ModelT.InitFromPackedBuf(content, 0)  # type: ignore[no-untyped-call]
-    except (struct.error, IndexError, TypeError, ValueError, OverflowError):
+        raw: Any = circle.Model.Model.GetRootAs(content)  # type: ignore[no-untyped-call]
+        model = circle.Model.ModelT.InitFromObj(raw)  # type: ignore[no-untyped-call]
+        if model.version not in _VERSIONS:
+            raise UnsupportedError(f"schema version {model.version} is not supported")
+        if not model.subgraphs:
+            raise InvalidModelError(f"this {format_name} file has no graph")
+        unpacker = _Unpacker(content, model, format_name)
+        with strings.table(texts):
+            subgraphs = [
+                unpacker.subgraph(n, graph, raw.Subgraphs(n))
+                for n, graph in enumerate(model.subgraphs)
+            ]
+    except LanewiseError:
+        raise
+    except schema.DAMAGE:
         raise InvalidModelError(f"this {format_name} file is truncated or damaged") from None
-    if model.version not in _VERSIONS:
-        raise UnsupportedError(f"schema version {model.version} is not supported")
-    if not model.subgraphs:
-        raise InvalidModelError(f"this {format_name} file has no graph")
-    subgraphs = list(map(_Unpacker(content, model).subgraph, model.subgraphs))
     signatures = {
-        _text(definition.signatureKey): _signature(definition, subgraphs)
+        text(definition.signatureKey): _signature(definition, subgraphs)
         for definition in model.signatureDefs or ()
     }
-    return File(format_name, _text(model.description), subgraphs, signatures)
+    has_strings = any(t.spec.dtype == "string" for graph in subgraphs for t in graph.tensors)
+    description = text(model.description)
+    return File(format_name, description, subgraphs, signatures, texts if has_strings else None)

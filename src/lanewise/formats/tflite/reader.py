@@ -8,8 +8,9 @@ from functools import partial
 
 import numpy as np
 
-from lanewise.dtypes import BOOL, BY_NAME, INT8, INT64
+from lanewise.dtypes import BOOL, FLOAT32, INT8, INT64
 from lanewise.errors import InvalidModelError, LimitError, quote
+from lanewise.formats.tflite import conventions
 from lanewise.formats.tflite.file import File, FileOperator, FileTensor, Subgraph, check_index
 from lanewise.model.constants import Constant
 from lanewise.model.graph import Graph, Model, Node, Port, Variable
@@ -17,8 +18,6 @@ from lanewise.model.tensor_spec import TensorSpec
 
 _MOST_NODES = 1 << 18  # subgraphs are copied for each use
 _MOST_NESTING = 32
-# The inputs that these operators update in place. Their nodes give the new values as outputs.
-_UPDATED = {"SVDF": (4,), "UNIDIRECTIONAL_SEQUENCE_LSTM": (18, 19)}
 
 
 @dataclass(frozen=True)
@@ -35,13 +34,22 @@ class _Block:
     nodes: list[Node] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
 
+    def refuse(self, name: str, lacks: Iterable[str]) -> None:
+        """No operator has such a name, so these are listed along with the unknown ones."""
+        self.nodes += [Node(f"tflite.{name} with {lack}", (), (), {}, name) for lack in lacks]
 
-def _blank(declared: TensorSpec) -> Constant:
+    def bitcast(self, x: str, old: TensorSpec, new: TensorSpec, name: str) -> str:
+        attributes = {"takes": (old,), "gives": (new,)}
+        self.nodes.append(Node("tflite.BITCAST", (x,), (name,), attributes, quote(name)))
+        return name
+
+
+def _blank(spec: TensorSpec) -> Constant:
     """What a variable holds before it is assigned."""
-    dtype = BY_NAME[declared.dtype]
-    fill = int(np.clip(declared.zero_points[0], -128, 127)) if dtype is INT8 else 0
-    make = partial(np.full, declared.shape, fill, dtype.numpy)
-    return Constant(f"blank:{dtype}{declared.shape}{fill}", dtype, declared.shape, make)
+    dtype = spec.type
+    fill = int(np.clip(spec.zero_points[0], -128, 127)) if dtype is INT8 else 0
+    make = partial(np.full, spec.shape, fill, dtype.numpy)
+    return Constant(f"blank:{dtype}{spec.shape}{fill}", dtype, spec.shape, make)
 
 
 def _expect(condition: object, label: str, message: str) -> None:
@@ -57,6 +65,10 @@ class _Reader:
         self.assigned: dict[str, None] = {}
         self._names: set[str] = {""}
         self._open: list[int] = []
+        self._place = ""  # of the operator that is being read
+        self._tables: dict[
+            _Handle, tuple[Sequence[str | _Handle], Sequence[TensorSpec | None]]
+        ] = {}
 
     def fresh(self, name: str) -> str:
         """A name that no other value has. Those that start with # are kept for variables."""
@@ -89,14 +101,15 @@ class _Reader:
         self._open.append(index)
         values: dict[int, str | _Handle] = {-1: ""}
         values.update(zip(graph.inputs, arguments, strict=True))
+        kept = conventions.unmarked_variables(graph)
         for number, tensor in enumerate(graph.tensors):
             if number in values:
                 continue
-            if tensor.is_variable and tensor.declared.dtype != "resource":
+            if (tensor.is_variable or number in kept) and tensor.spec.dtype != "resource":
                 values[number] = handle = _Handle(f"#tensor {index}.{number}")
-                self.initial.setdefault(handle.variable, _blank(tensor.declared))
-            elif tensor.value or (0 in tensor.declared.shape and tensor.declared.dtype in BY_NAME):
-                value = tensor.value or _blank(tensor.declared)
+                self.initial.setdefault(handle.variable, _blank(tensor.spec))
+            elif tensor.value or (0 in tensor.spec.shape and tensor.spec.dtype != "resource"):
+                value = tensor.value or _blank(tensor.spec)
                 values[number] = self._constant(value, tensor.name)
         for number, operator in enumerate(graph.operators):
             name = graph.tensors[operator.outputs[0]].name if operator.outputs else ""
@@ -105,6 +118,8 @@ class _Reader:
             for used in () if operator.name.startswith("CUSTOM") else operator.inputs:
                 _expect(used in values, user, f"nothing before it defines tensor {used}")
             inputs = [values.get(used, "") for used in operator.inputs]
+            block.refuse(operator.name, conventions.lacks(operator, graph.tensors))
+            self._place = f"{index}.{number}"
             results = self._operator(operator, graph, inputs, block, user)
             _expect(len(results) == len(operator.outputs), user, f"it has {len(results)} outputs")
             values.update(zip(operator.outputs, results, strict=True))
@@ -145,10 +160,10 @@ class _Reader:
             reads = name == "READ_VARIABLE"
             tensors = (*operator.inputs, *operator.outputs)
             _expect(len(tensors) == 2 and len(outputs) == reads, label, "it needs two tensors")
-            handle, declared = inputs[0], graph.tensors[tensors[1]].declared
-            if isinstance(handle, str) or tensors[1] < 0 or declared.dtype == "resource":
+            handle, spec = inputs[0], graph.tensors[tensors[1]].spec
+            if isinstance(handle, str) or tensors[1] < 0 or spec.dtype == "resource":
                 raise InvalidModelError(f"{label}: it needs a resource and a value")
-            self.initial.setdefault(handle.variable, _blank(declared))
+            self.initial.setdefault(handle.variable, _blank(spec))
             if reads:
                 return [self.value(handle, block)]
             self._assign(handle.variable, self.value(inputs[1], block), block)
@@ -165,19 +180,81 @@ class _Reader:
         if name == "WHILE":
             test, body = (options.get(f"{part}_subgraph_index", 0) for part in ("cond", "body"))
             return self._while(test, body, inputs, outputs, block, label)
+        if name == "STABLEHLO_COMPOSITE":
+            results = self._call(options.get("decomposition_subgraph_index", 0), inputs, block)
+            _expect(len(results) == len(outputs), label, "its decomposition's outputs differ")
+            return results
+        if name == "DENSIFY":  # sparse constants are dense by now
+            _expect(len(inputs) == 1 and inputs[0], label, "it needs one input")
+            return inputs
+        takes = [graph.tensors[i].spec if i >= 0 else None for i in operator.inputs]
+        if name == "HASHTABLE":
+            return [_Handle(f"#table {options.get('table_id', 0)}")]
+        if name.startswith("HASHTABLE_") and inputs and isinstance(table := inputs[0], _Handle):
+            if name == "HASHTABLE_IMPORT":
+                return self._import(table, inputs[1:], takes[1:], block, label)
+            _expect(table in self._tables, label, "nothing before it fills its table")
+            entries, specs = self._tables[table]
+            inputs, takes = [*entries, *inputs[1:]], [*specs, *takes[1:]]
+        return self._node(operator, inputs, takes, outputs, block, label)
+
+    def _import(
+        self,
+        table: _Handle,
+        entries: Sequence[str | _Handle],
+        specs: Sequence[TensorSpec | None],
+        block: _Block,
+        label: str,
+    ) -> list[str]:
+        """A table keeps the keys and values that it gets first."""
+        _expect(len(entries) == 2, label, "it needs a table, keys and values")
+        if not all(entry in self.constants for entry in entries):
+            block.refuse("HASHTABLE_IMPORT", ["entries that are not constants"])
+        self._tables.setdefault(table, (entries, specs))
+        return []
+
+    def _node(
+        self,
+        operator: FileOperator,
+        inputs: list[str | _Handle],
+        takes: list[TensorSpec | None],
+        outputs: Sequence[FileTensor],
+        block: _Block,
+        label: str,
+    ) -> list[str]:
+        name, gives = operator.name, tuple(tensor.spec for tensor in outputs)
         while inputs and not inputs[-1]:
             inputs.pop()
-        names = [self.value(item, block) for item in inputs]
-        takes = tuple(graph.tensors[i].declared if i >= 0 else None for i in operator.inputs)
-        gives = tuple(tensor.declared for tensor in outputs)
+        del takes[len(inputs) :]
+        updated = list(conventions.UPDATED.get(name, ()))
+        x = next((spec for spec in takes[:1] if spec and spec.dtype != "resource"), None)
+        for spec in conventions.hidden_state(name, operator.options, x) if x else ():
+            handle = _Handle(f"#state {self._place}.{len(updated)}")
+            self.initial.setdefault(handle.variable, _blank(spec))
+            updated.append(len(inputs))
+            inputs, takes = [*inputs, handle], [*takes, spec]
+        # Unknown operators may take resources.
+        names = [
+            "" if t and t.dtype == "resource" else self.value(i, block)
+            for i, t in zip(inputs, takes, strict=True)
+        ]
+        for position, taken in enumerate(takes if self._file.format == "tflite" else ()):
+            if taken and names[position] and conventions.has_signed_weights(name, gives, taken):
+                if any(taken.zero_points):
+                    block.refuse(name, ["UINT8 weights whose zero point is not 0"])
+                takes[position] = signed = taken._replace(dtype="int8")
+                names[position] = block.bitcast(
+                    names[position], taken, signed, self.fresh("signed")
+                )
         results, updates = [self.fresh(tensor.name) for tensor in outputs], []
-        for position in _UPDATED.get(name, ()):
+        for position in updated:
             state = inputs[position] if position < len(inputs) else ""
-            if not isinstance(state, _Handle):
-                raise InvalidModelError(f"{label}: its input {position} must be a variable")
             updates.append(self.fresh("state"))
-            self._assign(state.variable, updates[-1], block)
-        attributes = {**options, "takes": takes[: len(names)], "gives": gives}
+            if isinstance(state, _Handle):
+                self._assign(state.variable, updates[-1], block)
+            else:
+                _expect(name == "BASIC_LSTM", label, f"its input {position} must be a variable")
+        attributes = {**operator.options, "takes": tuple(takes), "gives": gives}
         block.nodes.append(
             Node(f"tflite.{name}", tuple(names), (*results, *updates), attributes, label)
         )
@@ -275,12 +352,12 @@ class _Reader:
 
         def renamed() -> list[str | _Handle]:
             pairs = zip(arguments, outputs, strict=True)
-            return [a if t.declared.dtype == "resource" else self.fresh(t.name) for a, t in pairs]
+            return [a if t.spec.dtype == "resource" else self.fresh(t.name) for a, t in pairs]
 
         def data(values: Sequence[str | _Handle], where: _Block) -> list[str]:
             _expect(len(values) == len(outputs), label, f"its body has {len(values)} outputs")
             pairs = zip(values, outputs, strict=True)
-            return [self.value(v, where) for v, t in pairs if t.declared.dtype != "resource"]
+            return [self.value(v, where) for v, t in pairs if t.spec.dtype != "resource"]
 
         first = holds(arguments, block)
         trial = _Block()  # only to learn which variables the loop assigns
@@ -302,34 +379,59 @@ class _Reader:
 
 
 def _port(tensor: FileTensor, name: str) -> Port:
-    _expect(tensor.declared.dtype != "resource", quote(name), "it is a resource, not data")
-    pairs = zip(tensor.declared.shape, tensor.signature, strict=True)
+    _expect(tensor.spec.dtype != "resource", quote(name), "it is a resource, not data")
+    pairs = zip(tensor.spec.shape, tensor.signature, strict=True)
     shape = tuple(None if marked < 0 else size for size, marked in pairs)
-    return Port(name, BY_NAME[tensor.declared.dtype], shape)
+    if tensor.spec.dtype == "complex64":
+        return Port(name, FLOAT32, (*shape, 2))
+    return Port(name, tensor.spec.type, shape)
 
 
 def read(file: File, subgraph: int = 0) -> Model:
-    """`metadata["values"]` names the value of each of the subgraph's tensors that has one."""
+    """`metadata["values"]` names the value of each of the subgraph's tensors that has one.
+
+    A complex input or output has its real and imaginary parts along a last axis, as in ONNX.
+    """
     reader, block, source = _Reader(file), _Block(), file.subgraphs[subgraph]
-    tensors = source.tensors
+    tensors, parts = source.tensors, TensorSpec("float32")
     inputs = [_port(tensors[i], reader.fresh(tensors[i].name or "input")) for i in source.inputs]
-    values = reader.inline(subgraph, [port.name for port in inputs], block)
+    arguments = [
+        block.bitcast(port.name, parts, spec, reader.fresh("complex"))
+        if spec.dtype == "complex64"
+        else port.name
+        for port, spec in zip(inputs, (tensors[i].spec for i in source.inputs), strict=True)
+    ]
+    # These outputs get a node of their own, which takes the tensor's name.
+    composites = (o for o in source.operators if o.name == "STABLEHLO_COMPOSITE")
+    inlined = {index for operator in composites for index in operator.outputs}
+    renamed = {
+        index: reader.fresh(tensors[index].name)
+        for index in source.outputs
+        if index in inlined or tensors[index].spec.dtype == "complex64"
+    }
+    values = reader.inline(subgraph, arguments, block)
     names = {
         index: reader.value(item, block)
         for index, item in values.items()
-        if index >= 0 and tensors[index].declared.dtype != "resource"
+        if index >= 0 and tensors[index].spec.dtype != "resource"
     }
-    outputs = [_port(tensors[index], names.get(index, "")) for index in source.outputs]
+    outputs = [_port(tensors[i], renamed.get(i) or names.get(i, "")) for i in source.outputs]
+    for index, name in renamed.items():
+        spec = tensors[index].spec
+        block.bitcast(names[index], spec, parts if spec.dtype == "complex64" else spec, name)
+    for tensor in (tensors[index] for index in (*source.inputs, *source.outputs)):
+        blocks = ["BlockwiseQuantization"] * bool(tensor.spec.blocks)
+        block.refuse("inputs or outputs", [*tensor.lacks, *blocks])
     metadata = {
         "format": file.format,
         "description": file.description,
         "shapes": {  # as stored, even where the ports leave a dimension free
-            port.name: tensors[index].declared.shape
+            port.name: tensors[index].spec.shape
             for index, port in zip(source.inputs, inputs, strict=True)
         },
         "values": tuple(names.get(index, "") for index in range(len(tensors))),
         "quantization": {
-            port.name: (tensors[index].declared.scales, tensors[index].declared.zero_points)
+            port.name: (tensors[index].spec.scales, tensors[index].spec.zero_points)
             for index, port in zip((*source.inputs, *source.outputs), inputs + outputs, strict=True)
         },
     }
@@ -338,5 +440,6 @@ def read(file: File, subgraph: int = 0) -> Model:
         reader.constants | reader.initial,
         tuple(Port(name, value.dtype, value.shape) for name, value in reader.initial.items()),
         metadata,
+        file.strings,
         variables=tuple(Variable(v, block.variables.get(v, v)) for v in reader.initial),
     )

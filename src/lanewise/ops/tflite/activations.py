@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.dtypes import BOOL, INT8, INT16, INT32, Array
+from lanewise.dtypes import BOOL, FLOAT32, INT8, INT16, INT32, Array
 from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise
 from lanewise.graph.tensor import Tensor
@@ -20,6 +20,7 @@ from lanewise.kernels.views import SpanAware
 from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.tflite.builtin import Stored, builtin, onnx, stored
+from lanewise.ops.tflite.complex_numbers import is_complex, joined, parts
 from lanewise.ops.tflite.scaling import (
     activated,
     centred,
@@ -82,6 +83,11 @@ def gelu(x: Stored, *, out: TensorSpec, approximate: bool = False) -> Tensor:
 
 @builtin("CAST")
 def cast_(x: Stored, *, out: TensorSpec) -> Tensor:
+    if is_complex(x.q) or is_complex(out):
+        real = x if not is_complex(x.q) else parts(x)[0]
+        if is_complex(out):
+            return x if is_complex(x.q) else joined(cast(real, FLOAT32), numbers(0, FLOAT32))
+        x = stored(real, TensorSpec("float32"))
     if x.dtype.is_float and out.type.is_integer and out.type.bits < 32:
         return cast(cast(x, INT32), out.type)
     rule = np.frompyfunc(bool if out.type is BOOL else lambda size: size + 0, 1, 1)
@@ -94,6 +100,22 @@ def quantize_(x: Stored, *, out: TensorSpec) -> Tensor:
         return quantize(x, out)
     expect(x.dtype.is_integer and x.dtype.bits <= 32, f"it cannot take {x}")
     return rescaled(x, x.q.scale / out.scale, out)
+
+
+@builtin("FAKE_QUANT")
+def fake_quant(x: Stored, *, min: float, max: float, num_bits: int, narrow_range: bool) -> Tensor:
+    """The range moves a little, so that zero is one of its steps."""
+    fits = -math.inf < min < max < math.inf and 2 <= num_bits <= 16
+    expect(fits, f"it cannot put {num_bits} bits between {min} and {max}")
+    steps = (1 << num_bits) - 1 - narrow_range
+    scale = (np.float32(max) - np.float32(min)) / steps
+    zero = np.float32(np.clip(round_half_away(-np.float32(min) / scale), 0, steps))
+    low, high, gain, unit = map(float, (-zero * scale, (steps - zero) * scale, 1 / scale, scale))
+
+    def snap(value: Value) -> Value:
+        return maths.floor((clamp(value, low, high) - low) * gain + 0.5) * unit + low
+
+    return elementwise(snap, x, dtype=floating(x))
 
 
 @builtin("DEQUANTIZE")

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -9,16 +10,30 @@ import numpy as np
 from lanewise.dtypes import INT16, INT32, INT64
 from lanewise.graph.compute import elementwise
 from lanewise.graph.tensor import Tensor
-from lanewise.jit import Span, Value, any_lane, maths, require, where
+from lanewise.jit import (
+    Span,
+    Value,
+    any_lane,
+    clamp,
+    constant,
+    is_nan,
+    maths,
+    maximum,
+    minimum,
+    require,
+    trigonometry,
+    where,
+)
 from lanewise.kernels.fixed_point.functions import quotient
 from lanewise.kernels.fixed_point.multiplier import Multiplier
 from lanewise.kernels.views import SpanAware
 from lanewise.model.tensor_spec import TensorSpec
-from lanewise.ops.checks import expect, same_dtype
+from lanewise.ops.checks import expect, floating, integral, same_dtype
 from lanewise.ops.onnx.elementwise import arithmetic, logic
 from lanewise.ops.onnx.movement.gathers import along
 from lanewise.ops.tflite.activations import UNCLAMPED, by_sign
 from lanewise.ops.tflite.builtin import Stored, builtin, onnx, stored
+from lanewise.ops.tflite.complex_numbers import complex_product, is_complex, joined, parts
 from lanewise.ops.tflite.scaling import (
     activated,
     centred,
@@ -78,6 +93,8 @@ def _plane(
 
 def _sum(a: Stored, b: Stored, sign: int, out: TensorSpec, activation: str) -> Tensor:
     combine = arithmetic.add if sign > 0 else arithmetic.subtract
+    if is_complex(out):
+        return joined(*(activated(t, activation) for t in map(combine, parts(a), parts(b))))
     if not out.is_quantized:
         return activated(combine(a, b), activation)
     shift = 15 if same_dtype(a, b) is INT16 else 20
@@ -136,6 +153,9 @@ def cumulative_sum(
 
 @builtin("MUL")
 def multiply(a: Stored, b: Stored, *, out: TensorSpec, activation: str = "NONE") -> Tensor:
+    if is_complex(out):
+        expect(activation == "NONE", f"it cannot apply {activation} to complex numbers")
+        return complex_product(a, b)
     if not out.is_quantized:
         return activated(arithmetic.multiply(a, b), activation)
     by = Multiplier.of(a.q.scale * b.q.scale / out.scale)
@@ -172,6 +192,8 @@ def squared_difference(a: Stored, b: Stored, *, out: TensorSpec) -> Tensor:
 def prelu(x: Stored, slope: Stored, *, out: TensorSpec) -> Tensor:
     if not out.is_quantized:
         return onnx("PRelu", x, slope)
+    if len(slope.q.scales) > 1:  # as ONE quantizes it
+        return in_floats(functools.partial(onnx, "PRelu"), out, x, slope)
     value, bound = centred(x), extent(x)
     above = requantize(value, Multiplier.of(x.q.scale / out.scale), UNCLAMPED, bound=bound)
     by, product = Multiplier.of(x.q.scale * slope.q.scale / out.scale), centred(slope)
@@ -214,6 +236,23 @@ def _comparison(name: str, function: Binary) -> None:
         return in_floats(function, TensorSpec("bool"), a, b)
 
 
+def _angle(y: Value, x: Value) -> Value:
+    """atan2. A ratio of at most 1 cannot overflow."""
+    small, large = minimum(abs(x), abs(y)), maximum(abs(x), abs(y))
+    angle = trigonometry.atan(where(small == large, (large != 0).astype(x.dtype), small / large))
+    angle = where(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    angle = where(maths.copysign(constant(1, x.dtype), x) < 0, math.pi - angle, angle)
+    return where(is_nan(x) | is_nan(y), x + y, maths.copysign(angle, y))
+
+
+def _shifted_right(a: Tensor, b: Tensor) -> Tensor:
+    """As in LiteRT, the amount is clamped to the type's bits."""
+    bits = integral(a).bits
+    return elementwise(lambda v, n: v >> clamp(n, 0, bits - 1), a, b, dtype=same_dtype(a, b))
+
+
+_in_floats("ATAN2", lambda y, x: elementwise(_angle, y, x, dtype=floating(y, x)))
+_on_stored_values("RIGHT_SHIFT", _shifted_right)
 _in_floats("FLOOR_DIV", _floor_quotient)
 _in_floats("FLOOR_MOD", _floor_remainder)
 _in_floats("POW", arithmetic.power)

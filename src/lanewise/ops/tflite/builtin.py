@@ -23,7 +23,7 @@ class Stored(Tensor):
 
 
 def stored(x: Tensor, declared: TensorSpec) -> Stored:
-    if x.dtype.name != declared.dtype:
+    if declared.dtype == "resource" or x.dtype is not declared.type:
         raise InvalidModelError(f"{x} is declared as {declared.dtype}")
     return Stored(x.buffer, x.dtype, x.shape, x.strides, x.offset, declared)
 
@@ -64,6 +64,11 @@ def builtin(*names: str) -> Callable[[Lowering], Lowering]:
         return function
 
     return register
+
+
+def custom(name: str) -> Callable[[Lowering], Lowering]:
+    """The same for a custom operator."""
+    return builtin(f'CUSTOM "{name}"')
 
 
 def onnx(name: str, *inputs: Any, **attributes: Any) -> Tensor:

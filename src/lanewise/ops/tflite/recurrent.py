@@ -1,155 +1,127 @@
-"""LSTM and SVDF. Each gives its new state after its output."""
+"""RNN and SVDF, and what LSTM shares with them. Each gives its new state after its outputs."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-import numpy as np
-
-from lanewise.dtypes import INT8, INT16, INT32, INT64
-from lanewise.errors import UnsupportedError
+from lanewise.dtypes import INT8, INT32
 from lanewise.graph import known
 from lanewise.graph.compute import concatenate, copy, elementwise, reshape
-from lanewise.graph.plan import empty
+from lanewise.graph.dims import LARGEST_SIZE
 from lanewise.graph.tensor import Tensor
-from lanewise.jit import Value, clamp, fma, maths
-from lanewise.kernels.fixed_point.functions import multiply, sigmoid_q15, tanh_q15
+from lanewise.jit import Value
 from lanewise.kernels.fixed_point.multiplier import Multiplier
 from lanewise.model.tensor_spec import TensorSpec
-from lanewise.ops.checks import expect, floating, same_dtype
+from lanewise.ops import registry
+from lanewise.ops.checks import expect, floating
+from lanewise.ops.lengths import lengthened
 from lanewise.ops.onnx.elementwise.arithmetic import add
+from lanewise.ops.onnx.movement.shapes import slice_axis
 from lanewise.ops.onnx.reductions.reduce import reduce_sum
 from lanewise.ops.tflite.builtin import Stored, builtin
 from lanewise.ops.tflite.layers import dense_sums
 from lanewise.ops.tflite.scaling import (
     activated,
     dequantize,
-    extent,
     numbers,
     requantize_sums,
 )
 
-_GATE = TensorSpec("int16", (), (2.0**-12,))  # what an integer gate's function is given
-_EXTRAS = {
-    "peepholes": (9, 10, 11),
-    "a projection": (16, 17),
-    "layer normalisation": (20, 21, 22, 23),
+# ONNX's name for each, and the bound that it puts on the function's argument.
+_ACTIVATIONS = {
+    "NONE": ("Affine", None),
+    "RELU": ("Relu", None),
+    "RELU6": ("Relu", 6.0),
+    "RELU_N1_TO_1": ("Affine", 1.0),
+    "TANH": ("Tanh", None),
 }
-# The new cell from the input, forget and cell gates and the old cell; and the hidden state from
-# the output gate and the new cell.
-_Cell = tuple[Callable[..., Value], Callable[..., Value]]
 
 
-def _int16(x: Value) -> Value:
-    return clamp(x, -32768, 32767)
+def in_time_order(x: Tensor, time_major: bool) -> Tensor:
+    """As [time, batch, features], and also back again."""
+    expect(x.rank == 3, f"it needs a tensor of rank 3, but got {x}")
+    return x if time_major else x.move_axis(1, 0)
 
 
-def _gate_sum(a: Value, b: Value) -> Value:
-    return a + b if a.dtype.is_float else _int16(a.astype(INT32) + b.astype(INT32))
+def _backwards(x: Tensor) -> Tensor:
+    return slice_axis(x, 0, LARGEST_SIZE, -LARGEST_SIZE, -1)
 
 
-def _float_cell(clip: float) -> _Cell:
-    def remember(admit: Value, forget: Value, candidate: Value, old: Value) -> Value:
-        new = fma(maths.sigmoid(forget), old, maths.sigmoid(admit) * maths.tanh(candidate))
-        return clamp(new, -clip, clip) if clip > 0 else new
-
-    return remember, lambda show, cell: maths.sigmoid(show) * maths.tanh(cell)
+def stacked(first: Stored, second: Stored | None) -> Tensor:
+    """Real values, side by side along the last axis."""
+    real = dequantize(first)
+    return real if second is None else concatenate([real, dequantize(second)], real.axis(-1))
 
 
-def _integer_cell(clip: float, hidden: TensorSpec, cell: TensorSpec) -> _Cell:
-    kept, admitted, shown = (
-        tuple(map(int, Multiplier.of(real)))
-        for real in (2.0**-15, 2.0**-30 / cell.scale, 2.0**-30 / hidden.scale)
-    )
-    limit, left = int(min(clip / cell.scale, 32767)), 12 + round(math.log2(cell.scale))
-    expect(cell.type is INT16 and -16 < left < 14, f"the cell state cannot have scale {cell.scale}")
-    zero, low, high = hidden.zero, hidden.type.lowest, hidden.type.largest
-
-    def gate(x: Value) -> Value:
-        return sigmoid_q15(3 * x.astype(INT32))
-
-    def remember(admit: Value, forget: Value, candidate: Value, old: Value) -> Value:
-        rest = multiply(gate(forget) * old.astype(INT32), *kept)
-        gain = multiply(gate(admit) * tanh_q15(3 * candidate.astype(INT32)), *admitted)
-        new = _int16(_int16(rest) + _int16(gain))
-        return clamp(new, -limit, limit) if clip > 0 else new
-
-    def emit(show: Value, cell: Value) -> Value:
-        tripled = 3 * cell.astype(INT32)
-        squashed = tanh_q15(tripled << left if left >= 0 else (tripled + (1 << -left - 1)) >> -left)
-        return clamp(multiply(squashed * gate(show), *shown) + zero, low, high)
-
-    return remember, emit
-
-
-def _projection(
-    like: Stored, weights: Sequence[Stored], biases: Sequence[Stored] = ()
-) -> Callable[[Tensor], Tensor]:
-    """The product of tensors that are quantized `like` this one with all the gates' weights."""
-    if like.dtype.is_float:
-        matrix = concatenate([dequantize(w) for w in weights], 0)
-        if biases:
-            return lambda x: add(dense_sums(x, matrix), concatenate(biases, 0))
-        return lambda x: dense_sums(x, matrix)
-    expect(same_dtype(*weights) is INT8, "it needs int8 weights")
-    matrix, bias = concatenate(weights, 0), concatenate(biases, 0) if biases else None
-    units = int(weights[0].shape[0])
-    products = [like.q.scale * w.q.scale / _GATE.scale for w in weights]
-    by, bound = Multiplier.of(np.repeat(products, units)), int(matrix.shape[1]) * extent(like) * 255
-    expect(all(w.q.zero == 0 for w in weights), "its weights' zero points must be 0")
-    zero, total = known.constant(like.q.zero, like.dtype), INT64 if like.dtype is INT16 else INT32
-    return lambda x: requantize_sums(
-        dense_sums(x, matrix, zero, dtype=total), by, _GATE, bias=bias, bound=bound
-    )
-
-
-@builtin("UNIDIRECTIONAL_SEQUENCE_LSTM")
-def lstm(
+def both_ways(
+    run: Callable[[Tensor, int], tuple[Tensor, ...]],
     x: Stored,
-    *rest: Stored | None,
-    activation: str,
-    cell_clip: float,
-    proj_clip: float,
+    auxiliary: Stored | None,
+    has_auxiliary_weights: bool,
     time_major: bool,
-    diagonal_recurrent_tensors: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Gates come in the order input, forget, cell, output. The steps are unrolled."""
-    given = {number: tensor for number, tensor in enumerate(rest, 1) if tensor is not None}
-    lacking = [name for name, places in _EXTRAS.items() if given.keys() & places]
-    lacking += ["no input gate"] * (1 not in given) + [
-        "diagonal weights"
-    ] * diagonal_recurrent_tensors
-    lacking += [f"the activation {activation}"] * (activation != "TANH")
-    if lacking:
-        raise UnsupportedError(f"an LSTM with {lacking[0]} is not supported")
-    needed = [*range(1, 9), *range(12, 16), 18, 19]
-    expect(x.rank == 3 and given.keys() == {*needed}, f"it needs rank 3, and its inputs {needed}")
-    *parameters, hidden, cell = (given[number] for number in needed)
-    steps = x if time_major else x.move_axis(1, 0)
-    (length, batch, size), units = steps.shape, parameters[-1].size
-    shapes = [(units, size)] * 4 + [(units, units)] * 4 + [(units,)] * 4
-    fits = all(p.shape == shape for p, shape in zip(parameters, shapes, strict=True))
-    expect(fits, f"its weights and biases do not all fit {x} and {units} units")
-    same_dtype(x, hidden)
-    if x.dtype.is_float:
-        floating(x, cell, *parameters[8:])
-        remember, emit = _float_cell(cell_clip)
-    else:
-        remember, emit = _integer_cell(cell_clip, hidden.q, cell.q)
-    inputs = _projection(x, parameters[:4], parameters[8:])(steps)
-    recur = _projection(hidden, parameters[4:8])
-    out = empty(x.dtype, (length, batch, units), None if time_major else (1, 0, 2))
-    h, c = reshape(hidden, (batch, units)), reshape(cell, (batch, units))
-    for step in range(int(length)):
-        gates = elementwise(_gate_sum, recur(h), inputs.select(0, step)).split_axis(1, (4, units))
-        *first_three, show = (gates.select(1, number) for number in range(4))
-        c = elementwise(remember, *first_three, c, dtype=cell.dtype)
-        h = elementwise(emit, show, c, dtype=x.dtype)
-        copy(h, out.select(0, step))
-    return (
-        out if time_major else out.move_axis(0, 1),
-        reshape(h, hidden.shape),
-        reshape(c, cell.shape),
+    merge: bool,
+) -> tuple[Tensor, ...]:
+    """`run` takes the steps and the direction's number, and gives the outputs and the state.
+
+    Without weights of its own, the auxiliary input is what the backward direction reads.
+    """
+    floating(x, auxiliary)
+    inputs = [stacked(x, auxiliary)] * 2 if has_auxiliary_weights else [x, auxiliary or x]
+    first, *first_state = run(in_time_order(inputs[0], time_major), 0)
+    second, *second_state = run(_backwards(in_time_order(inputs[1], time_major)), 1)
+    outputs = [in_time_order(out, time_major) for out in (first, _backwards(second))]
+    return *([concatenate(outputs, 2)] if merge else outputs), *first_state, *second_state
+
+
+def _rnn(
+    x: Tensor, w: Tensor, r: Stored, bias: Stored, state: Stored, activation: str
+) -> tuple[Tensor, Tensor]:
+    expect(w.rank == r.rank == 2 and bias.rank == 1, f"{w}, {r} and {bias} are not its weights")
+    name, clip = _ACTIVATIONS[activation]
+    biases = lengthened(bias, 0, 2 * bias.size)
+    first = reshape(state, (1, x.shape[1], w.shape[0]))
+    parameters = (tensor.unsqueeze(0) for tensor in (w, dequantize(r), biases))
+    out, last = registry.find("RNN").lower(
+        x, *parameters, None, first, activations=[name], clip=clip
     )
+    return out.select(1, 0), reshape(last, state.shape)
+
+
+@builtin("RNN")
+def rnn(
+    x: Stored, w: Stored, r: Stored, bias: Stored, state: Stored, *, activation: str
+) -> tuple[Tensor, Tensor]:
+    expect(x.rank == 2, f"it needs a tensor of rank 2, but got {x}")
+    out, last = _rnn(x.unsqueeze(0), dequantize(w), r, bias, state, activation)
+    return out.select(0, 0), last
+
+
+@builtin("UNIDIRECTIONAL_SEQUENCE_RNN")
+def sequence_rnn(
+    x: Stored,
+    w: Stored,
+    r: Stored,
+    bias: Stored,
+    state: Stored,
+    *,
+    activation: str,
+    time_major: bool,
+) -> tuple[Tensor, Tensor]:
+    out, last = _rnn(in_time_order(x, time_major), dequantize(w), r, bias, state, activation)
+    return in_time_order(out, time_major), last
+
+
+@builtin("BIDIRECTIONAL_SEQUENCE_RNN")
+def bidirectional_rnn(
+    x: Stored, *rest: Stored | None, activation: str, time_major: bool, merge_outputs: bool
+) -> tuple[Tensor, ...]:
+    needed = [tensor for tensor in rest[:8] if tensor is not None]
+    expect(len(needed) == 8 and len(rest) <= 11, "it needs 9 inputs, and may have 3 more")
+    auxiliary, *extra = [*rest, None, None, None][8:11]
+
+    def run(steps: Tensor, direction: int) -> tuple[Tensor, ...]:
+        w, r, bias, state = needed[4 * direction :][:4]
+        return _rnn(steps, stacked(w, extra[direction]), r, bias, state, activation)
+
+    return both_ways(run, x, auxiliary, extra[0] is not None, time_major, merge_outputs)
 
 
 def _features(x: Stored, weights: Stored, state: Stored) -> Tensor:

@@ -188,6 +188,7 @@ def l2_normalization(x: Stored, *, out: TensorSpec, activation: str = "NONE") ->
             lambda v, norm: v / maximum(norm, 1e-6), x, reductions.reduce_l2(x, [-1])
         )
         return activated(unit, activation)
+    expect(activation == "NONE", f"it cannot apply {activation} to integers")
     fits = x.dtype.bits == 8 and x.shape[x.axis(-1)] * extent(x) ** 2 < 1 << 31
     expect(fits, f"the sum of the squares in a row of {x} may not fit in int32")
     squares = reductions.reduce_sum_square(centred(x), [-1])

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from lanewise.dtypes import FLOAT32, INT32, INT64, DType
 from lanewise.errors import UnsupportedError
 from lanewise.graph import known
-from lanewise.graph.compute import cast, elementwise
+from lanewise.graph.compute import cast, elementwise, identity, reshape
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, clamp, maths, where
 from lanewise.kernels.fixed_point import requantize as kernels
@@ -58,16 +58,18 @@ def _range(activation: str) -> tuple[float, float]:
     return _RANGES[activation]
 
 
-def activated(x: Tensor, activation: str) -> Tensor:
+def activation_function(activation: str, dtype: DType = FLOAT32) -> Callable[[Value], Value]:
     """For values that are not quantized."""
-    if activation == "NONE":
-        return x
-    if activation == "TANH" and x.dtype.is_float:
-        return elementwise(maths.tanh, x)
+    if activation == "TANH" and dtype.is_float:
+        return maths.tanh
     low, high = _range(activation)
-    if not x.dtype.is_float:
-        low, high = int(max(low, x.dtype.lowest)), int(min(high, x.dtype.largest))
-    return elementwise(lambda v: clamp(v, low, high), x)
+    if not dtype.is_float:
+        low, high = int(max(low, dtype.lowest)), int(min(high, dtype.largest))
+    return identity if activation == "NONE" else lambda v: clamp(v, low, high)
+
+
+def activated(x: Tensor, activation: str) -> Tensor:
+    return x if activation == "NONE" else elementwise(activation_function(activation, x.dtype), x)
 
 
 def limits(out: TensorSpec, activation: str) -> tuple[int, int]:
@@ -155,7 +157,7 @@ def centred(x: Stored) -> Tensor:
 def extent(x: Stored) -> int:
     """The largest size of an element of `centred(x)`."""
     expect(x.dtype.is_integer and x.dtype.bits <= 32, f"its input {x} cannot be quantized")
-    return int(max(x.q.zero - x.dtype.lowest, x.dtype.largest - x.q.zero))
+    return int(max(x.q.zeros.max() - x.dtype.lowest, x.dtype.largest - x.q.zeros.min()))
 
 
 def rescaled(x: Stored, real: Any, out: TensorSpec, activation: str = "NONE") -> Tensor:
@@ -163,20 +165,44 @@ def rescaled(x: Stored, real: Any, out: TensorSpec, activation: str = "NONE") ->
     return requantize(cast(x, INT32), by, out, activation, bias=-x.q.zero, bound=bound)
 
 
-def dequantize(x: Stored) -> Tensor:
-    """Real values, from any type and from one scale or one for each channel."""
-    if x.dtype.is_float:
-        return cast(x, FLOAT32)
+def _real(value: Value, zero: Value, scale: Value) -> Value:
+    exact = FLOAT32 if value.dtype.is_float else INT32
+    return (value.astype(exact) - zero.astype(exact)).astype(FLOAT32) * scale.astype(FLOAT32)
+
+
+def scale_grids(x: Stored) -> tuple[Tensor, Tensor]:
+    """Zero points and scales, with the rank of `x` and an element for each channel or block."""
     q, shape = x.q, [1] * x.rank
+    expect(x.dtype.is_integer or x.dtype.is_float, f"{x} cannot be quantized")
+    if q.blocks:
+        expect(x.shape == q.shape, f"{x} is declared with the shape {list(q.shape)}")
+        shape = [length // size for length, size in zip(q.shape, q.blocks.shape, strict=True)]
+        zeros = known.from_constant(q.blocks.zero_points) if q.blocks.zero_points else numbers(0)
+        zeros = reshape(zeros, shape if q.blocks.zero_points else [1] * x.rank)
+        return zeros, reshape(known.from_constant(q.blocks.scales), shape)
     if len(q.scales) > 1:
         shape[x.axis(q.axis)] = len(q.scales)
     scales = q.channel_scales(int(x.shape[q.axis]) if len(q.scales) > 1 else 1).reshape(shape)
-    zeros = np.reshape(q.zero_points, shape) if len(set(q.zero_points)) > 1 else q.zero
+    return numbers(q.zeros.reshape(shape if q.zeros.ndim else [1] * x.rank)), numbers(
+        scales, FLOAT32
+    )
 
-    def real(value: Value, zero: Value, scale: Value) -> Value:
-        return (value.astype(INT32) - zero).astype(FLOAT32) * scale
 
-    return elementwise(real, x, numbers(zeros), numbers(scales, FLOAT32), dtype=FLOAT32)
+def by_blocks(x: Tensor, zeros: Tensor, scales: Tensor, block: Sequence[int]) -> Tensor:
+    """Real values, from grids that broadcast to the blocks of `x`."""
+    shape = x.shape
+    for axis, size in reversed(list(enumerate(block))):
+        if size > 1:
+            x = x.split_axis(axis, (shape[axis] // size, size))
+            zeros, scales = zeros.unsqueeze(axis + 1), scales.unsqueeze(axis + 1)
+    return reshape(elementwise(_real, x, zeros, scales, dtype=FLOAT32), shape)
+
+
+def dequantize(x: Stored) -> Tensor:
+    """Real values, from any type, and from one scale or one for each channel or block."""
+    if x.dtype.is_float and not (x.q.blocks or (x.q.scales and x.dtype.bits == 8)):
+        return cast(x, FLOAT32)
+    return by_blocks(x, *scale_grids(x), x.q.blocks.shape if x.q.blocks else ())
 
 
 def quantize(x: Tensor, out: TensorSpec) -> Tensor:

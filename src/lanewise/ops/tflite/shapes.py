@@ -1,12 +1,13 @@
 """Builtins that move elements or make tensors."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from lanewise.dtypes import BOOL, INT32, INT64
+from lanewise.dtypes import BOOL, INT32, INT64, integer
 from lanewise.graph import compute, known
-from lanewise.graph.compute import elementwise, iota
+from lanewise.graph.compute import cast, elementwise, iota
 from lanewise.graph.dims import LARGEST_SIZE, Size, product
 from lanewise.graph.known import scalar, sizes
 from lanewise.graph.tensor import Tensor, broadcast_shapes
@@ -15,9 +16,9 @@ from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, integral, same_dtype
 from lanewise.ops.onnx.movement import gathers, shapes
 from lanewise.ops.onnx.movement.padding import pad_axes
-from lanewise.ops.tflite.builtin import Stored, builtin, onnx, stored
+from lanewise.ops.tflite.builtin import Stored, builtin, onnx
 from lanewise.ops.tflite.layers import NCHW, NHWC
-from lanewise.ops.tflite.scaling import activated, dequantize, quantize
+from lanewise.ops.tflite.scaling import activated, by_blocks, dequantize, quantize, scale_grids
 
 
 def _pairs(x: Stored, count: int, name: str) -> list[tuple[Size, Size]]:
@@ -283,11 +284,16 @@ def gather_nd(x: Stored, indices: Stored) -> Tensor:
 
 @builtin("EMBEDDING_LOOKUP")
 def embedding_lookup(indices: Stored, table: Stored, *, out: TensorSpec) -> Tensor:
-    if out.type is table.dtype:
+    if out.type is table.dtype and not table.q.blocks:
         return gathers.gather(table, indices)
-    if len(table.q.scales) == 1:
-        return dequantize(stored(gathers.gather(table, indices), table.q))
-    return gathers.gather(dequantize(table), indices)
+    block = table.q.blocks.shape if table.q.blocks else (1,)
+    if table.dtype.is_float or indices.rank != 1 or block[0] > 1:
+        return cast(gathers.gather(dequantize(table), indices), out.type)
+    rows = gathers.gather(table, indices)
+    zeros, scales = (
+        g if g.shape[0] == 1 else gathers.gather(g, indices) for g in scale_grids(table)
+    )
+    return cast(by_blocks(rows, zeros, scales, block), out.type)
 
 
 @builtin("SCATTER_ND")
@@ -335,3 +341,30 @@ def one_hot(indices: Stored, depth: Stored, on: Stored, off: Stored, *, axis: in
 @builtin("WHERE")
 def where_true(condition: Stored) -> Tensor:
     return shapes.transpose(onnx("NonZero", condition))
+
+
+@builtin("BITCAST")
+def bitcast(x: Stored, *, out: TensorSpec) -> Tensor:
+    """Between types of different sizes, the narrow one has a last axis more."""
+    expect(out.dtype != "resource", "its output is a resource")
+    dtype = out.type
+    if x.dtype is dtype:
+        return x
+    plain = all(t.is_float or t.is_integer for t in (x.dtype, dtype))
+    expect(plain, f"it cannot read {x} as {dtype}")
+    if x.dtype.itemsize == dtype.itemsize:
+        return x.view(dtype)
+    old, new = (integer(t.bits, signed=False) for t in (x.dtype, dtype))
+    if old.bits > new.bits:
+        shifts = iota(old.bits // new.bits, 0, new.bits)
+        whole = x.view(old).unsqueeze(-1)
+        return elementwise(lambda v, n: v >> n.astype(old), whole, shifts, dtype=new).view(dtype)
+    count = new.bits // old.bits
+    expect(x.shape[-1:] == (count,), f"the last axis of {x} must have length {count}")
+
+    def join(*pieces: Value) -> Value:
+        shifted = (piece.astype(new) << n * old.bits for n, piece in enumerate(pieces))
+        return functools.reduce(lambda a, b: a | b, shifted)
+
+    pieces = (x.view(old).select(-1, n) for n in range(count))
+    return elementwise(join, *pieces, dtype=new).view(dtype)

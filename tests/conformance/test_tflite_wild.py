@@ -1,0 +1,84 @@
+"""Models from MediaPipe's wheel and from today's converters, against LiteRT and TFLite Micro."""
+
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+from support.helpers import shared_file
+from support.tflite_extras import litert_default
+from support.tflite_helpers import litert, ours
+
+import lanewise as lw
+
+pytestmark = pytest.mark.slow
+
+MEDIAPIPE = [
+    *("face_detection_full_range_sparse", "face_detection_short_range", "face_landmark"),
+    *("hand_landmark_full", "hand_landmark_lite", "hand_recrop", "iris_landmark"),
+    *("palm_detection_full", "palm_detection_lite", "pose_detection", "pose_landmark_full"),
+    *("selfie_segmentation", "selfie_segmentation_landscape"),
+]
+CONVERTED = [
+    *(f"{name}_f32" for name in ("atan2", "bilstm", "conv3d", "gru", "mel", "nms", "segment")),
+    *("composite_rmsnorm", "dscnn_i8", "tcn_i8"),
+]
+
+
+@pytest.fixture(scope="module")
+def mediapipe(tmp_path_factory):
+    """The content of a model in the wheel, by name. The package is not installed."""
+    folder = tmp_path_factory.mktemp("mediapipe")
+    command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
+    if subprocess.run([*command, "-qd", folder, "mediapipe==0.10.21"], check=False).returncode:
+        pytest.skip("needs the wheel mediapipe==0.10.21")
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        names = wheel.namelist()
+        yield lambda name: wheel.read(next(n for n in names if n.endswith(f"/{name}.tflite")))
+
+
+def inputs_of(model, rng):
+    def values(shape, dtype):
+        if dtype is np.float32:
+            return rng.random(shape, dtype)
+        return rng.integers(*((-128, 128) if dtype is np.int8 else (0, 3)), shape).astype(dtype)
+
+    details = lw.Interpreter(model_content=model).get_input_details()
+    return [values(port["shape"], port["dtype"]) for port in details]
+
+
+def assert_close(got, expected):
+    """Floats agree to 1e-4 of their tensor's range, which for a probability is 1."""
+    for a, b in zip(got, expected, strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        bound = 1e-4 * max(np.abs(b).max(), 1) if b.dtype.kind == "f" else 0
+        np.testing.assert_allclose(a, b, rtol=0, atol=bound)
+
+
+@pytest.mark.parametrize("name", MEDIAPIPE)
+def test_mediapipe_s_models(name, mediapipe, rng):
+    model = mediapipe(name)
+    values = inputs_of(model, rng)
+    assert_close(ours(model)(values), litert_default(model)(values))
+
+
+def test_the_operators_that_only_mediapipe_has_are_all_named(mediapipe):
+    names = "Landmarks2TransformMatrix.*TransformLandmarks.*TransformTensorBilinear"
+    with pytest.raises(lw.UnsupportedError, match=names):
+        lw.Interpreter(model_content=mediapipe("face_landmark_with_attention"))
+
+
+@pytest.mark.filterwarnings("ignore:TFLite Micro gives other numbers")
+@pytest.mark.parametrize("name", CONVERTED)
+def test_converted_models(name, rng):
+    model = shared_file(f"converted/{name}.tflite").read_bytes()
+    mine, theirs = ours(model), (litert if name.endswith("i8") else litert_default)(model)
+    for _ in range(3):
+        values = inputs_of(model, rng)
+        assert_close(mine(values), theirs(values))
+
+
+def test_a_dynamic_batch_with_dilated_convolutions_gets_its_notice():
+    with pytest.warns(UserWarning, match="SPACE_TO_BATCH_ND.*fixed batch"):
+        lw.InferenceSession(shared_file("converted/tcn_i8.tflite"))
