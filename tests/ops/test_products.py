@@ -1,10 +1,9 @@
 """Matrix products and convolutions against float64 and exact integers."""
 
-import itertools
-
 import numpy as np
 import pytest
 from support.helpers import evaluate, function
+from support.sums import convolved, scattered
 
 import lanewise as lw
 from lanewise.dtypes import INT32, INT64
@@ -94,17 +93,6 @@ def test_integer_products_are_exact(left, right, depth, fixed, rng):
     np.testing.assert_array_equal(run(matmul_integer, a, b, fixed, a_zero, b_zero), exact)
 
 
-def convolved(x, w, group, strides, dilations, pads):
-    count = x.ndim - 2
-    x = np.pad(x, [(0, 0), (0, 0), *zip(pads[:count], pads[count:], strict=True)])
-    extents = [(k - 1) * d + 1 for k, d in zip(w.shape[2:], dilations, strict=True)]
-    windows = np.lib.stride_tricks.sliding_window_view(x, extents, range(2, x.ndim))
-    windows = windows[..., *(slice(None, None, step) for step in (*strides, *dilations))]
-    axes = [1, *range(-count, 0)], list(range(1, w.ndim))
-    parts = zip(np.split(windows, group, 1), np.split(w, group), strict=True)
-    return np.moveaxis(np.concatenate([np.tensordot(a, b, axes) for a, b in parts], -1), -1, 1)
-
-
 def random_convolution(rng):
     count = rng.integers(1, 4)
     group, channels, maps = [(1, 3, 20), (1, 16, 70), (19, 1, 1), (2, 5, 3), (3, 1, 2)][
@@ -147,22 +135,12 @@ def test_integer_convolution(seed):
 def test_transposed_convolution(seed):
     rng = np.random.default_rng(seed)
     x_shape, (maps, channels, *kernel), attributes = random_convolution(rng)
-    group, strides, dilations, pads = attributes.values()
+    group, strides = attributes["group"], attributes["strides"]
     x = draw(rng, x_shape, np.float32)
     w = draw(rng, (group * channels, maps // group, *kernel), np.float32)
     extra = [int(rng.integers(stride)) for stride in strides]
-    reach = (np.array(x_shape[2:]) - 1) * strides + 1
-    full = np.zeros((len(x), maps, *(reach + (np.array(kernel) - 1) * dilations + extra)))
-    for tap in itertools.product(*map(range, kernel)):
-        at = [
-            slice(t * d, t * d + r, s)
-            for t, d, r, s in zip(tap, dilations, reach, strides, strict=True)
-        ]
-        parts = zip(np.split(x.astype(float), group, 1), np.split(w[..., *tap], group), strict=True)
-        full[..., *at] += np.concatenate([np.einsum("nc...,cm->nm...", a, b) for a, b in parts], 1)
-    crop = [slice(pads[a], full.shape[2 + a] - pads[len(kernel) + a]) for a in range(len(kernel))]
     got = run(conv_transpose, x, w, True, output_padding=extra, **attributes)
-    assert_close(got, full[..., *crop])
+    assert_close(got, scattered(x.astype(float), w, output_padding=extra, **attributes))
 
 
 @pytest.mark.parametrize(

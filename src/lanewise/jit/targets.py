@@ -7,6 +7,7 @@ from functools import cache
 from lanewise.dtypes import DType, integer
 from lanewise.errors import InvalidInputError, quote
 from lanewise.jit import llvm
+from lanewise.jit.tuning import GENERIC, MEASURED, MICROCONTROLLER, Caches, Tuning
 
 _V2 = ("sse", "sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16", "64bit")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
@@ -23,7 +24,7 @@ class Target:
     vector_bytes: int  # 0 without a vector unit
     registers: int  # those that can hold accumulators
     pointer_bits: int = 64
-    threaded: bool = True
+    threaded: bool = True  # whether kernels may share their work; exported ones do not
     disabled: frozenset[str] = frozenset()
     abi: str = ""
     relocation: str = "pic"
@@ -36,6 +37,14 @@ class Target:
 
     def has(self, feature: str) -> bool:
         return feature in self.features
+
+    @property
+    def tuning(self) -> Tuning:
+        return MEASURED.get(self.cpu, GENERIC if self.pointer_bits == 64 else MICROCONTROLLER)
+
+    @property
+    def caches(self) -> Caches | None:
+        return self.tuning.caches
 
     @property
     def index(self) -> DType:

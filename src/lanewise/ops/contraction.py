@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.dtypes import INT8, UINT8, Array, DType
+from lanewise.dtypes import FLOAT32, FLOAT64, INT8, UINT8, Array, DType
 from lanewise.graph.compute import cast, copy, elementwise, reshape
-from lanewise.graph.dims import Dim, ceil_div, product, same
+from lanewise.graph.dims import Dim, Size, ceil_div, product, same
 from lanewise.graph.known import array, constant, derive, is_constant
 from lanewise.graph.operands import Operand, merged, mutable, result, source
 from lanewise.graph.plan import current, defer, empty, launch
@@ -20,18 +20,21 @@ from lanewise.graph.tensor import Tensor, merge_axes
 from lanewise.kernels.product import blocked as kernels
 from lanewise.kernels.product import dots
 from lanewise.kernels.product.packing import pack
+from lanewise.kernels.product.slices import MOST_FLOAT32_TERMS
 from lanewise.kernels.product.tile import Tile
 from lanewise.model.constants import aligned_zeros
 from lanewise.ops.onnx.reductions.reduce import reduce_sum
 
-_CACHED_BYTES = 100_000  # weights under this size are soon in the cache, if they ever leave it
-
 
 def dot_for(left: DType, right: Tensor, total: DType) -> dots.Dot:
     """The step that `contract` takes. The caller gives it a left operand of dtype `dot.left`."""
-    return dots.fastest(
-        current().target, left, INT8 if right.dtype is UINT8 else right.dtype, total
-    )
+    shifted = right.dtype is UINT8 and total.is_integer
+    return dots.fastest(current().target, left, INT8 if shifted else right.dtype, total)
+
+
+def sum_dtype(wanted: DType, terms: Size) -> DType:
+    """The dtype in which that many terms are added up."""
+    return FLOAT64 if wanted is FLOAT32 and terms > MOST_FLOAT32_TERMS else wanted
 
 
 def with_slack(fresh: Tensor, dot: dots.Dot) -> Tensor:
@@ -63,7 +66,8 @@ def _panels(right: Array, batch_rank: int, run: int, tile: Tile, streamed: bool)
 
 
 def is_streamed(weights: Tensor, dot: dots.Dot) -> bool:
-    return current().target.threaded and weights.size * dot.right.itemsize > _CACHED_BYTES
+    caches = current().target.caches
+    return caches is not None and weights.size * dot.right.itemsize > caches.resident
 
 
 def packed(right: Tensor, batch_rank: int, run: int, tile: Tile, streamed: bool = False) -> Tensor:

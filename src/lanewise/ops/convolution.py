@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lanewise.dtypes import INT16, INT32, DType
+from lanewise.dtypes import BOOL, FLOAT32, INT16, INT32, DType
 from lanewise.graph.compute import cast, copy, elementwise, reshape
 from lanewise.graph.dims import Dim, product, same
 from lanewise.graph.known import array, constant, is_constant
@@ -14,7 +14,14 @@ from lanewise.kernels.product import dots
 from lanewise.kernels.product.depthwise import depthwise
 from lanewise.kernels.product.thin import thin_product
 from lanewise.ops.checks import expect, floating, integral, same_dtype
-from lanewise.ops.contraction import ZeroPoints, contract, contract_integers, dot_for, with_slack
+from lanewise.ops.contraction import (
+    ZeroPoints,
+    contract,
+    contract_integers,
+    dot_for,
+    sum_dtype,
+    with_slack,
+)
 from lanewise.ops.fast_convolution import by_winograd
 from lanewise.ops.registry import operator
 from lanewise.ops.windows import Window, channels_last
@@ -27,7 +34,7 @@ def _padded(x: Tensor, window: Window, value: Tensor) -> Tensor:
     padded = window.padded(x, value, order)
     if same(padded.shape[1], 1) or same(padded.strides[1], 1):
         return padded
-    return copy(x, empty(x.dtype, x.shape, order))
+    return copy(padded, empty(x.dtype, padded.shape, order))
 
 
 def _depthwise(
@@ -84,19 +91,24 @@ def _planar(x: Tensor, w: Tensor, window: Window, group: int, total: DType) -> T
 def convolve(
     x: Tensor, w: Tensor, window: Window, group: int, total: DType, zeros: ZeroPoints | None = None
 ) -> Tensor:
-    """The sums of products in `total`. An integer weight's zero point is a scalar or a vector."""
+    """The sums of products in `total`. An integer weight's zero point is a scalar or a vector.
+
+    With floats, `w` may be stored in any dtype, and is widened as it is loaded.
+    """
     batch, channels, maps, count = x.shape[0], x.shape[1], w.shape[0], x.rank - 2
     expect(
         group > 0 and channels == w.shape[1] * group and maps % group == 0,
         f"the weights {w} do not fit {x} with group {group}",
     )
+    if (wide := sum_dtype(total, product(w.shape[1:]))) is not total:
+        return cast(convolve(x, w, window, group, wide), total)
     is_depthwise = group > 1 and channels == maps == group
     side_by_side = maps if is_depthwise else maps // group
     if isinstance(side_by_side, int) and _wastes_lanes(x, side_by_side, window):
         return _planar(x, w, window, group, total)
     if is_depthwise:
         return _depthwise(x, w, window, total, zeros)
-    if group == 1 and (fast := by_winograd(x, w, window)):
+    if group == 1 and total is FLOAT32 and (fast := by_winograd(x, w, window)):
         return fast
     dot = dot_for(x.dtype if zeros else total, w, total)
     if not is_constant(w):  # only constants are packed with each run of depth padded
@@ -142,7 +154,7 @@ def check_kernel(x: Tensor, w: Tensor, kernel_shape: Ints) -> None:
     )
 
 
-def biased(sums: Tensor, bias: Tensor | None, dtype: DType) -> Tensor:
+def with_bias(sums: Tensor, bias: Tensor | None, dtype: DType) -> Tensor:
     if bias is not None:
         expect(bias.shape == (sums.shape[1],), f"the bias {bias} does not fit {sums.shape[1]} maps")
         each = bias.restride(
@@ -165,12 +177,13 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    dtype = floating(x, w, bias)
+    narrow = is_constant(w) and w.dtype.bits < x.dtype.bits and w.dtype is not BOOL
+    dtype = floating(x, None if narrow else w, bias)
     check_kernel(x, w, kernel_shape)
     window = Window.over(
         x, w.shape[2:], auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations
     )
-    return biased(convolve(x, w, window, group, dtype.compute), bias, dtype)
+    return with_bias(convolve(x, w, window, group, dtype.compute), bias, dtype)
 
 
 def zero_points(x: Tensor, x_zero: Tensor | None, w: Tensor, w_zero: Tensor | None) -> ZeroPoints:

@@ -1,44 +1,60 @@
 """Decides whether Winograd's method pays for a convolution, and plans it.
 
-The choice rests on fixed sizes alone, so that an answer never depends on which call came first.
+The choice rests on fixed sizes and the weights alone, so that an answer never depends on which
+call came first. Costs are counted in multiply-adds of the plain product.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from lanewise.dtypes import FLOAT32, Array
 from lanewise.graph.compute import cast, copy
 from lanewise.graph.dims import Dim, same
-from lanewise.graph.known import derive, is_constant
+from lanewise.graph.known import array, derive, is_constant
 from lanewise.graph.operands import mutable, result, source
 from lanewise.graph.plan import current, empty, launch, threads
 from lanewise.graph.tensor import Tensor
+from lanewise.jit.tuning import Caches
 from lanewise.kernels.product import dots
+from lanewise.kernels.product.evenness import Gate
 from lanewise.kernels.product.tile import Tile
-from lanewise.kernels.product.winograd import Axis, Layout, winograd
+from lanewise.kernels.product.transforms import Axis
+from lanewise.kernels.product.winograd import Tiling, Weights, winograd
 from lanewise.model.constants import aligned_zeros
+from lanewise.ops.contraction import packed
 from lanewise.ops.windows import Window
 
-_LEAST_CHANNELS = 16
+_LEAST_CHANNELS = 16  # with fewer channels or maps, the transforms take longer than they save
+_LONGEST_FILTER = 32  # along one axis: the gate's code grows with it
 _LARGEST_WEIGHTS = 5 << 20  # elements, once transformed
-_BLOCK_ELEMENTS = 120_000  # of a workspace, to stay in the second-level cache
+# Along one axis the method saves less, and at a short length nothing, so it gets less memory.
+_LARGEST_DOUBTFUL_WEIGHTS = _LARGEST_WEIGHTS // 10
+# By the number of axes that are tiled. More points than these would round too much.
+_POINT_CHOICES = {1: (4, 6, 8), 2: (4, 6)}
+_FEWEST_GROUPS, _MOST_GROUPS = 3, 6  # register tiles in a block, which share each read of weights
 _USUAL_LENGTH = 96  # stands in for a length that changes between calls
-_PRODUCTS_PER_WEIGHT = 7  # loading one weight from memory takes as long as this many products
+_PRODUCT_COST = 1.1  # the products are short, so storing their sums counts
+_TRANSFORM_COST = 14  # of one point of one channel or map
+_WORTHWHILE = 0.9  # of the plain cost; the estimate is too rough to go for a smaller gain
+# Half-normal inputs, half of them zeros as after a ReLU, have a mass of 0.4 and a mean square of
+# 0.5. Weights that demand most of their evenness would send too many tiles to the plain sum.
+_USUAL_EVENNESS = 0.4 / math.sqrt(0.5) * 0.75
 
 
-def _packed_shape(maps: int, layout: Layout) -> tuple[int, ...]:
-    tile = layout.tile
-    return tile.vectors, -(-maps // tile.width), layout.points, layout.depth, tile.dot.lanes
+def _packed_shape(maps: int, tiling: Tiling) -> tuple[int, ...]:
+    tile = tiling.tile
+    return tile.vectors, -(-maps // tile.width), tiling.points, tiling.depth, tile.dot.lanes
 
 
-def _transformed(w: Array, layout: Layout) -> Array:
+def _transformed(w: Array, tiling: Tiling) -> Array:
     """From [M, C, *kernel] to [vector, panel, point, (*parts, C), lane]."""
-    count, tile = len(layout.axes), layout.tile
-    packed = aligned_zeros(_packed_shape(len(w), layout), FLOAT32)
+    count, tile = len(tiling.axes), tiling.tile
+    packed = aligned_zeros(_packed_shape(len(w), tiling), FLOAT32)
     for vector, start in enumerate(range(0, len(w), tile.dot.lanes)):
         values = np.moveaxis(w[start : start + tile.dot.lanes], (0, 1), (-1, -2)).astype(np.float64)
-        for number, axis in enumerate(layout.axes):  # from a kernel axis to (part, point)
+        for number, axis in enumerate(tiling.axes):  # from a kernel axis to (part, point)
             taps = np.moveaxis(values, 2 * number, 0)
             matrix = np.kron(np.eye(axis.parts), axis.weight_matrix)[:, : len(taps)]
             points = np.einsum("pt,t...->p...", matrix, taps)
@@ -46,67 +62,83 @@ def _transformed(w: Array, layout: Layout) -> Array:
             values = np.moveaxis(points, (0, 1), (2 * number, 2 * number + 1))
         values = values.transpose(*range(1, 2 * count, 2), *range(0, 2 * count, 2), -2, -1)
         into = packed[vector % tile.vectors, vector // tile.vectors]
-        into[..., : values.shape[-1]] = values.reshape(layout.points, layout.depth, -1)
+        into[..., : values.shape[-1]] = values.reshape(tiling.points, tiling.depth, -1)
     return packed
 
 
-def _axes(window: Window, points: int) -> tuple[Axis, ...]:
-    axes = []
-    for length, dilation in zip(map(int, window.kernel), window.dilations, strict=True):
-        parts = -(-length // max(points - 3, 3))
-        taps = -(-length // parts)
-        axes.append(Axis(points, taps, parts, dilation) if length > 1 else Axis(1, 1, 1, 1))
-    return tuple(axes)
+def _axis(length: int, dilation: int, points: int) -> Axis:
+    """A part of the filter leaves four of the points as outputs, or is three taps long."""
+    if length == 1:
+        return Axis(1, 1, 1, 1)
+    return Axis(points, length, -(-length // max(points - 3, 3)), dilation)
 
 
-def _cost(layout: Layout, window: Window, maps: int) -> float:
-    lengths = [_USUAL_LENGTH if isinstance(n, Dim) else n for n in window.output]
-    pairs = zip(layout.axes, lengths, strict=True)
-    tiles = math.prod(-(-n // (a.outputs * a.dilation)) * a.dilation for a, n in pairs)
-    products = layout.depth * maps * (1.1 * tiles + _PRODUCTS_PER_WEIGHT)
-    return layout.points * (products + 14 * tiles * (layout.depth + maps))
+def _usual_output(window: Window) -> list[int]:
+    return [_USUAL_LENGTH if isinstance(n, Dim) else n for n in window.output]
 
 
-def _choose(w: Tensor, window: Window) -> Layout | None:
-    on, (maps, channels) = current().target, map(int, w.shape[:2])
-    long_axes = sum(length > 1 for length in window.kernel)
-    if min(maps, channels) < _LEAST_CHANNELS or long_axes not in (1, 2) or max(window.strides) > 1:
+def _tiling(window: Window, points: int, channels: int, tile: Tile, caches: Caches) -> Tiling:
+    """With a block of tiles that stays in the cache."""
+    filters = zip(window.kernel, window.dilations, strict=True)
+    axes = tuple(_axis(int(length), dilation, points) for length, dilation in filters)
+    group = Tiling(axes, tile, channels, tile.rows)
+    groups = caches.working_set // (group.size * FLOAT32.itemsize)
+    return replace(group, block=min(max(groups, _FEWEST_GROUPS), _MOST_GROUPS) * tile.rows)
+
+
+def _cost(tiling: Tiling, window: Window, maps: int) -> float:
+    lengths = zip(tiling.axes, _usual_output(window), strict=True)
+    tiles = math.prod(-(-n // (a.outputs * a.dilation)) * a.dilation for a, n in lengths)
+    per_weight = _PRODUCT_COST * tiles + current().target.tuning.products_per_read
+    transforms = _TRANSFORM_COST * tiles * (tiling.depth + maps)
+    return tiling.points * (tiling.depth * maps * per_weight + transforms)
+
+
+def _cheapest(w: Tensor, window: Window) -> Tiling | None:
+    on, (maps, channels, *kernel) = current().target, map(int, w.shape)
+    tiled = sum(length > 1 for length in kernel)
+    fits = min(maps, channels) >= _LEAST_CHANNELS and max(kernel) <= _LONGEST_FILTER
+    if not fits or on.caches is None or max(window.strides) > 1:
         return None
     tile = Tile.for_columns(on, dots.plain(on, FLOAT32, FLOAT32, FLOAT32), maps)
-    pixels = math.prod(_USUAL_LENGTH if isinstance(n, Dim) else n for n in window.output)
-    # Along one axis the method saves less, and for a short length nothing: it may take less memory.
-    sure_to_pay = long_axes == 2 or not any(isinstance(n, Dim) for n in window.output)
-    most = _LARGEST_WEIGHTS if sure_to_pay else _LARGEST_WEIGHTS // 10
-    best, lowest = None, 0.9 * int(w.size) * pixels
-    for points in (4, 6) if long_axes == 2 else (4, 6, 8):
-        layout = Layout(_axes(window, points), tile, channels, tile.rows)
-        groups = min(max(_BLOCK_ELEMENTS // layout.size, 3), 6)
-        layout = Layout(layout.axes, tile, channels, groups * tile.rows)
-        cost = _cost(layout, window, maps)
-        if cost < lowest and layout.points * layout.depth * maps <= most:
-            best, lowest = layout, cost
+    sure_to_pay = tiled == 2 or not any(isinstance(n, Dim) for n in window.output)
+    most = _LARGEST_WEIGHTS if sure_to_pay else _LARGEST_DOUBTFUL_WEIGHTS
+    best, lowest = None, _WORTHWHILE * int(w.size) * math.prod(_usual_output(window))
+    for points in _POINT_CHOICES.get(tiled, ()):
+        tiling = _tiling(window, points, channels, tile, on.caches)
+        cost = _cost(tiling, window, maps)
+        if cost < lowest and tiling.points * tiling.depth * maps <= most:
+            best, lowest = tiling, cost
     return best
 
 
+def _gate(w: Array) -> Array:
+    gate = Gate.of(w.reshape(*w.shape[:2], -1))
+    return np.append(gate.gains, min(gate.least_evenness, FLOAT32.largest))
+
+
 def by_winograd(x: Tensor, w: Tensor, window: Window) -> Tensor | None:
-    """The ungrouped convolution with float32 sums, unless the plain product is faster."""
-    eligible = (
-        x.dtype.is_float
-        and x.dtype.compute is FLOAT32
-        and is_constant(w)
-        and current().target.threaded
-        and not x.is_empty
-    )
-    layout = _choose(w, window) if eligible and current().optimise else None
-    if layout is None:
+    """The ungrouped convolution with float32 sums, unless the plain product is faster or safer."""
+    eligible = w.dtype.is_float and is_constant(w) and not x.is_empty and current().optimise
+    tiling = _cheapest(w, window) if eligible else None
+    if tiling is None:
         return None
-    maps = int(w.shape[0])
-    weights = derive(_transformed, FLOAT32, _packed_shape(maps, layout), w, layout)
+    maps, channels, tile = int(w.shape[0]), tiling.channels, tiling.tile
+    gate = derive(_gate, FLOAT32, [channels + 1], w)
+    mixed = channels * math.prod(axis.extent for axis in tiling.axes)
+    if array(gate)[-1] > _USUAL_EVENNESS * int(w.size // maps) / math.sqrt(mixed):
+        return None
+    as_stored = replace(tile, dot=replace(tile.dot, right=w.dtype))
+    plain = packed(w.move_axis(1, -1).move_axis(0, -1), 0, channels, as_stored)
+    transformed = derive(_transformed, FLOAT32, _packed_shape(maps, tiling), w, tiling)
+    plain = plain.split_axis(0, [-(-maps // tile.width), *w.shape[2:], channels, tile.width])
+    gains, evenness = gate.slice(0, 0, channels), gate.select(0, channels)
+    weights = Weights._make([transformed, plain, gains, evenness])
     pixels = cast(x, FLOAT32).move_axis(1, -1)
     pixels = pixels if same(pixels.strides[-1], 1) else copy(pixels)
     out = empty(FLOAT32, (x.shape[0], *window.output, maps))
-    workspace = empty(FLOAT32, (threads(), layout.size))
+    workspace = empty(FLOAT32, (threads(), tiling.size))
     borders = tuple(before for before, _ in window.pads)
     operands = source(pixels), weights, result(out), mutable(workspace), borders
-    launch(winograd, *operands, layout=layout, flops=2 * out.size * (w.size // maps))
+    launch(winograd, *operands, tiling=tiling, flops=2 * out.size * (w.size // maps))
     return out.move_axis(-1, 1)

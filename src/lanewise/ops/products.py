@@ -11,7 +11,14 @@ from lanewise.jit import Value, fma
 from lanewise.kernels.product import dots
 from lanewise.kernels.product.thin import MOST_ROWS, thin_product
 from lanewise.ops.checks import expect, integral, numeric, same_dtype
-from lanewise.ops.contraction import ZeroPoints, contract, contract_integers, dot_for, with_slack
+from lanewise.ops.contraction import (
+    ZeroPoints,
+    contract,
+    contract_integers,
+    dot_for,
+    sum_dtype,
+    with_slack,
+)
 from lanewise.ops.registry import operator
 
 
@@ -44,7 +51,7 @@ def sums_of_products(a: Tensor, b: Tensor) -> Tensor:
         one_row = same(a.shape[-2], 1) and same(b.strides[-2], 1) and not same(b.shape[-1], 1)
         if is_constant(a) or one_row:
             return sums_of_products(b.move_axis(-1, -2), a.move_axis(-1, -2)).move_axis(-1, -2)
-    total = a.dtype.compute
+    total = sum_dtype(a.dtype.compute, a.shape[-1] if a.rank else 0)
     left, right, batch_rank = _aligned(cast(a, total), b)
     if _is_thin(left, right, batch_rank):
         left = left.slice(-2, 0, int(left.shape[-2]))
@@ -55,7 +62,7 @@ def sums_of_products(a: Tensor, b: Tensor) -> Tensor:
         launch(thin_product, left, right, result(out), flops=2 * left.size * right.shape[-1])
     else:
         out = contract(left, right, batch_rank, dots.plain(current().target, total, b.dtype, total))
-    return _without_added_axes(out, a, b)
+    return _without_added_axes(cast(out, a.dtype.compute), a, b)
 
 
 def _is_thin(left: Tensor, right: Tensor, batch_rank: int) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from lanewise.dtypes import INT16, INT32, DType
 from lanewise.jit import (
@@ -10,19 +10,17 @@ from lanewise.jit import (
     Span,
     Value,
     Variable,
-    ceil_div,
     either,
     fma,
-    grid,
     loop,
-    minimum,
-    parallel,
     spans,
     target,
     volume,
 )
-from lanewise.kernels.product.blocked import CACHED_ELEMENTS
+from lanewise.kernels.chunks import row_chunks
 from lanewise.kernels.product.dots import add_pairs, pair_lanes
+from lanewise.kernels.product.prefetching import outgrows_cache
+from lanewise.kernels.product.slices import FLOAT_TERMS, terms
 from lanewise.kernels.views import Fused, View
 
 _UNROLLED_TAPS = 7
@@ -39,15 +37,10 @@ def depthwise(windows: View, weights: View, out: Fused) -> None:
     )
     if isinstance(width, int):
         run = -(-width // -(-width // run))  # even runs leave the fewest pixels over
-    stretch = _STRETCH // run * run
-    cost = minimum(width, stretch) * channels * (volume(weights.shape[:-1]) // 2 + 2)
-    short = isinstance(width, int) and width <= stretch
-    large = (
-        target().threaded and volume(out.shape) * out.views[0].dtype.itemsize > 8 * CACHED_ELEMENTS
-    )
-    for *row, part in parallel([*outer, 1 if short else ceil_div(width, stretch)], cost):
-        start = part * stretch
-        stop = width if short else minimum(start + stretch, width)
+    cost = channels * (volume(weights.shape[:-1]) // 2 + 2)
+    # Prefetching takes a good part of so light a kernel, so it begins at twice the usual size.
+    large = outgrows_cache(volume(out.shape) // 2, out.views[0].dtype.itemsize)
+    for row, start, stop in row_chunks(outer, width, _STRETCH // run * run, cost):
         runs_stop = stop - (stop - start) % run
         for count, (first, last) in {1: (runs_stop, stop), run: (start, runs_stop)}.items():
             for x in loop(first, last, count):
@@ -68,24 +61,31 @@ def _prefetch(windows: View, out: Fused, pixel: Sequence[Int], count: int, span:
             (view.at(index) + number * view.strides[len(pixel) - 1]).prefetch()
 
 
+def _taps(shape: Sequence[Int], totals: Sequence[Variable]) -> Iterator[Sequence[Int]]:
+    """A short last axis is unrolled, so that neighbouring pixels share their loads."""
+    *outer, last = shape
+    fixed = [size for size in shape if isinstance(size, int)]
+    if not isinstance(last, int) or last > _UNROLLED_TAPS:
+        yield from terms(shape, totals)
+    elif target().registers < 16 and len(fixed) == len(shape) and math.prod(fixed) <= 9:
+        # On a microcontroller, a loop's own instructions and registers count.
+        yield from itertools.product(*map(range, fixed))
+    else:
+        for index in terms(outer, totals, FLOAT_TERMS // last):
+            yield from ([*index, tap] for tap in range(last))
+
+
 def _run(
     windows: View, weights: View, pixel: Sequence[Int], count: int, span: Span, dtype: DType
 ) -> list[Value]:
     """Neighbouring pixels, which share their weights and most of their inputs."""
-    *outer_taps, taps, _ = weights.shape
     pixel_stride, tap_stride, lane_stride = (windows.strides[a] for a in (len(pixel) - 1, -2, -1))
     totals = [Variable(0, dtype, span.width) for _ in range(count)]
-    unrolled = isinstance(taps, int) and taps <= _UNROLLED_TAPS
-    # On a microcontroller, a loop's own instructions and registers count.
-    fixed = [size for size in weights.shape[:-1] if isinstance(size, int)]
-    few = target().registers < 16 and len(fixed) > len(outer_taps) and math.prod(fixed) <= 9
-    for outer in itertools.product(*map(range, fixed[:-1])) if few else grid(outer_taps):
-        line = windows.at([*pixel, *outer, 0, span])
-        for tap in range(taps) if isinstance(taps, int) and unrolled else loop(taps):
-            weight = weights[*outer, tap, span]
-            for number, total in enumerate(totals):
-                x = (line + (number * pixel_stride + tap * tap_stride)).load(span, lane_stride)
-                total.set(_multiply_add(x, weight, total))
+    for *outer, tap in _taps(weights.shape[:-1], totals):
+        line, weight = windows.at([*pixel, *outer, 0, span]), weights[*outer, tap, span]
+        for number, total in enumerate(totals):
+            x = (line + (number * pixel_stride + tap * tap_stride)).load(span, lane_stride)
+            total.set(_multiply_add(x, weight, total))
     return [total.get() for total in totals]
 
 

@@ -4,7 +4,6 @@ from lanewise.jit import (
     Variable,
     ceil_div,
     fma,
-    loop,
     minimum,
     parallel,
     repeat,
@@ -13,6 +12,7 @@ from lanewise.jit import (
     target,
     when,
 )
+from lanewise.kernels.product.slices import terms
 from lanewise.kernels.views import Fused, View
 
 
@@ -43,7 +43,7 @@ def grouped_product(out: Fused, x: View, weights: View, groups: View) -> None:
                     number * strip, minimum(number * strip + strip, columns), lanes, 4
                 ):
                     sums = [Variable(0, dtype, span.width) for _ in places]
-                    for k in loop(depth):
+                    for (k,) in terms([depth], sums):
                         line = weights[group, k, span]
                         for (row, _), partial in zip(places, sums, strict=True):
                             partial.set(fma(x[row, k], line, partial))

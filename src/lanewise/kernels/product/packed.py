@@ -2,7 +2,7 @@
 
 A lane holds one column's 32-bit word of weights. Where a `dot` is given, the rows are quantized to
 int8 block by block, and a step takes one field from each byte of the word; otherwise they stay
-floats, and a step takes one field.
+floats, and a step takes one field, less its zero point: so a weight of zero adds exactly nothing.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,6 @@ from lanewise.jit import (
     Value,
     Variable,
     ceil_div,
-    constant,
     fma,
     fold_lanes,
     loop,
@@ -38,8 +37,8 @@ _TASK_ROWS = 64
 
 class Rows(NamedTuple):
     values: View  # [rows, blocks, block size], as the steps want them
-    sums: View  # [rows, blocks]
-    scales: View  # [rows, blocks], for int8 values
+    sums: View  # [rows, blocks], for int8 values
+    scales: View  # the same
 
 
 class Weights(NamedTuple):
@@ -57,9 +56,8 @@ def prepare_rows(rows: Rows, a: Fused, *, bits: int) -> None:
     count, blocks, size = a.shape
     per_word, per_byte = 32 // bits, 8 // bits
     for row, block in parallel([count, blocks], 4 * size):
-        total = Variable(0, FLOAT32, GROUP)
         if rows.values.dtype is INT8:
-            peak = Variable(0, FLOAT32, GROUP)
+            total, peak = Variable(0, FLOAT32, GROUP), Variable(0, FLOAT32, GROUP)
             for span in spans(0, size, GROUP):
                 peak.set(nan_maximum(peak.get(), abs(a[row, block, span])))
             rows.scales[row, block] = scale = fold_lanes(peak.get(), nan_maximum) / 127
@@ -68,15 +66,10 @@ def prepare_rows(rows: Rows, a: Fused, *, bits: int) -> None:
                 codes = maths.rint(a[row, block, span] / where(scale == 0, 1, scale))
                 rows.values[row, block, span] = shuffle(codes, codes, order).astype(INT32)
                 total += codes * scale
+            rows.sums[row, block] = fold_lanes(total.get(), Value.__add__)
         else:
-            undo = constant(
-                [0.5 ** _place_value(k % per_word, bits) for k in range(GROUP)], FLOAT32
-            )
             for span in spans(0, size, GROUP):
-                values = a[row, block, span]
-                rows.values[row, block, span] = values * undo
-                total += values
-        rows.sums[row, block] = fold_lanes(total.get(), Value.__add__)
+                rows.values[row, block, span] = a[row, block, span]
 
 
 def _block_sums(
@@ -88,12 +81,13 @@ def _block_sums(
     bits: int,
     dot: Dot | None,
 ) -> list[list[Value]]:
-    """For each of the rows and each vector of the panel, the sum of value times code."""
+    """For each of the rows and each vector of the panel, the sum of value times weight."""
     _, _, words, width, _ = weights.words.shape
     assert isinstance(width, int)
     lanes, mask = target().lanes(FLOAT32), (1 << bits) - 1
     starts = range(0, width, lanes)
     totals = [[Variable(0, INT32 if dot else FLOAT32, lanes) for _ in starts] for _ in numbers]
+    zeros = [weights.zero_points[panel, block, Span(n, lanes)].astype(FLOAT32) for n in starts]
     for number in loop(words):
         line = weights.words.at([panel, block, number])
         (line + 16 * 4 * width).prefetch()
@@ -102,13 +96,24 @@ def _block_sums(
             place = 0 if dot else _place_value(field, bits)
             kept = mask * 0x01010101 if dot else mask << place
             codes = [((word >> (field * bits - place)) & kept).view(INT32) for word in packed]
-            codes = [code.view(INT8) if dot else code.astype(FLOAT32) for code in codes]
+            codes = [
+                code.view(INT8) if dot else fma(code.astype(FLOAT32), 0.5**place, -zero)
+                for code, zero in zip(codes, zeros, strict=True)
+            ]
             for row, row_totals in zip(numbers, totals, strict=True):
                 at = rows.values.at([row, block, number * (32 // bits) + field * (4 if dot else 1)])
                 value = at[Span(0, 4)].view(INT32).broadcast(lanes).view(INT8) if dot else at[0]
                 for total, code in zip(row_totals, codes, strict=True):
                     total.set(dot.step(total, code, value) if dot else fma(code, value, total))
-    return [[total.astype(FLOAT32) for total in row_totals] for row_totals in totals]
+    if not dot:
+        return [[total.get() for total in row_totals] for row_totals in totals]
+    return [
+        [
+            fma(zero, -rows.sums[row, block], total.astype(FLOAT32) * rows.scales[row, block])
+            for total, zero in zip(row_totals, zeros, strict=True)
+        ]
+        for row, row_totals in zip(numbers, totals, strict=True)
+    ]
 
 
 def packed_product(out: Fused, rows: Rows, weights: Weights, *, bits: int, dot: Dot | None) -> None:
@@ -129,13 +134,9 @@ def packed_product(out: Fused, rows: Rows, weights: Weights, *, bits: int, dot: 
                 sums = _block_sums(rows, weights, numbers, panel, block, bits, dot)
                 for v, span in enumerate(vectors):
                     scale = weights.scales[panel, block, span]
-                    zero = weights.zero_points[panel, block, span].astype(FLOAT32)
-                    for r, row in enumerate(numbers):
-                        term = sums[r][v] * rows.scales[row, block] if dot else sums[r][v]
+                    for r, row_sums in enumerate(sums):
                         here = span.at(r * width + span.start)
-                        totals[here] = fma(
-                            fma(zero, -rows.sums[row, block], term), scale, totals[here]
-                        )
+                        totals[here] = fma(row_sums[v], scale, totals[here])
             for row in loop(tile.width):
                 for span in spans(0, minimum(columns - panel * width, width), lanes):
                     value = totals[span.at(row * width + span.start)]

@@ -1,6 +1,8 @@
 """A product with so few rows that packing the right operand would cost more than it saves."""
 
-from lanewise.jit import Variable, ceil_div, fma, grid, minimum, parallel, spans, target, volume
+from lanewise.jit import Variable, ceil_div, fma, spans, target, volume
+from lanewise.kernels.chunks import row_chunks
+from lanewise.kernels.product.slices import terms
 from lanewise.kernels.views import Fused, View
 
 MOST_ROWS = 4
@@ -17,11 +19,11 @@ def thin_product(left: View, right: View, out: Fused) -> None:
         vectors //= 2
     # One wide tail keeps all the accumulators busy, where the target can mask it.
     widths = (lanes * vectors, 1) if target().masks(right.dtype) else (lanes, vectors)
-    cost = minimum(columns, _STRETCH) * volume(depth_shape) * rows // 2
-    for *batch, part in parallel([*batch_shape, ceil_div(columns, _STRETCH)], cost):
-        for span in spans(part * _STRETCH, minimum(part * _STRETCH + _STRETCH, columns), *widths):
+    cost = ceil_div(volume(depth_shape) * rows, 2)
+    for batch, start, stop in row_chunks(batch_shape, columns, _STRETCH, cost):
+        for span in spans(start, stop, *widths):
             totals = [Variable(0, out.dtype, span.width) for _ in range(rows)]
-            for step in grid(depth_shape):
+            for step in terms(depth_shape, totals):
                 line = right[*batch, *step, span].astype(out.dtype)
                 for row, total in enumerate(totals):
                     total.set(fma(left[*batch, row, *step].astype(out.dtype), line, total))

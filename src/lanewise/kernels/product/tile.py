@@ -3,11 +3,25 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from lanewise.jit import Int, Pointer, Span, Value, Variable, ceil_div, grid, is_static, loop
+from lanewise.jit import (
+    Int,
+    Pointer,
+    Span,
+    Value,
+    Variable,
+    as_value,
+    ceil_div,
+    grid,
+    is_static,
+    loop,
+    when,
+    where,
+)
 from lanewise.jit.targets import Target
 from lanewise.kernels.product.dots import Dot
 from lanewise.kernels.views import Strided
 
+PRODUCTS_PER_OPERATION = 8  # of a tile, in the units in which `parallel` counts work
 _MOST_ROWS = 10  # each row takes a general register for its pointer
 _INEFFICIENCY = {1: 1.5, 2: 1.08, 3: 1.02, 4: 1.0}  # a narrow tile loads more for each product
 
@@ -101,13 +115,25 @@ class Tile:
                 ahead += prefetch[1]
         return [[total.get() for total in row] for row in totals]
 
-    def store(self, totals: Sequence[Sequence[Value]], into: Pointer) -> None:
+    def store(
+        self, totals: Sequence[Sequence[Value]], into: Pointer, *, add: Value | bool = False
+    ) -> None:
+        """As rows of `width`. With `add`, on top of what is there."""
         for number, vectors in enumerate(totals):
             for span, total in zip(self.spans(number * self.width), vectors, strict=True):
-                into[span] = total
+                into[span] = total if add is False else total + where(add, into[span], 0)
 
-    def heights(self, rows: Int) -> list[int]:
-        """The heights to compile for `rows` rows, tallest first. A short tile repeats a row."""
+    def fitting(self, rows: Int, remaining: Int) -> Iterator[int]:
+        """Branch to the lowest height that covers what remains of `rows`.
+
+        Where `rows` changes between calls only three heights are compiled, so the caller may have
+        to repeat its last row.
+        """
         if isinstance(rows, int):
-            return sorted({min(rows, self.rows), rows % self.rows} - {0}, reverse=True)
-        return sorted({-(-self.rows * thirds // 3) for thirds in (1, 2, 3)}, reverse=True)
+            heights = sorted({min(rows, self.rows), rows % self.rows} - {0}, reverse=True)
+        else:
+            heights = sorted({-(-self.rows * thirds // 3) for thirds in (1, 2, 3)}, reverse=True)
+        for height, lower in zip(heights, [*heights[1:], 0], strict=True):
+            fits = height == heights[0] or remaining <= height
+            with when(as_value(fits) & (lower == 0 or remaining > lower)):
+                yield height

@@ -1,130 +1,75 @@
 """Winograd's convolution: fewer products, by evaluating tiles of the input at a few points.
 
 A tile of inputs is transformed, each point is multiplied by its own matrix of weights, and the
-sums are transformed back into a smaller tile of outputs.
+sums are transformed back into a smaller tile of outputs. That spreads the rounding errors of all
+the tile's inputs over all its outputs, so a tile that fails the gate of `evenness` takes the plain
+sums instead.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-import numpy as np
-
-from lanewise.dtypes import INT64, Array
+from lanewise.dtypes import BOOL, FLOAT32, INT64
 from lanewise.jit import (
     Int,
     Odometer,
     Pointer,
     Span,
     Value,
+    Variable,
     as_value,
     ceil_div,
-    clamp,
+    either,
     fma,
+    fold_lanes,
     grid,
     loop,
     minimum,
     parallel,
     scratch,
     spans,
+    target,
+    unravel,
     volume,
     when,
     where,
     worker,
 )
 from lanewise.jit.pool import MOST_THREADS
-from lanewise.kernels.product.blocked import Streamed, heights
-from lanewise.kernels.product.tile import Tile
+from lanewise.kernels.product.evenness import is_even
+from lanewise.kernels.product.prefetching import Streamed
+from lanewise.kernels.product.slices import FLOAT_TERMS, slices
+from lanewise.kernels.product.tile import PRODUCTS_PER_OPERATION, Tile
+from lanewise.kernels.product.transforms import Axis, flat, transform
 from lanewise.kernels.views import Fused, Strided, View
 
-# With their negatives, zero and infinity. These keep the rounding error lowest.
-_POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
-
-
-def _combination(coefficients: Sequence[float], values: Sequence[Value]) -> Value:
-    (factor, value), *rest = sorted(
-        ((float(c), v) for c, v in zip(coefficients, values, strict=True) if c),
-        key=lambda term: term[0] != 1,
-    )
-    total = value if factor == 1 else value * factor
-    for factor, value in rest:
-        total = total + value if factor == 1 else fma(value, factor, total)
-    return total
-
 
 @dataclass(frozen=True)
-class Axis:
-    """How one spatial axis is tiled. A filter longer than `taps` is taken in `parts`."""
+class Tiling:
+    """The shape of the work, and of a thread's workspace.
 
-    points: int
-    taps: int
-    parts: int
-    dilation: int
-
-    @property
-    def outputs(self) -> int:
-        return self.points - self.taps + 1
-
-    @property
-    def _finite(self) -> list[float]:
-        return [0, *(sign * p for p in _POINTS[self.points] for sign in (1, -1))]
-
-    @property
-    def weight_matrix(self) -> Array:
-        if self.points == 1:
-            return np.ones((1, 1))
-        rows = [
-            p ** np.arange(self.taps) / math.prod(p - q for q in self._finite if q != p)
-            for p in self._finite
-        ]
-        return np.array([*rows, np.eye(self.taps)[-1]])
-
-    def spread(self, x: Sequence[Value]) -> list[Value]:
-        """Inputs to points. A point and its negative share their even and odd terms."""
-
-        def vanishing(but: float | None) -> list[float]:
-            roots = [p for p in self._finite if p != but]
-            return [*np.poly(roots)[::-1], 0][: self.points]
-
-        points = [_combination(vanishing(0), x)]
-        for p in _POINTS[self.points]:
-            even, odd = (_combination(vanishing(p)[n::2], x[n::2]) for n in range(2))
-            points += [even + odd, even - odd]
-        return [*points, _combination(vanishing(None), x)]
-
-    def collect(self, sums: Sequence[Value]) -> list[Value]:
-        """Points to outputs."""
-        pairs = list(zip(sums[1:-1:2], sums[2:-1:2], strict=True))
-        parities = [a + b for a, b in pairs], [a - b for a, b in pairs]
-        outputs = [
-            _combination([p**n for p in _POINTS[self.points]], parities[n % 2])
-            for n in range(self.outputs)
-        ]
-        outputs[0] += sums[0]
-        outputs[-1] += sums[-1]
-        return outputs
-
-    def tiles(self, length: Int) -> Int:
-        """With a dilation, that many tiles interleave."""
-        return ceil_div(length, self.outputs * self.dilation) * self.dilation
-
-    def origin(self, tile: Int) -> Int:
-        return tile // self.dilation * (self.outputs * self.dilation) + tile % self.dilation
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A thread's workspace: a block of transformed tiles, then their sums for one panel."""
+    That holds a block of tiles, their sums for one panel, and whether each tile, and any, is even.
+    """
 
     axes: tuple[Axis, ...]
-    tile: Tile
+    tile: Tile  # of registers, whose rows are tiles of the input
     channels: int
     block: int  # tiles
 
     @property
+    def point_shape(self) -> list[int]:
+        return [axis.points for axis in self.axes]
+
+    @property
+    def output_shape(self) -> list[int]:
+        return [axis.outputs for axis in self.axes]
+
+    @property
     def points(self) -> int:
-        return math.prod(axis.points for axis in self.axes)
+        return math.prod(self.point_shape)
 
     @property
     def depth(self) -> int:
@@ -142,144 +87,219 @@ class Layout:
 
     @property
     def size(self) -> int:
-        return self.points * sum(self.strides[1:])
+        flags = (self.block // self.tile.width + 1) * self.tile.width
+        return self.points * sum(self.strides[1:]) + flags
+
+    def offset(self, point: Sequence[Int], part: Sequence[Int]) -> Int:
+        """Of the first channel, within a tile of the workspace."""
+        parts = [axis.parts for axis in self.axes]
+        return flat(point, self.point_shape) * self.strides[1] + flat(part, parts) * self.channels
 
 
-Load = Callable[[Sequence[Int]], Value]
-Store = Callable[[Sequence[Int], Value], None]
+class Weights(NamedTuple):
+    transformed: View  # [vector, panel, point, depth, lane]
+    plain: View  # [panel, *kernel, C, column]
+    gains: View  # [C], and
+    least_evenness: View  # a scalar, as `evenness.Gate` has them
 
 
-def _transform(
-    axes: Sequence[Axis],
-    apply: Callable[[Axis, list[Value]], list[Value]],
-    load: Load,
-    store: Store,
-    like: Tile,
-) -> None:
-    """Apply a transform along each axis that has one, through the stack between them."""
-    shape: list[int] = [axis.points for axis in axes]
-    active = [number for number, axis in enumerate(axes) if axis.points > 1]
-    lanes = like.dot.lanes
-    for number in active:
-        staging = scratch(like.dot.total, math.prod(shape) * lanes)
-        strides = [math.prod(shape[a + 1 :]) * lanes for a in range(len(shape))]
-        places = Strided(tuple(shape), tuple(strides))
-        for index in grid([*shape[:number], 1, *shape[number + 1 :]]):
-            before, after = index[:number], index[number + 1 :]
-            line = apply(axes[number], [load([*before, n, *after]) for n in range(shape[number])])
-            for n, value in enumerate(line):
-                if number == active[-1]:
-                    store([*before, n, *after], value)
+def _read_tile(
+    x: Fused,
+    image: Int,
+    corner: Sequence[Int],
+    stops: Sequence[Int],
+    into: Pointer,
+    weights: Weights,
+    tiling: Tiling,
+) -> Value:
+    """Copy a tile with its border, and tell whether it is even. No window reaches the `stops`."""
+    axes, channels, lanes = tiling.axes, tiling.channels, tiling.tile.dot.lanes
+    extents = [axis.extent for axis in axes]
+    # Several registers at a time, so that the sums do not wait for each other.
+    width = next((n * lanes for n in (4, 2) if channels % (n * lanes) == 0), lanes)
+    masses = scratch(FLOAT32, math.prod(extents) * lanes)
+    whole_mass, energy = Variable(0, FLOAT32, lanes), Variable(0, FLOAT32, width)
+    for part in grid([axis.parts for axis in axes]):
+        for point in grid(tiling.point_shape):
+            place = [p * axis.taps + i for axis, p, i in zip(axes, part, point, strict=True)]
+            pixel = [c + n * a.dilation for a, c, n in zip(axes, corner, place, strict=True)]
+            inside, reached = as_value(True), as_value(True)
+            for position, size, stop in zip(pixel, x.shape[1:-1], stops, strict=True):
+                inside &= as_value(position >= 0) & (position < size)
+                reached &= position < stop
+            line, slot = (
+                into + tiling.offset(point, part),
+                Span(flat(place, extents) * lanes, lanes),
+            )
+            for has_values in either(inside):
+                if has_values:
+                    mass = Variable(-0.0, FLOAT32, width)  # unlike 0, it need not be added
+                    for span in spans(0, channels, width):
+                        line[span] = value = x[image, *pixel, span]
+                        size = span.keep(abs(value) * weights.gains[span], 0)
+                        mass += size
+                        energy.set(fma(size, size, energy))
+                    masses[slot] = folded = fold_lanes(mass.get(), Value.__add__, lanes)
+                    whole_mass += folded
                 else:
-                    staging[Span(places.locate([*before, n, *after])[0], lanes)] = value
-        shape[number] = len(line)
-        load = lambda at, s=staging, p=places: s[Span(p.locate(at)[0], lanes)]  # type: ignore[misc]  # noqa: E731
+                    for span in spans(0, channels, width):
+                        line[span] = 0
+                    masses[slot] = where(reached, as_value(0, FLOAT32), math.inf)
+    lightest = Variable(math.inf, FLOAT32)
+    transform(
+        axes,
+        Axis.windows,
+        extents,
+        lambda at: masses[Span(flat(at, extents) * lanes, lanes)],
+        lambda _, window: lightest.set(minimum(lightest, fold_lanes(window, Value.__add__))),
+        lanes,
+    )
+    total, squares = (fold_lanes(v.get(), Value.__add__) for v in (whole_mass, energy))
+    share = math.prod(axis.length / (axis.points * axis.parts) for axis in axes)
+    return is_even(lightest.get(), total, squares, weights.least_evenness[()], share)
 
 
-def _flat(index: Sequence[Int], shape: Sequence[int]) -> Int:
-    strides = tuple(math.prod(shape[a + 1 :]) for a in range(len(shape)))
-    return Strided(tuple(shape), strides).locate(index)[0]
+def _spread_tile(values: Pointer, tiling: Tiling) -> None:
+    """From inputs to points, in place. A row of the workspace has whole vectors."""
+    lanes, shape = tiling.tile.dot.lanes, tiling.point_shape
+    for start in loop(0, tiling.depth, lanes):
 
+        def span(point: Sequence[Int]) -> Span:
+            return Span(flat(point, shape) * tiling.strides[1] + start, lanes)
 
-def _spread_tile(
-    x: Fused, image: Int, corner: Sequence[Int], into: Pointer, layout: Layout
-) -> None:
-    axes, lanes, sizes = layout.axes, layout.tile.dot.lanes, x.shape[1:-1]
-    points, parts = [axis.points for axis in axes], [axis.parts for axis in axes]
-    for part in grid(parts):
-        for span in spans(0, layout.channels, lanes):
-
-            def load(index: Sequence[Int]) -> Value:
-                inside, nearest = as_value(True), []
-                for axis, start, p, i, size in zip(axes, corner, part, index, sizes, strict=True):
-                    position = as_value(start + (p * axis.taps + i) * axis.dilation)
-                    nearest.append(clamp(position, 0, size - 1))
-                    inside &= nearest[-1] == position
-                return where(inside, x[image, *nearest, span], 0)
-
-            def store(index: Sequence[Int], value: Value) -> None:
-                offset = (
-                    _flat(index, points) * layout.strides[1] + _flat(part, parts) * layout.channels
-                )
-                into[span.at(offset + span.start)] = value
-
-            _transform(axes, Axis.spread, load, store, layout.tile)
-
-
-def _collect_tile(
-    sums: Pointer, out: Fused, image: Int, corner: Sequence[Int], column: Int, layout: Layout
-) -> None:
-    axes, tile, (_, *sizes, columns) = layout.axes, layout.tile, out.shape
-    points, outputs, lanes = [a.points for a in axes], [a.outputs for a in axes], tile.dot.lanes
-    finished = scratch(sums.dtype, math.prod(outputs) * tile.width)
-    for lane in loop(0, tile.width, lanes):
-        _transform(
-            axes,
-            Axis.collect,
-            lambda at: sums[Span(_flat(at, points) * layout.strides[2] + lane, lanes)],
-            lambda at, v: finished.__setitem__(
-                Span(_flat(at, outputs) * tile.width + lane, lanes), v
-            ),
-            tile,
+        transform(
+            tiling.axes,
+            Axis.spread,
+            shape,
+            lambda point: values[span(point)],
+            lambda point, value: values.__setitem__(span(point), value),
+            lanes,
         )
+
+
+def _multiply_points(
+    values: Pointer, count: Int, weights: View, panel: Int, sums: Pointer, tiling: Tiling
+) -> None:
+    """Each point of `count` tiles times its matrix."""
+    tile, (row, point_stride, sums_stride) = tiling.tile, tiling.strides
+    for point in loop(tiling.points):
+        for piece in slices([tiling.depth], FLOAT_TERMS):
+            matrix = weights.at([0, panel, point, piece.start])
+            stream = Streamed(tile, matrix, weights.strides[0], piece.shape[0], count)
+            for start in loop(0, count, tile.rows):
+                for height in tile.fitting(count, count - start):
+                    lines = [minimum(start + n, count - 1) for n in range(height)]
+                    rows = [values + (point * point_stride + n * row + piece.start) for n in lines]
+                    totals = stream.multiply(start, rows, Strided(piece.shape, (1,)))
+                    into = sums + (point * sums_stride + start * tile.width)
+                    tile.store(totals, into, add=piece.start > 0)
+
+
+def _collect_tile(sums: Pointer, into: Pointer, tiling: Tiling) -> None:
+    """From the sums at the points to [*outputs, column]."""
+    width, lanes = tiling.tile.width, tiling.tile.dot.lanes
+    points, outputs = tiling.point_shape, tiling.output_shape
+    for lane in loop(0, width, lanes):
+        transform(
+            tiling.axes,
+            Axis.collect,
+            points,
+            lambda at: sums[Span(flat(at, points) * tiling.strides[2] + lane, lanes)],
+            lambda at, v: into.__setitem__(Span(flat(at, outputs) * width + lane, lanes), v),
+            lanes,
+        )
+
+
+def _plain_tile(values: Pointer, weights: View, panel: Int, into: Pointer, tiling: Tiling) -> None:
+    """The same from a tile that was not transformed. `into` has room for a register tile more."""
+    axes, tile, count = tiling.axes, tiling.tile, math.prod(tiling.output_shape)
+    height = -(-count // -(-count // tile.rows))
+    for first in loop(0, count, height):
+        numbers = [minimum(first + n, count - 1) for n in range(height)]
+        rows = [values + tiling.offset(unravel(n, tiling.output_shape), []) for n in numbers]
+        for position in grid([axis.length for axis in axes]):
+            tap = [k % axis.taps for k, axis in zip(position, axes, strict=True)]
+            part = [k // axis.taps for k, axis in zip(position, axes, strict=True)]
+            for piece in slices([tiling.channels], FLOAT_TERMS):
+                offset = tiling.offset(tap, part) + piece.start
+                matrix = weights.at([panel, *position, piece.start])
+                totals = tile.multiply(
+                    [r + offset for r in rows], Strided(piece.shape, (1,)), matrix
+                )
+                tile.store(totals, into + first * tile.width, add=sum(position, piece.start) > 0)
+
+
+def _write_tile(
+    sums: Pointer, out: Fused, image: Int, corner: Sequence[Int], column: Int, tiling: Tiling
+) -> None:
+    axes, tile, (_, *sizes, columns) = tiling.axes, tiling.tile, out.shape
     present = [
         minimum(axis.outputs, ceil_div(size - start, axis.dilation))
         for axis, size, start in zip(axes, sizes, corner, strict=True)
     ]
-    even = isinstance(columns, int) and columns % tile.width == 0
+    full = isinstance(columns, int) and columns % tile.width == 0
+    width, lanes = tile.width if full else minimum(tile.width, columns - column), tile.dot.lanes
     for index in grid(present):
-        pixel = [
-            start + i * axis.dilation for axis, start, i in zip(axes, corner, index, strict=True)
-        ]
-        line = finished + _flat(index, outputs) * tile.width
-        for span in spans(0, tile.width if even else minimum(tile.width, columns - column), lanes):
+        pixel = [c + i * axis.dilation for axis, c, i in zip(axes, corner, index, strict=True)]
+        line = sums + flat(index, tiling.output_shape) * tile.width
+        for span in spans(0, width, lanes):
             out[image, *pixel, span.at(column + span.start)] = line[Span(span.start, lanes)]
 
 
 def winograd(
-    x: Fused, weights: View, out: Fused, workspace: View, borders: Sequence[Int], *, layout: Layout
+    x: Fused,
+    weights: Weights,
+    out: Fused,
+    workspace: View,
+    borders: Sequence[Int],
+    *,
+    tiling: Tiling,
 ) -> None:
-    """`x` and `out` are [N, *spatial, C]; `weights` is [vector, panel, point, depth, lane]."""
-    axes, tile, depth = layout.axes, layout.tile, layout.depth
-    row, point_stride, sums_stride = layout.strides
-    images, *sizes, columns = out.shape
+    """`x` and `out` are [N, *spatial, C]. `borders` are the zeros before each spatial axis."""
+    axes, tile, (images, *sizes, columns) = tiling.axes, tiling.tile, out.shape
+    row, point_stride, sums_stride = tiling.strides
     shape = [images, *(axis.tiles(size) for axis, size in zip(axes, sizes, strict=True))]
-    count, matrix = volume(shape), depth * tile.width
-    groups = ceil_div(count, tile.rows)
-    blocks = ceil_div(groups, layout.block // tile.rows)
+    stops = [
+        size + (axis.length - 1) * axis.dilation - border
+        for axis, size, border in zip(axes, sizes, borders, strict=True)
+    ]
+    groups = ceil_div(volume(shape), tile.rows)
+    blocks = ceil_div(groups, tiling.block // tile.rows)
     # Which block each thread has transformed, so that the block's next panel need not.
-    holds = scratch(INT64, MOST_THREADS + 1)
+    holds = scratch(INT64, MOST_THREADS + 1 if target().threaded else 1)
     for thread in loop(workspace.shape[0]):
         holds[thread] = -1
-    cost = layout.points * layout.block * matrix // 8
+    cost = tiling.points * tiling.block * tiling.depth * tile.width // PRODUCTS_PER_OPERATION
     for block, panel in parallel([blocks, tile.panels(columns)], cost):
         first = block * groups // blocks * tile.rows
-        taken = minimum((block + 1) * groups // blocks * tile.rows, count) - first
-        spread = workspace.at(worker())
-        sums = spread + layout.points * point_stride
+        count = minimum((block + 1) * groups // blocks * tile.rows, volume(shape)) - first
+        values = workspace.at(worker())
+        sums = values + tiling.points * point_stride
+        evens = (sums + tiling.points * sums_stride).view(BOOL)
 
         def tiles() -> Iterator[tuple[Int, Int, list[Int]]]:
             walker = Odometer(shape, first)
-            for number in loop(taken):
+            for number in loop(count):
                 image, *index = walker.index
                 yield number, image, [axis.origin(i) for axis, i in zip(axes, index, strict=True)]
                 walker.advance()
 
         with when(holds[worker()] != block):
-            holds[worker()] = block
+            holds[worker()], evens[tiling.block] = block, False
             for number, image, corner in tiles():
                 corner = [start - border for start, border in zip(corner, borders, strict=True)]
-                _spread_tile(x, image, corner, spread + number * row, layout)
-        for point in loop(layout.points):
-            at = weights.pointer + (panel * layout.points + point) * (matrix // tile.vectors)
-            stream = Streamed(tile, at, weights.strides[0], depth, taken)
-            for start in loop(0, taken, tile.rows):
-                for height in heights(tile, taken, taken - start):
-                    lines = [minimum(start + n, taken - 1) for n in range(height)]
-                    rows = [spread + (point * point_stride + line * row) for line in lines]
-                    totals = stream.multiply(start, rows, Strided((depth,), (1,)))
-                    tile.store(totals, sums + (point * sums_stride + start * tile.width))
+                into = values + number * row
+                evens[number] = even = _read_tile(x, image, corner, stops, into, weights, tiling)
+                with when(even):
+                    evens[tiling.block] = True
+                    _spread_tile(into, tiling)
+        with when(evens[tiling.block]):
+            _multiply_points(values, count, weights.transformed, panel, sums, tiling)
+        finished = scratch(FLOAT32, (math.prod(tiling.output_shape) + tile.rows) * tile.width)
         for number, image, corner in tiles():
-            _collect_tile(
-                sums + number * tile.width, out, image, corner, panel * tile.width, layout
-            )
+            for was_spread in either(evens[number]):
+                if was_spread:
+                    _collect_tile(sums + number * tile.width, finished, tiling)
+                else:
+                    _plain_tile(values + number * row, weights.plain, panel, finished, tiling)
+            _write_tile(finished, out, image, corner, panel * tile.width, tiling)

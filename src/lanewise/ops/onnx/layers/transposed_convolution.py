@@ -19,7 +19,7 @@ from lanewise.graph.plan import current, empty
 from lanewise.graph.tensor import Tensor
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.contraction import ZeroPoints
-from lanewise.ops.convolution import Ints, biased, check_kernel, convolve, zero_points
+from lanewise.ops.convolution import Ints, check_kernel, convolve, with_bias, zero_points
 from lanewise.ops.registry import operator
 from lanewise.ops.rows import at_most
 from lanewise.ops.windows import Window, channels_last, per_axis
@@ -209,4 +209,4 @@ def conv_transpose(
     if x.dtype.is_float:
         dtype = floating(x, w, bias)
     zeros = None if x.dtype.is_float else zero_points(x, x_zero_point, w, w_zero_point)
-    return biased(_transposed(x, w, group, steps, gaps, kept, dtype.compute, zeros), bias, dtype)
+    return with_bias(_transposed(x, w, group, steps, gaps, kept, dtype.compute, zeros), bias, dtype)

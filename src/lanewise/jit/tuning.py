@@ -1,0 +1,42 @@
+"""The figures by which kernels are cut to fit a processor. They decide speed, never a meaning."""
+
+from dataclasses import dataclass
+
+_KIB = 1024
+
+
+@dataclass(frozen=True)
+class Caches:
+    """Of one core, in bytes."""
+
+    second_level: int
+    line: int = 64
+    page: int = 4 * _KIB  # the processor's own prefetching stops at the end of one
+    followed_row: int = _KIB  # it learns to follow rows that are longer than this
+
+    @property
+    def working_set(self) -> int:
+        """What a kernel can expect to keep in the second level, beside what passes through."""
+        return self.second_level * 7 // 16
+
+    @property
+    def resident(self) -> int:
+        """Weights under this size are soon in the cache, if they ever leave it."""
+        return self.second_level // 10
+
+
+@dataclass(frozen=True)
+class Tuning:
+    caches: Caches | None  # None on a microcontroller, where memory is as near as it is scarce
+    # The vector multiply-adds that take as long as reading one vector of weights from memory.
+    products_per_read: int = 7
+
+
+MICROCONTROLLER = Tuning(None)
+# For any other processor that is not listed below, and for exports, which may run on any.
+GENERIC = Tuning(Caches(1024 * _KIB))
+# By LLVM's name for the processor.
+MEASURED = {
+    "znver3": Tuning(Caches(512 * _KIB)),
+    "znver5": Tuning(Caches(1024 * _KIB)),
+}
