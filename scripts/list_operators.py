@@ -18,7 +18,6 @@ def current_page() -> str:
     for name in sorted(supported):
         domain, _, operator = name.rpartition(".")
         domains[domain or "ai.onnx"].append(operator)
-    domains.pop("lanewise", None)  # what fusion makes; no model names these
     standard = {schema.name for schema in defs.get_all_schemas() if not schema.domain}
     lists = {f"`{domain}`": domains[domain] for domain in sorted(domains)}
     lists["Missing from `ai.onnx`"] = sorted(standard - supported)

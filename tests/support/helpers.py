@@ -25,10 +25,13 @@ def session(text, opset=23, **constants):
     return lw.InferenceSession(model(text, opset, **constants))
 
 
-def peer(content):
+def peer(content, optimise=True):
     """onnxruntime's session for a model."""
     onnxruntime = pytest.importorskip("onnxruntime")
-    return onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
 
 def function(body, **settings):

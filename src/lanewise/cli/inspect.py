@@ -10,6 +10,7 @@ from rich.filesize import decimal
 from typer import BadParameter, Option
 
 from lanewise.cli import arguments, inputs, output
+from lanewise.compiler.rewrite import listing
 from lanewise.errors import LanewiseError, UnsupportedError
 from lanewise.formats import files
 from lanewise.jit import llvm
@@ -24,6 +25,7 @@ from lanewise.session.values import NodeArg
 
 class Pass(StrEnum):
     READ = "read"
+    REWRITE = "rewrite"
     LOWER = "lower"
     FUSE = "fuse"
 
@@ -114,7 +116,10 @@ def inspect(
     dimensions: arguments.Dimensions = None,
     after: Annotated[
         Pass | None,
-        Option(help="List the nodes as read, or the steps as lowered, or the steps once fused."),
+        Option(
+            help="List the nodes as read, the operator graph after each rewrite that changes it, "
+            "the steps as lowered, or the steps once fused."
+        ),
     ] = None,
     assembly: Annotated[
         int | None,
@@ -142,6 +147,11 @@ def inspect(
             nodes = read.graph.all_nodes()
             rows = [{"node": n.label, "inputs": n.inputs, "outputs": n.outputs} for n in nodes]
             report = {"graph": rows}
+        elif after is Pass.REWRITE and assembly is None:
+            with listing() as listings:
+                _steps(read, inputs.complete(read, items, dimensions))
+            graphs = [(found.after, [line._asdict() for line in found.lines]) for found in listings]
+            report = {"rewrites": [{"after": rule, "graph": rows} for rule, rows in graphs]}
         else:
             feeds = inputs.complete(read, items, dimensions)
             steps = _steps(read, feeds, optimise=after is not Pass.LOWER)
@@ -157,11 +167,19 @@ def inspect(
     elif "assembly" in report:
         print(report["assembly"])
     elif "graph" in report:
-        headings = [key.capitalize() for row in report["graph"][:1] for key in row]
-        cells = ([_cell(value) for value in row.values()] for row in report["graph"])
-        output.show_table(headings, cells)
+        _show_rows(report["graph"])
+    elif "rewrites" in report:
+        for found in report["rewrites"]:
+            output.show(f"After {found['after']}:")
+            _show_rows(found["graph"])
+            output.show()
     else:
         _show_overview(report)
+
+
+def _show_rows(rows: list[dict[str, Any]]) -> None:
+    headings = [key.capitalize() for row in rows[:1] for key in row]
+    output.show_table(headings, ([_cell(value) for value in row.values()] for row in rows))
 
 
 def _step_row(number: int, step: Event) -> dict[str, Any]:

@@ -4,9 +4,7 @@ What is worked out here serves all the stages on a route, so each costs only its
 """
 
 import weakref
-from collections import Counter
 from collections.abc import Collection, Container, Sequence
-from dataclasses import replace
 
 from lanewise.model.graph import Graph, Node
 from lanewise.ops import registry
@@ -33,28 +31,13 @@ def _needed(graph: Graph) -> list[Node]:
     return kept[::-1]
 
 
-def _with_tied_tables(nodes: Sequence[Node]) -> list[Node]:
-    """Mark each Gather from a table whose transpose is also the right side of a product."""
-    turned = {n.outputs[0]: n.inputs[0] for n in nodes if n.operator == "Transpose"}
-    tied = {turned.get(n.inputs[1]) for n in nodes if n.operator == "MatMul"}
-    tied |= {n.inputs[1] for n in nodes if n.operator == "Gemm" and n.attributes.get("transB")}
-    return [
-        replace(node, operator="lanewise.TiedGather")
-        if node.operator == "Gather" and node.inputs[0] in tied
-        else node
-        for node in nodes
-    ]
-
-
 class Route:
     def __init__(self, graph: Graph, constants: Collection[str], branches: Branches) -> None:
         self.branches, self.nodes = tuple(branches), _needed(graph)
         for position, taken in branches:
             self.nodes[position : position + 1] = branch(self.nodes[position], taken)
-        self.nodes = _with_tied_tables(self.nodes)
+        self.makers = {name: node for node in graph.all_nodes() for name in node.outputs}
         outputs = [port.name for port in graph.outputs]
-        readers = (node for node in graph.all_nodes() if node.operator != "Shape")
-        self.readers = Counter([*outputs, *(name for node in readers for name in node.inputs)])
         self._last_use = {name: at for at, node in enumerate(self.nodes) for name in node.inputs}
         self._last_use |= dict.fromkeys(outputs, len(self.nodes))
         # The values that only depend on constants, and the positions of those that nodes make.
@@ -70,7 +53,7 @@ class Route:
         """Whether a stage that starts at `position` is given this value."""
         return self._last_use.get(name, -1) >= position and name not in self._fixed
 
-    def makers(self, name: str, at_hand: Container[str]) -> list[Node]:
+    def fixed_makers(self, name: str, at_hand: Container[str]) -> list[Node]:
         """The nodes that make a fixed value from constants and the values at hand, in order."""
         positions, pending = set(), [name]
         while pending:

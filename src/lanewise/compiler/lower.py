@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,28 +9,28 @@ import numpy as np
 
 from lanewise.compiler import branches as routes
 from lanewise.compiler.program import Program
+from lanewise.compiler.rewrite import rewrite
 from lanewise.compiler.stages import Continuation, Layout, Pattern, Stage, layout_of, unflatten
-from lanewise.errors import InvalidInputError, LanewiseError, LimitError
+from lanewise.errors import InvalidInputError, LanewiseError
 from lanewise.graph import compute, known
-from lanewise.graph.dims import LARGEST_SIZE, Dim, Size, hint, key_of
+from lanewise.graph.dims import Dim, Size, key_of
 from lanewise.graph.known import Item, Pause
-from lanewise.graph.operands import flatten
+from lanewise.graph.operands import flatten, rebuild
 from lanewise.graph.tensor import Tensor
 from lanewise.model.constants import Constant
 from lanewise.model.graph import Graph, Node
-from lanewise.model.limits import MOST_RANK
 from lanewise.ops import registry
-from lanewise.ops.patterns import RULES, Origin
+from lanewise.rewrites.graph import Edge, OperatorGraph
 from lanewise.runtime.planner import Planner
 
 
-def _check_size(item: Item) -> None:
-    """Views cost no memory, so the memory limit alone does not bound them."""
-    for tensor in filter(None, flatten(item)):
-        if tensor.rank > MOST_RANK:
-            raise LimitError(f"a tensor has rank {tensor.rank}, but the limit is {MOST_RANK}")
-        if math.prod(hint(size) or 1 for size in tensor.shape) > LARGEST_SIZE:
-            raise LimitError(f"{tensor} is past the limit of {LARGEST_SIZE:,} elements")
+def _question(*inputs: Item, node: Node) -> tuple[Item, ...]:
+    """The tensors that a node cannot be planned without."""
+    try:
+        registry.call(node.operator, inputs, node.attributes, len(node.outputs))
+    except Pause as pause:
+        return tuple(flatten([pause.item]))
+    raise AssertionError
 
 
 class StagePlanner:
@@ -45,8 +44,8 @@ class StagePlanner:
         self._outputs = [port.name for port in graph.outputs]
         self._route = routes.find(graph, constants, stage.branches)
         self._arguments: list[Tensor] = []
-        self._origins: dict[str, Origin] = {}
-        self.values: dict[str, Item] = {"": None}
+        self._operators = OperatorGraph(self._route.makers)
+        self.values: dict[str, Edge] = {"": Edge(None)}
 
     def _declare(self, arguments: Iterator[Any]) -> None:
         planner, sized = self._planner, []
@@ -62,7 +61,7 @@ class StagePlanner:
             if isinstance(name, int):
                 planner.plan.answers[name] = unflatten(layout, take)
             else:
-                self.values[name] = unflatten(layout, take)
+                self.values[name] = Edge(unflatten(layout, take), name=name)
         for tensor, array, elements in sized:
             sizes = tensor.buffer.sizes = np.empty(array.size, object)
             for position, (index, value) in enumerate(np.ndenumerate(array)):
@@ -73,58 +72,36 @@ class StagePlanner:
                     element = shared if shared == loaded else loaded
                 sizes[position] = element
 
-    def _get(self, name: str) -> Item:
+    def _get(self, name: str) -> Edge:
         if name not in self.values:
             if name in self._constants:
-                self.values[name] = known.from_constant(self._constants[name])
+                self.values[name] = Edge(known.from_constant(self._constants[name]), name=name)
             else:
-                self._lower_again(self._route.makers(name, self.values))
+                for node in self._route.fixed_makers(name, self.values):
+                    self._lower(node, {})
         return self.values[name]
 
-    def _lower_again(self, nodes: Sequence[Node]) -> None:
-        """Each stage plans the fixed values that it needs anew, and so folds them."""
-        plan = self._planner.plan
-        outer, plan.answers = (plan.label, plan.questions, plan.answers), {}
-        for node in nodes:
-            plan.label = node.label
-            self._lower(node)
-        plan.label, plan.questions, plan.answers = outer
-
-    def _lower(self, node: Node) -> None:
-        operator = registry.find(node.operator)
-        extra = {"outputs": len(node.outputs)} if operator.counts_outputs else {}
+    def _lower(self, node: Node, answers: dict[int, Any]) -> None:
         inputs = [self._get(name) for name in node.inputs]
-        operator.check_kinds(inputs)
-        _check_size(inputs)
-        made = operator.lower(*inputs, **{**node.attributes, **extra})
-        results = made if isinstance(made, tuple) else (made,)
+        results = self._operators.add(
+            node.operator,
+            inputs,
+            node.attributes,
+            node.label,
+            outputs=len(node.outputs),
+            answers=answers,
+        )
         if any(node.outputs[len(results) :]):
             raise InvalidInputError(f"it has {len(node.outputs)} outputs, but makes {len(results)}")
-        _check_size([*results])
-        results = self._recognise(node, results)
-        self.values.update((n, r) for n, r in zip(node.outputs, results, strict=False) if n)
+        for name, edge in zip(node.outputs, results, strict=False):
+            if name:
+                edge.name = edge.name or name
+                self.values[name] = edge
 
-    def _origin(self, name: str) -> Origin | None:
-        item = self.values[name]
-        return self._origins.setdefault(name, Origin(item)) if isinstance(item, Tensor) else None
-
-    def _recognise(self, node: Node, results: tuple[Item, ...]) -> tuple[Item, ...]:
-        """Note where the first result comes from, and let a pattern replace the results."""
-        inputs = [origin for origin in map(self._origin, node.inputs) if origin is not None]
-        first, name = results[0], node.outputs[0]
-        if not (self._planner.plan.optimise and name and isinstance(first, Tensor)):
-            return results
-        origin = Origin(first, node.operator, inputs, node.attributes, self._route.readers[name])
-        if inputs and inputs[0].tensor is first:  # it changed nothing
-            origin = inputs[0]
-            origin.readers += self._route.readers[name] - 1
-        else:
-            for rule in RULES.get(node.operator, ()):
-                if better := rule(origin):
-                    results, origin = better, Origin(better[0])
-                    break
-        self._origins[name] = origin
-        return results
+    def _finish(self, edges: Sequence[Edge]) -> list[Item]:
+        self._operators.finish(edges)
+        rewrite(self._operators)
+        return self._operators.lower()
 
     def plan(self, arguments: Sequence[Any]) -> tuple[Program, Continuation | None]:
         plan, position = self._planner.plan, self._stage.position
@@ -135,16 +112,16 @@ class StagePlanner:
                 node = nodes.pop()
                 plan.label, plan.questions = node.label, 0
                 if node.operator == "If":
-                    taken = bool(known.scalar(self._get(node.inputs[0]), "the condition"))
+                    taken = bool(known.scalar(self._get(node.inputs[0]).item, "the condition"))
                     nodes += routes.branch(node, taken)[::-1]
                     self._branches.append((position, taken))
                 else:
-                    self._lower(node)
+                    self._lower(node, plan.answers)
                     position += 1
                 plan.answers = {}
-            results = [self._get(name) for name in self._outputs]
+            results = self._finish([self._get(name) for name in self._outputs])
         except Pause as pause:
-            return self._pause(position, pause)
+            return self._pause(position, pause, node)
         except LanewiseError as error:
             raise type(error)(f"{plan.label}: {error}") from None
         plan.label = ""
@@ -154,10 +131,17 @@ class StagePlanner:
         picks = tuple(range(len(arguments), len(arguments) + len(tensors)))
         return self._planner.finish(tensors), Continuation(picks, layout_of(results))
 
-    def _pause(self, position: int, pause: Pause) -> tuple[Program, Continuation]:
+    def _pause(self, position: int, pause: Pause, node: Node) -> tuple[Program, Continuation]:
         plan, route = self._planner.plan, routes.find(self._graph, self._constants, self._branches)
         names_alive = sorted(name for name in self.values if route.is_passed_on(name, position))
-        alive: dict[str | int, Item] = {name: self.values[name] for name in names_alive}
+        inputs = [self._get(name) for name in node.inputs[: 1 if node.operator == "If" else None]]
+        if node.operator != "If":
+            inputs = self._operators.add(
+                _question, inputs, {"node": node}, node.label, outputs=1 << 20, answers=plan.answers
+            )
+        items = iter(self._finish([*(self.values[name] for name in names_alive), *inputs]))
+        alive: dict[str | int, Item] = {name: next(items) for name in names_alive}
+        asked = rebuild(pause.item, lambda _: next(items))
         alive.update(plan.answers.items())
         places = {tensor.key: number for number, tensor in enumerate(self._arguments)}
         outputs: list[Tensor] = []
@@ -185,11 +169,11 @@ class StagePlanner:
             elements = None if sizes is None else tuple(map(name_of, sizes))
             return Pattern(tuple(map(name_of, item.shape)), elements, axes)
 
-        question = describe(pause.item, as_it_lies=False)
+        question = describe(asked, as_it_lies=False)
         stage = Stage(
             tuple((n, describe(v)) for n, v in alive.items()), position, tuple(self._branches)
         )
         then = Continuation(
-            tuple(picks), question, stage, plan.questions, pause.function, plan.label
+            tuple(picks), question, stage, pause.ordinal, pause.function, plan.label
         )
         return self._planner.finish(outputs), then

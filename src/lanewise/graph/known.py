@@ -37,6 +37,7 @@ class Pause(Exception):  # noqa: N818
 
     item: Item
     function: Callable[..., list[Any]] | None = None
+    ordinal: int = 0  # of the question, among those that its node has asked
 
 
 def allow(size: int) -> None:
@@ -170,6 +171,7 @@ def _elements(x: Tensor) -> Array:
 def _ask(question: Pause) -> Any:
     plan = current()
     if plan.questions not in plan.answers:
+        question.ordinal = plan.questions
         raise question
     return plan.answers[plan.questions]
 

@@ -123,6 +123,16 @@ def atan(x: Value) -> Value:
     return copysign(_angle(abs(x), constant(1, x.dtype)), x)
 
 
+def atan2(y: Value, x: Value) -> Value:
+    """With C's special cases."""
+    rise, run = abs(y), abs(x)
+    is_diagonal = (rise == math.inf) & (run == math.inf)
+    shrink = where(rise > 1, 0.25, constant(1, y.dtype))  # so that their sum cannot overflow
+    rise, run = where(is_diagonal, 1, rise * shrink), where(is_diagonal, 1, run * shrink)
+    angle = _angle(rise, where((rise == 0) & (run == 0), 1, run))
+    return copysign(where(copysign(constant(1, x.dtype), x) < 0, math.pi - angle, angle), y)
+
+
 def asin(x: Value) -> Value:
     return copysign(_angle(abs(x), sqrt((1 - x) * (1 + x))), x)
 

@@ -1,7 +1,7 @@
 """softmax(queries @ keys.T) @ values, a block of keys at a time, without the matrix of scores."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lanewise.dtypes import INT32
@@ -35,12 +35,16 @@ from lanewise.kernels.views import Fused, Strided, View
 
 _KEYS = 96  # in a block, whose scores stay in the first-level cache
 
+# Each is a function of a score and, if it has an operand, of that one's [batch, key, query].
+Adjustments = Sequence[tuple[Callable[..., Value], Fused | None]]
+
 
 @dataclass(frozen=True)
 class Scoring:
     scale: float
     softcap: float
     unseeing: float  # the result for a query that sees no key
+    clears_nan: bool  # a query with a weight that is NaN sees none
 
     def __call__(self, product: Value) -> Value:
         if self.softcap:
@@ -51,7 +55,8 @@ class Scoring:
 class _Softmax:
     """The running state of a softmax whose scores come in blocks."""
 
-    def __init__(self, like: Value) -> None:
+    def __init__(self, like: Value, scoring: Scoring) -> None:
+        self._scoring = scoring
         self._peak = Variable(-math.inf, like.dtype, like.lanes)
         self.total = Variable(0, like.dtype, like.lanes)
 
@@ -62,10 +67,15 @@ class _Softmax:
         shrink = maths.exp_nonpositive(self._peak - base)
         self._peak.set(peak)
         self.total.set(self.total * shrink)
-        return base, shrink
+        return base, self.cleared(shrink)
 
-    def scale(self, unseeing: float) -> Value:
-        return where(self.total == 0, unseeing, 1 / self.total)
+    def cleared(self, weight: Value) -> Value:
+        """What the values are multiplied by. The total keeps any NaN, to tell of it at the end."""
+        return where(weight >= 0, weight, 0) if self._scoring.clears_nan else weight
+
+    def scale(self) -> Value:
+        sees = self.total > 0 if self._scoring.clears_nan else self.total != 0
+        return where(sees, 1 / self.total, self._scoring.unseeing)
 
 
 def _blocks(keys: Int, last_seen: Value | None, size: int) -> Iterator[tuple[Int, Int]]:
@@ -82,11 +92,24 @@ def _offset(offsets: Fused | None, batch: Sequence[Int], limit: Int) -> Value | 
     return clamp(offset, -bound, bound).astype(target().index)
 
 
+def _by_key(
+    x: Fused | None, batch: Sequence[Int], first: Int, keys: tuple[Int, Int], tile: Tile
+) -> Callable[[Int], list[Value]]:
+    """A way to read an operand, if there is one, for a key of a block and a panel of queries."""
+    if x is None:
+        return lambda _: []
+    if all(is_static(leaf.strides[-1], 0) for leaf in x.leaves):
+        return lambda key: [x[*batch, keys[0] + key].broadcast(tile.width)]
+    packed = scratch(tile.dot.total, _KEYS * tile.width)
+    pack_panel(x, batch, first, packed, tile, keys)
+    return lambda key: [packed[Span(key * tile.width, tile.width)]]
+
+
 def attention(
     queries: View,
     keys: View,
     values: View,
-    bias: Fused | None,
+    adjustments: Adjustments,
     offsets: Fused | None,
     out: Fused,
     *,
@@ -95,8 +118,7 @@ def attention(
 ) -> None:
     """Lanes run along the queries, so no sum crosses lanes, and keys and values are read in place.
 
-    `queries` is [batch, size, query] and `bias` is [batch, key, query]. Query i sees the keys up
-    to i + offsets[batch].
+    `queries` is [batch, size, query]. Query i sees the keys up to i + offsets[batch].
     """
     *batch_shape, size, count = queries.shape
     length, value_size, width, dtype = keys.shape[-2], values.shape[-1], tile.width, tile.dot.total
@@ -109,7 +131,7 @@ def attention(
         sums = scratch(dtype, (value_size + max(tile.rows, tile.dot.lanes)) * width)
         for row in loop(value_size):
             sums[Span(row * width, width)] = 0
-        softmax = _Softmax(sums[Span(0, width)])
+        softmax = _Softmax(sums[Span(0, width)], scoring)
         offset = _offset(offsets, batch, length + count)
         last_seen = None if offset is None else offset + minimum(first + width, count) - 1
         for start, block in _blocks(length, last_seen, _KEYS):
@@ -118,18 +140,13 @@ def attention(
                 rows = [keys.at([*batch, line]) for line in lines]
                 products = tile.multiply(rows, Strided((size,), keys.strides[-1:]), packed)
                 tile.store(products, scores + key * width)
-            same_for_all = bias is not None and all(
-                is_static(v.strides[-1], 0) for v in bias.leaves
-            )
-            biases = scratch(dtype, _KEYS * width)
-            if bias is not None and not same_for_all:
-                pack_panel(bias, batch, first, biases, tile, (start, block))
+            readers = [_by_key(x, batch, first, (start, block), tile) for _, x in adjustments]
             peak = Variable(-math.inf, dtype, width)
             for key in loop(block):
                 line = Span(key * width, width)
                 score = scoring(scores[line])
-                if bias is not None:
-                    score += bias[*batch, start + key] if same_for_all else biases[line]
+                for (function, _), read in zip(adjustments, readers, strict=True):
+                    score = function(score, *read(key))
                 if offset is not None:
                     lowest = clamp(start + key - offset - first, 0, width).astype(INT32)
                     score = where(iota(width) >= lowest, score, -math.inf)
@@ -138,7 +155,8 @@ def attention(
             base, shrink = softmax.rebase(peak)
             for key in loop(block):
                 line = Span(key * width, width)
-                scores[line] = weight = maths.exp_nonpositive(scores[line] - base)
+                weight = maths.exp_nonpositive(scores[line] - base)
+                scores[line] = softmax.cleared(weight)
                 softmax.total += weight
             for row in loop(0, value_size, tile.rows):
                 lines = [minimum(row + n, value_size - 1) for n in range(tile.rows)]
@@ -148,7 +166,7 @@ def attention(
                 depth = Strided((block,), values.strides[-2:-1])
                 tile.store(tile.multiply(rows, depth, scores, initial), sums + row * width)
         scales = scratch(dtype, width)
-        scales[Span(0, width)] = softmax.scale(scoring.unseeing)
+        scales[Span(0, width)] = softmax.scale()
         _write_turned(out, batch, first, sums, scales, tile)
 
 
@@ -172,7 +190,7 @@ def attention_of_one(
     queries: View,
     keys: View,
     values: View,
-    bias: Fused | None,
+    adjustments: Adjustments,
     offsets: Fused | None,
     out: Fused,
     *,
@@ -187,7 +205,7 @@ def attention_of_one(
         scores, sums = scratch(dtype, block_size), scratch(dtype, value_size + lanes)
         for span in spans(0, value_size, lanes):
             sums[span] = 0
-        softmax = _Softmax(sums[0])
+        softmax = _Softmax(sums[0], scoring)
         for start, block in _blocks(length, _offset(offsets, batch, length), block_size):
             for key in loop(block):
                 product = Variable(0, dtype, lanes)
@@ -198,14 +216,16 @@ def attention_of_one(
             peak = Variable(-math.inf, dtype, lanes)
             for span in spans(0, block, lanes):
                 score = scoring(scores[span])
-                if bias is not None:
-                    score += bias[*batch, span.at(start + span.start), 0]
+                for function, x in adjustments:
+                    given = [x[*batch, span.at(start + span.start), 0]] if x else []
+                    score = function(score, *given)
                 scores[span] = score
                 peak.set(maximum(peak, span.keep(score, -math.inf)))
             base, shrink = softmax.rebase(fold_lanes(peak.get(), maximum))
             total = Variable(0, dtype, lanes)
             for span in spans(0, block, lanes):
-                scores[span] = weights = maths.exp_nonpositive(scores[span] - base)
+                weights = maths.exp_nonpositive(scores[span] - base)
+                scores[span] = softmax.cleared(weights)
                 total += span.keep(weights, 0)
             softmax.total += fold_lanes(total.get(), Value.__add__)
             for span in spans(0, value_size, lanes, unroll=4):
@@ -214,4 +234,4 @@ def attention_of_one(
                     weighted.set(fma(values[*batch, start + key, span], scores[key], weighted))
                 sums[span] = weighted
         for span in spans(0, value_size, lanes):
-            out[*batch, 0, span] = sums[span] * softmax.scale(scoring.unseeing)
+            out[*batch, 0, span] = sums[span] * softmax.scale()

@@ -7,18 +7,38 @@ how many outputs the node has.
 
 import importlib
 import inspect
+import math
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, TypeVar
+from types import NoneType, UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin
 
 from lanewise import extensions, ops
-from lanewise.errors import InvalidModelError, UnsupportedError, printable
+from lanewise.errors import InvalidModelError, LimitError, UnsupportedError, printable
+from lanewise.graph.dims import LARGEST_SIZE, hint
+from lanewise.graph.known import Item
+from lanewise.graph.operands import flatten
+from lanewise.graph.tensor import Tensor
 from lanewise.model.graph import Graph, Node
+from lanewise.model.limits import MOST_RANK
 from lanewise.ops.attributes import check_call
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+
+
+_KINDS = {Tensor: "a tensor", list: "a sequence", NoneType: "missing"}
+
+
+def _kinds_of(annotation: Any) -> frozenset[type]:
+    """What a parameter takes. One without an annotation takes any item."""
+    if annotation in (inspect.Parameter.empty, Any):
+        return frozenset(_KINDS)
+    if get_origin(annotation) in (Union, UnionType):
+        return frozenset().union(*map(_kinds_of, get_args(annotation)))
+    kind = get_origin(annotation) or annotation
+    return frozenset([kind if kind in _KINDS else Tensor])
 
 
 @dataclass(frozen=True)
@@ -31,24 +51,18 @@ class Operator:
         return inspect.signature(self.lower)
 
     @cached_property
-    def _annotations(self) -> list[str]:
-        parameters = self.signature.parameters.values()
-        return [str(p.annotation) for p in parameters if p.kind < p.KEYWORD_ONLY]
+    def _kinds(self) -> list[frozenset[type]]:
+        parameters = inspect.signature(self.lower, eval_str=True).parameters.values()
+        return [_kinds_of(p.annotation) for p in parameters if p.kind < p.KEYWORD_ONLY]
 
-    def check_kinds(self, inputs: Sequence[object]) -> None:
+    def check_kinds(self, inputs: Sequence[Item]) -> None:
         """Refuse a tensor, sequence or absent input where its annotation allows none."""
         for position, item in enumerate(inputs):
-            note = self._annotations[min(position, len(self._annotations) - 1)]
-            if item is None:
-                kind, fits = "missing", "None" in note
-            elif isinstance(item, list):
-                kind, fits = "a sequence", note.startswith("list[")
-            else:
-                kind, fits = "a tensor", not note.startswith("list[")
-            if not (fits or "Item" in note):
-                raise InvalidModelError(f"input {position} is {kind}, which it cannot take")
+            kind = Tensor if isinstance(item, Tensor) else NoneType if item is None else list
+            if kind not in self._kinds[min(position, len(self._kinds) - 1)]:
+                raise InvalidModelError(f"input {position} is {_KINDS[kind]}, which it cannot take")
 
-    @property
+    @cached_property
     def counts_outputs(self) -> bool:
         return "outputs" in self.signature.parameters
 
@@ -60,7 +74,9 @@ def operator(*names: str, pure: bool = True) -> Callable[[Lowering], Lowering]:
     def register(lower: Lowering) -> Lowering:
         extensions.note_registration(*names)
         for name in names:
-            assert name not in _operators, name
+            # Running a notebook's cell again replaces its operator; Lanewise's own are final.
+            if name in _operators and extensions.is_own(_operators[name].lower.__module__):
+                raise InvalidModelError(f"the operator {printable(name)} is already registered")
             _operators[name] = Operator(lower, pure)
         return lower
 
@@ -76,6 +92,35 @@ def operators() -> dict[str, Operator]:
 
 def find(name: str) -> Operator:
     return operators()[name]
+
+
+def _check_size(items: Sequence[Item]) -> None:
+    """Views cost no memory, so the memory limit alone does not bound them."""
+    for tensor in (item for item in flatten(items) if isinstance(item, Tensor)):
+        if tensor.rank > MOST_RANK:
+            raise LimitError(f"a tensor has rank {tensor.rank}, but the limit is {MOST_RANK}")
+        if math.prod(hint(size) or 1 for size in tensor.shape) > LARGEST_SIZE:
+            raise LimitError(f"{tensor} is past the limit of {LARGEST_SIZE:,} elements")
+
+
+def call(
+    named: str | Callable[..., Any],
+    inputs: Sequence[Item],
+    attributes: Mapping[str, Any],
+    outputs: int,
+) -> tuple[Item, ...]:
+    """Trace a registered operator, or any function of tensors, for a node with so many outputs."""
+    _check_size(inputs)
+    if isinstance(named, str):
+        found = find(named)
+        found.check_kinds(inputs)
+        extra = {"outputs": outputs} if found.counts_outputs else {}
+        made = found.lower(*inputs, **{**attributes, **extra})
+    else:
+        made = named(*inputs, **attributes)
+    results = made if isinstance(made, tuple) else (made,)
+    _check_size(results)
+    return results
 
 
 def check(graph: Graph) -> None:

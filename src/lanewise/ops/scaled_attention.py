@@ -1,18 +1,33 @@
 """Scaled dot-product attention, which every attention operator and pattern comes down to."""
 
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
 from lanewise.dtypes import INT64
 from lanewise.errors import LimitError
 from lanewise.graph.compute import cast, copy, elementwise, identity
 from lanewise.graph.dims import Size, same
-from lanewise.graph.operands import result, source
+from lanewise.graph.operands import Operand, result, source
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor, broadcast_shapes
+from lanewise.jit import Value
 from lanewise.kernels import attention as kernels
 from lanewise.kernels.product import dots
 from lanewise.kernels.product.tile import Tile
 from lanewise.ops.checks import expect, floating
 
 LARGEST_HEAD = 1024  # a panel of queries and one of sums lie on the stack
+
+
+class Adjustment(NamedTuple):
+    """`function(score)`, or with an operand that broadcasts to the scores `function(score, it)`."""
+
+    function: Callable[..., Value]
+    operand: Tensor | None = None
+
+
+def fits_a_kernel(*head_sizes: Size) -> bool:
+    return all(isinstance(size, int) and 0 < size <= LARGEST_HEAD for size in head_sizes)
 
 
 def attend(
@@ -25,11 +40,14 @@ def attend(
     causal_offset: Tensor | Size | None = None,
     softcap: float = 0.0,
     unseeing: float = 0.0,
+    adjustments: Sequence[Adjustment] = (),
+    clears_nan: bool = False,
 ) -> Tensor:
     """softmax(cap(scale * q @ k.T) + bias) @ v, on [..., length, size] tensors.
 
     With `causal_offset` (which broadcasts over the leading axes), query i sees only the keys up to
-    i + offset, and later ones are not read. A query that sees no key gives `unseeing`.
+    i + offset, and later ones are not read. A query that sees no key gives `unseeing`. The
+    `adjustments` follow the bias, in order. With `clears_nan`, weights that are NaN count as 0.
     """
     dtype = floating(q, k, v)
     expect(
@@ -43,7 +61,9 @@ def attend(
         raise LimitError(
             f"a head has size {max(size, value_size)}, but the limit is {LARGEST_HEAD}"
         )
-    batch = broadcast_shapes(*(x.shape[:-2] for x in (q, k, v, bias) if x is not None))
+    adjustments = [*([Adjustment(Value.__add__, bias)] if bias else []), *adjustments]
+    tensors = q, k, v, *(adjustment.operand for adjustment in adjustments)
+    batch = broadcast_shapes(*(x.shape[:-2] for x in tensors if x is not None))
     single = same(count, 1)
     if single:
         k, v = (x if same(x.strides[-1], 1) else copy(x) for x in (k, v))
@@ -52,8 +72,12 @@ def attend(
         k.broadcast_to((*batch, length, size)),
         v.broadcast_to((*batch, length, value_size)),
     )
-    if bias is not None:
-        bias = cast(bias, dtype.compute).broadcast_to((*batch, count, length)).move_axis(-1, -2)
+
+    def by_key_and_query(x: Tensor) -> Operand:
+        return source(
+            cast(x, dtype.compute).broadcast_to((*batch, count, length)).move_axis(-1, -2)
+        )
+
     offsets = None
     if causal_offset is not None:
         offsets = elementwise(identity, causal_offset, dtype=INT64).broadcast_to(batch)
@@ -62,11 +86,11 @@ def attend(
         queries,
         keys,
         values,
-        bias and source(bias),
+        [(function, x and by_key_and_query(x)) for function, x in adjustments],
         offsets and source(offsets),
         result(out),
     )
-    scoring = kernels.Scoring(scale, softcap, unseeing)
+    scoring = kernels.Scoring(scale, softcap, unseeing, clears_nan)
     flops = 2 * queries.size // max(size, 1) * length * (size + value_size)
     if single:
         launch(kernels.attention_of_one, *operands, scoring=scoring, flops=flops)

@@ -9,17 +9,15 @@ from lanewise.kernels.product import dots
 from lanewise.kernels.product.tile import Tile
 from lanewise.ops.contraction import is_streamed, packed
 from lanewise.ops.onnx.movement.gathers import gather, gathered
-from lanewise.ops.registry import operator
 
 
-@operator("lanewise.TiedGather")
-def tied_gather(table: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def tied_gather(table: Tensor, indices: Tensor) -> Tensor:
     """Gather from the panels that a product with the transposed table packs."""
     on = current().target
     dot = dots.plain(on, FLOAT32, FLOAT32, FLOAT32)
-    fits = table.dtype is FLOAT32 and table.rank == 2 and axis == 0 and is_constant(table)
-    if not (fits and current().optimise and dot.depth == 1 and is_streamed(table, dot)):
-        return gather(table, indices, axis=axis)
+    fits = table.dtype is FLOAT32 and table.rank == 2 and is_constant(table)
+    if not (fits and dot.depth == 1 and is_streamed(table, dot)):
+        return gather(table, indices)
     rows, depth = map(int, table.shape)
     tile = Tile.for_columns(on, dot, rows)
     panels = packed(table.permute([1, 0]), 0, depth, tile, streamed=True)

@@ -51,7 +51,6 @@ def log_softmax(
     return _normalise(kernels.log_softmax, x, axis, flatten, beta)
 
 
-@operator("lanewise.SoftmaxTopK")
 def softmax_top_k(
     x: Tensor,
     k: Tensor | int,

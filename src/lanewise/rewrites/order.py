@@ -1,0 +1,66 @@
+"""The one ordered list of rules. Each is tried once on every operation, from first to last."""
+
+from lanewise import extensions
+from lanewise.rewrites import (
+    attention,
+    common,
+    dilation,
+    meanings,
+    normalisation,
+    products,
+    quantized,
+    selection,
+    softmax,
+    weights,
+)
+from lanewise.rewrites.matcher import Rule
+
+RULES = [
+    # What a model means
+    meanings.phase_of_spectrum,
+    meanings.float32_between_operators,
+    # From each format's spelling to the common operators
+    dilation.dilated_convolution,
+    common.float_builtin,
+    common.fused_matmul,
+    common.einsum_as_product,
+    common.sum_as_mean,
+    common.kept_dimensions,
+    # Integer codes stay codes
+    quantized.transposed_codes,
+    quantized.moved_codes,
+    quantized.concatenated_codes,
+    quantized.unchanged_codes,
+    quantized.integer_convolution,
+    quantized.integer_product,
+    # Weights stay as narrow as they are stored
+    weights.transposed_narrow_floats,
+    weights.gathered_narrow_rows,
+    weights.product_with_blocks,
+    weights.product_with_narrow_floats,
+    weights.product_with_codes,
+    weights.convolution_with_narrow_floats,
+    # Operators that exporters spell out
+    normalisation.normalisation,
+    normalisation.scaled_normalisation,
+    normalisation.shifted_normalisation,
+    normalisation.erf_of_quotient,
+    softmax.spelled_out_softmax,
+    softmax.best_of_softmax,
+    attention.attention,
+    products.one_hot_product,
+    # Less work, and less memory
+    selection.selected_earlier,
+    weights.tied_table,
+    products.shared_input,
+    quantized.dequantized_for_each_reader,
+]
+
+
+def register(added: Rule) -> Rule:
+    """Add a rule of your own, or replace the one of its name. It sees the common operators."""
+    extensions.note_registration()
+    key = added.function.__module__, added.name
+    RULES[:] = [rule for rule in RULES if (rule.function.__module__, rule.name) != key]
+    RULES.insert(RULES.index(quantized.transposed_codes), added)
+    return added
