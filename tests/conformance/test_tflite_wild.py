@@ -11,6 +11,7 @@ from support.tflite_extras import litert_default
 from support.tflite_helpers import litert, ours
 
 import lanewise as lw
+from lanewise.export import export_model
 
 pytestmark = pytest.mark.slow
 
@@ -77,6 +78,11 @@ def test_converted_models(name, rng):
     for _ in range(3):
         values = inputs_of(model, rng)
         assert_close(mine(values), theirs(values))
+
+
+def test_a_small_keyword_model_fits_in_ten_thousand_bytes(tmp_path):
+    source = shared_file("converted/dscnn_i8.tflite")
+    assert export_model(source, tmp_path, target="cortex-m4").arena_bytes <= 10_000
 
 
 def test_a_dynamic_batch_with_dilated_convolutions_gets_its_notice():

@@ -1,10 +1,12 @@
 """LiteRT's interface, state, control flow, and files that are damaged or unsupported."""
 
 import contextlib
+import inspect
 import pickle
 
 import numpy as np
 import pytest
+from support.tflite_extras import sparse
 from support.tflite_helpers import (
     Graph,
     T,
@@ -50,6 +52,42 @@ def test_details_are_litert_s():
     mine, theirs = lw.Interpreter(model_content=model), peer.Interpreter(model_content=model)
     for method in ("input_details", "output_details", "tensor_details", "signature_list"):
         np.testing.assert_equal(*(getattr(side, f"get_{method}")() for side in (mine, theirs)))
+
+
+def test_arguments_and_private_details_are_litert_s():
+    peer = pytest.importorskip("ai_edge_litert.interpreter")
+    own, wanted = (
+        list(inspect.signature(kind).parameters) for kind in (lw.Interpreter, peer.Interpreter)
+    )
+    assert own[: len(wanted)] == wanted
+    public = {name for name in dir(peer.Interpreter) if not name.startswith("_")}
+    w = sparse(np.eye(4, dtype=np.float32), [0, 1], [], [], [1])
+    x, z = T("float32", (1, 4)), T("complex64", (1, 3))
+    steps = (
+        op("FULLY_CONNECTED", [x, w], y := x.like(), "FullyConnected"),
+        op("RFFT2D", [y, const([1, 4])], z),
+    )
+    arguments = None, content(graph(*steps)), None, 1
+    mine, theirs = lw.Interpreter(*arguments), peer.Interpreter(*arguments)
+    assert public <= set(dir(mine))
+    for method in ("_get_ops_details", "_get_full_signature_list", "get_tensor_details"):
+        np.testing.assert_equal(*(getattr(side, method)() for side in (mine, theirs)))
+
+
+def test_threads_in_the_place_of_delegates_are_explained():
+    with pytest.raises(lw.InvalidInputError, match="num_threads by name"):
+        lw.Interpreter(None, content(dense()), 2)
+
+
+def test_the_memory_limit_covers_inputs_and_runs():
+    x, y = T("float32", (1,)), T("float32", (1 << 20,))
+    model = content(graph(op("TILE", [x, const([1 << 20])], y)))
+    interpreter = lw.Interpreter(model_content=model, memory_limit=1 << 20)
+    with pytest.raises(lw.LimitError):
+        interpreter.invoke()
+    with pytest.raises(lw.LimitError):
+        interpreter.resize_tensor_input(0, [1 << 19])
+    lw.Interpreter(model_content=model, memory_limit=1 << 24).invoke()
 
 
 def test_tensors_are_copied_in_and_out(interpreter):

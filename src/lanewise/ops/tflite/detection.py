@@ -5,16 +5,16 @@ import math
 from lanewise.dtypes import FLOAT32, INT32, INT64
 from lanewise.graph import known
 from lanewise.graph.compute import cast, copy, elementwise, iota, reshape
-from lanewise.graph.dims import Size, smaller
+from lanewise.graph.dims import Size
 from lanewise.graph.operands import mutable, result
-from lanewise.graph.plan import empty, launch, threads
+from lanewise.graph.plan import empty, launch
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, maths, minimum, where
-from lanewise.kernels.boxes import LEVELS, suppress
-from lanewise.kernels.soft_suppression import suppress_softly
+from lanewise.kernels.suppression import suppress_softly
 from lanewise.ops import registry
 from lanewise.ops.checks import expect, integral
 from lanewise.ops.lengths import lengthened
+from lanewise.ops.onnx.images.boxes import suppressed
 from lanewise.ops.onnx.movement.gathers import gather, gather_elements
 from lanewise.ops.onnx.reductions.reduce import reduce_max, reduce_sum
 from lanewise.ops.tflite.builtin import Stored, builtin, custom, stored
@@ -37,16 +37,8 @@ def _first(x: Tensor, count: Tensor, otherwise: float = 0) -> Tensor:
 
 def _picks(boxes: Tensor, scores: Tensor, most: Size, iou: Tensor, least: Tensor) -> list[Tensor]:
     """For each row of scores: `most` boxes' numbers, and how many of them are picks."""
-    classes, count = scores.shape
-    expect(count < 1 << 30, f"{count} boxes are too many")
-    limit = smaller(most, count)
-    picks, counts = empty(INT32, (1, classes, limit + 2)), empty(INT32, (1, classes))
-    keys = empty(INT32, (threads(), LEVELS, count))
-    work = map(mutable, (picks, counts, keys, empty(FLOAT32, (threads(), 4, limit + 2))))
-    launch(
-        suppress, *work, boxes.unsqueeze(0), scores.unsqueeze(0), limit, iou, least, centred=False
-    )
-    picks, counts = picks.select(0, 0).slice(1, 0, limit), counts.select(0, 0)
+    found = suppressed(boxes.unsqueeze(0), scores.unsqueeze(0), most, iou, least, centred=False)
+    picks, counts = (tensor.select(0, 0) for tensor in found)
     return [lengthened(_first(picks, counts), 1, most), counts]
 
 

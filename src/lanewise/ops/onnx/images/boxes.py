@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from lanewise.dtypes import FLOAT32, INT32, INT64
 from lanewise.graph import known
 from lanewise.graph.compute import contiguous
-from lanewise.graph.dims import larger, smaller
+from lanewise.graph.dims import Size, larger, smaller
 from lanewise.graph.operands import mutable, result
 from lanewise.graph.plan import empty, launch, threads
 from lanewise.graph.tensor import Tensor
 from lanewise.kernels import boxes as kernels
+from lanewise.kernels import suppression
 from lanewise.ops.attributes import one_of
 from lanewise.ops.checks import expect, floating, integral
 from lanewise.ops.registry import operator
@@ -59,6 +60,21 @@ def max_roi_pool(
     return out.move_axis(3, 1)
 
 
+def suppressed(
+    boxes: Tensor, scores: Tensor, most: Size, iou: Tensor, least: Tensor | None, *, centred: bool
+) -> tuple[Tensor, Tensor]:
+    """For each image and class, room for `most` picks or all the boxes, and how much is filled."""
+    images, classes, count = scores.shape
+    expect(count < 1 << 30, f"{count} boxes are too many")
+    limit = smaller(most, count)
+    picks, counts = empty(INT32, (images, classes, limit + 2)), empty(INT32, (images, classes))
+    keys = empty(INT32, (threads(), suppression.LEVELS, count))
+    workspace = picks, counts, keys, empty(FLOAT32, (threads(), 4, limit + 2))
+    arguments = *map(mutable, workspace), boxes, scores, limit, iou, least
+    launch(suppression.suppress, *arguments, centred=centred)
+    return picks.slice(2, 0, limit), counts
+
+
 @operator("NonMaxSuppression")
 def non_max_suppression(
     boxes: Tensor,
@@ -77,14 +93,8 @@ def non_max_suppression(
     )
     expect(iou.size == (least or iou).size == 1, "each threshold must be one number")
     expect(not most or most.dtype.is_integer, f"the number of boxes to keep cannot be {most}")
-    images, classes, count = scores.shape
-    expect(count < 1 << 30, f"{count} boxes are too many")
-    limit = smaller(larger(known.scalar(most or 0, "max_output_boxes_per_class"), 0), count)
-    picks, counts = empty(INT32, (images, classes, limit + 2)), empty(INT32, (images, classes))
-    keys = empty(INT32, (threads(), kernels.LEVELS, count))
-    workspace = picks, counts, keys, empty(FLOAT32, (threads(), 4, limit + 2))
-    arguments = *map(mutable, workspace), boxes, scores, limit, iou, least
-    launch(kernels.suppress, *arguments, centred=bool(center_point_box))
-    rows, length = empty(INT64, (images * classes * limit, 3)), empty(INT64, ())
-    launch(kernels.list_picks, mutable(rows), result(length), picks, counts)
+    limit = larger(known.scalar(most or 0, "max_output_boxes_per_class"), 0)
+    picks, counts = suppressed(boxes, scores, limit, iou, least, centred=bool(center_point_box))
+    rows, length = empty(INT64, (picks.size, 3)), empty(INT64, ())
+    launch(suppression.list_picks, mutable(rows), result(length), picks, counts)
     return rows.slice(0, 0, known.scalar(length, "the number of picks"))
