@@ -122,6 +122,8 @@ class _Unpacker:
             lacks += schema.newer_fields(raw.Quantization()._tab, "QuantizationParameters")
         if (details := self._details(tensor)) not in ("", "BlockwiseQuantization"):
             lacks.append(details)
+        elif details and kind not in ("int8", "uint8", *buffers.PACKED):
+            lacks.append(f"{details} of {kind.upper()}")
         if not (lacks or is_constant) and (kind in buffers.PACKED or details or tensor.sparsity):
             form = details or ("sparsity" if tensor.sparsity else f"the type {kind.upper()}")
             lacks.append(f"{form} outside a constant")

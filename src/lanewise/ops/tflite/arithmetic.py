@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -15,11 +14,7 @@ from lanewise.jit import (
     Value,
     any_lane,
     clamp,
-    constant,
-    is_nan,
     maths,
-    maximum,
-    minimum,
     require,
     trigonometry,
     where,
@@ -236,22 +231,13 @@ def _comparison(name: str, function: Binary) -> None:
         return in_floats(function, TensorSpec("bool"), a, b)
 
 
-def _angle(y: Value, x: Value) -> Value:
-    """atan2. A ratio of at most 1 cannot overflow."""
-    small, large = minimum(abs(x), abs(y)), maximum(abs(x), abs(y))
-    angle = trigonometry.atan(where(small == large, (large != 0).astype(x.dtype), small / large))
-    angle = where(abs(y) > abs(x), math.pi / 2 - angle, angle)
-    angle = where(maths.copysign(constant(1, x.dtype), x) < 0, math.pi - angle, angle)
-    return where(is_nan(x) | is_nan(y), x + y, maths.copysign(angle, y))
-
-
 def _shifted_right(a: Tensor, b: Tensor) -> Tensor:
     """As in LiteRT, the amount is clamped to the type's bits."""
     bits = integral(a).bits
     return elementwise(lambda v, n: v >> clamp(n, 0, bits - 1), a, b, dtype=same_dtype(a, b))
 
 
-_in_floats("ATAN2", lambda y, x: elementwise(_angle, y, x, dtype=floating(y, x)))
+_in_floats("ATAN2", lambda y, x: elementwise(trigonometry.atan2, y, x, dtype=floating(y, x)))
 _on_stored_values("RIGHT_SHIFT", _shifted_right)
 _in_floats("FLOOR_DIV", _floor_quotient)
 _in_floats("FLOOR_MOD", _floor_remainder)

@@ -81,12 +81,12 @@ def _pool(name: str, function: Callable[..., Tensor]) -> None:
         activation: str,
     ) -> Tensor:
         expect(x.rank == 4, f"it needs a tensor of rank 4, but got {x}")
-        pooled = function(
-            x.permute(NCHW),
-            kernel_shape=(filter_height, filter_width),
-            strides=(stride_h, stride_w),
-            auto_pad=auto_pad(padding),
-        ).permute(NHWC)
+        planes, kernel = x.permute(NCHW), (filter_height, filter_width)
+        geometry: dict[str, Any] = {"strides": (stride_h, stride_w), "auto_pad": auto_pad(padding)}
+        lengths = Window.over(planes, kernel, **geometry).output
+        if 0 in lengths:  # where ONNX's operators would still give one window
+            return empty(out.type, (x.shape[0], *lengths, x.shape[3]))
+        pooled = function(planes, kernel_shape=kernel, **geometry).permute(NHWC)
         return (
             activated(pooled, activation)
             if x.dtype.is_float

@@ -200,7 +200,7 @@ def by_blocks(x: Tensor, zeros: Tensor, scales: Tensor, block: Sequence[int]) ->
 
 def dequantize(x: Stored) -> Tensor:
     """Real values, from any type, and from one scale or one for each channel or block."""
-    if x.dtype.is_float and not (x.q.blocks or (x.q.scales and x.dtype.bits == 8)):
+    if x.dtype.is_float and not (x.q.scales and x.dtype.bits == 8):
         return cast(x, FLOAT32)
     return by_blocks(x, *scale_grids(x), x.q.blocks.shape if x.q.blocks else ())
 
