@@ -210,6 +210,20 @@ def test_resizing(name, dtype, rng):
     compare(rng, op(builtin, [x, const(size)], x.like((2, *size, 5)), f"Resize{name}", **options))
 
 
+@pytest.mark.parametrize("dtype", QUANTIZED)
+def test_bilinear_resizing_of_many_channels(dtype, rng):
+    """Each channel alone takes the other method."""
+    x, size = tensor(rng, dtype, (2, 5, 4, 21)), const([9, 3])
+
+    def resized(values):
+        given, made = x.like(values.shape), x.like((2, 9, 3, values.shape[3]))
+        node = op("RESIZE_BILINEAR", [given, size], made, "ResizeBilinear", half_pixel_centers=True)
+        return ours(content(graph(node)))([values])[0]
+
+    values = x.random(rng)
+    np.testing.assert_array_equal(resized(values)[..., ::20], resized(values[..., ::20]))
+
+
 def operands(rng, dtype):
     shape = some_shape(rng)
     pair = tensor(rng, dtype, shape), tensor(rng, dtype, pick(rng, shape, shape[-1:], (1,)))

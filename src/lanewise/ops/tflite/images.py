@@ -9,12 +9,12 @@ import numpy as np
 from lanewise.dtypes import FLOAT32, INT32, INT64, Array
 from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise
-from lanewise.graph.operands import result
-from lanewise.graph.plan import current, empty, launch
+from lanewise.graph.operands import mutable, result
+from lanewise.graph.plan import current, empty, launch, threads
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, maths, where
 from lanewise.kernels.fixed_point.arithmetic import rounding_shift
-from lanewise.kernels.fixed_point.bilinear import bilinear
+from lanewise.kernels.fixed_point.bilinear import FRACTION_BITS, bilinear
 from lanewise.kernels.fixed_point.multiplier import round_half_away
 from lanewise.kernels.rows import folds
 from lanewise.model.tensor_spec import TensorSpec
@@ -147,20 +147,22 @@ def resize_bilinear(
         if x.dtype.is_float:
             one, shift = 1, half_pixel_centers / 2
             places = (np.arange(length, dtype=np.float32) + shift) * (np.float32(old) / new) - shift
-        else:  # with ten fraction bits along each axis
-            one, step = 1024, (1024 * old + new // 2) // new
-            places = np.arange(length) * step + half_pixel_centers * (step // 2 - 512)
+        else:
+            one = 1 << FRACTION_BITS
+            step = (one * old + new // 2) // new
+            places = np.arange(length) * step + half_pixel_centers * (step // 2 - one // 2)
         below, fraction = np.divmod(places, one)
         sources = np.clip([below, below + 1], 0, int(x.shape[axis]) - 1)
         tables[axis] = sources, np.array([one - fraction, fraction], dtype.numpy)
     sums: Tensor = x
     if x.dtype.is_integer and at_least(x.shape[3], current().target.lanes(dtype)):
-        rows, columns = (numbers(np.concatenate(tables[axis])) for axis in (1, 2))
+        rows, columns = (numbers([*tables[axis][0], tables[axis][1][1]]) for axis in (1, 2))
         sums = empty(dtype, (x.shape[0], rows.shape[1], columns.shape[1], x.shape[3]))
-        launch(bilinear, result(sums), x, rows, columns)
+        lines = empty(dtype, (threads(), *x.shape[2:]))
+        launch(bilinear, result(sums), mutable(lines), x, rows, columns)
     else:  # a pass along each axis fills the lanes even with few channels
         for axis, table in tables.items():
             sums = _resampled(sums, axis, *table)
     if x.dtype.is_float:
         return cast(sums, x.dtype)
-    return elementwise(lambda v: rounding_shift(v, 20), sums, dtype=x.dtype)
+    return elementwise(lambda v: rounding_shift(v, 2 * FRACTION_BITS), sums, dtype=x.dtype)
