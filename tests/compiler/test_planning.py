@@ -6,19 +6,43 @@ import pytest
 from support.helpers import evaluate, function, model, session
 
 import lanewise as lw
-from lanewise.dtypes import BY_NAME, FLOAT32
+from lanewise.dtypes import BY_NAME, FLOAT32, INT8
 from lanewise.formats import files
 from lanewise.graph import compute, known
 from lanewise.graph.compute import cast, elementwise
 from lanewise.jit import clamp
 from lanewise.ops.onnx.elementwise.arithmetic import add, divide, multiply
+from lanewise.ops.onnx.reductions.cumulative import cumulative_sum
+from lanewise.ops.onnx.reductions.reduce import reduce_max
 from lanewise.ops.products import matmul
 from lanewise.runtime.runner import Resources, Runner
 from lanewise.runtime.settings import Settings
 
 
+def program(compiled):
+    """The one that was planned last."""
+    return compiled.programs[0][2]
+
+
 def steps(compiled):
-    return len(compiled.programs[0][2].steps)
+    return len(program(compiled).steps)
+
+
+def arena_bytes(compiled):
+    return program(compiled).slots[program(compiled).arena_bytes]
+
+
+def kernels(compiled):
+    return [kernel.entry.removeprefix("lanewise_") for kernel in program(compiled).kernels]
+
+
+def runner(content):
+    loaded = files.load(content)
+    return Runner(loaded.graph, Resources(loaded, Settings(specialise=False)))
+
+
+def whole_numbers(rng, *shape):
+    return rng.integers(-9, 10, shape).astype(np.float32)
 
 
 def test_one_plan_serves_every_size(rng):
@@ -57,17 +81,100 @@ def test_concatenation_and_padding_are_written_in_place(rng):
 
     x = rng.random((4, 5), np.float32)
     padded = np.pad(x + x, [(1, 2), (3, 0)], constant_values=7)
-    np.testing.assert_array_equal(evaluate(body, x), np.concatenate([padded, padded * padded], 1))
+    compiled = function(body)
+    np.testing.assert_array_equal(compiled.call(x)[0], np.concatenate([padded, padded * padded], 1))
+    assert arena_bytes(compiled) == 0
+
+
+def test_a_kernel_writes_into_the_inside_of_a_padded_tensor(rng):
+    def body(x):
+        sums = cumulative_sum(x, 1)
+        return compute.pad(sums, [(1, 1), (2, 2)], known.constant(0, FLOAT32)), reduce_max(
+            sums, [1]
+        )
+
+    compiled, x = function(body), whole_numbers(rng, 4, 50)
+    padded, peaks = compiled.call(x)
+    np.testing.assert_array_equal(padded, np.pad(x.cumsum(1), [(1, 1), (2, 2)]))
+    np.testing.assert_array_equal(peaks[:, 0], x.cumsum(1).max(1))
+    assert arena_bytes(compiled) == 0
+
+
+def test_arithmetic_joins_the_kernel_that_reads_it(rng):
+    compiled, x = function(lambda x: reduce_max(multiply(x, x), [1])), whole_numbers(rng, 4, 50)
+    np.testing.assert_array_equal(compiled.call(x)[0][:, 0], (x * x).max(1))
+    assert (steps(compiled), arena_bytes(compiled)) == (1, 0)
+
+
+def test_arithmetic_joins_the_kernel_that_writes_its_input(rng):
+    x, w, y = (whole_numbers(rng, *shape) for shape in [(9, 8), (8, 20), (9, 20)])
+    compiled = function(lambda x, y: add(matmul(x, known.constant(w)), multiply(y, y)))
+    np.testing.assert_array_equal(compiled.call(x, y)[0], x @ w + y * y)
+    assert (steps(compiled), arena_bytes(compiled)) == (1, 0)
+
+
+def test_what_is_read_many_times_is_computed_once(rng):
+    compiled = function(lambda x, row: add(x, multiply(row, row)))
+    x, row = whole_numbers(rng, 9, 50), whole_numbers(rng, 50)
+    np.testing.assert_array_equal(compiled.call(x, row)[0], x + row * row)
+    assert steps(compiled) == 2
+
+
+def test_positions_take_no_memory_however_often_they_are_read(rng):
+    def body(x):
+        positions = compute.iota(x.shape[1])
+        return add(x, positions), multiply(x, positions)
+
+    compiled, x = function(body), rng.integers(-9, 9, (9, 50))
+    np.testing.assert_array_equal(compiled.call(x), [x + range(50), x * range(50)])
+    assert arena_bytes(compiled) == 0
+
+
+def test_a_narrowing_step_stays_with_its_producer(rng):
+    compiled = function(lambda x: add(*(cast(cumulative_sum(x, a), INT8) for a in (0, 1))))
+    x = np.float32(rng.integers(-1, 2, (4, 64)))
+    np.testing.assert_array_equal(compiled.call(x)[0], x.cumsum(0) + x.cumsum(1))
+    assert arena_bytes(compiled) == x.size
+
+
+def test_a_whole_expression_joins_the_kernel_before_it(rng):
+    compiled = function(lambda x: add(cumulative_sum(x, 1), multiply(x, x)))
+    x = whole_numbers(rng, 9, 20)
+    np.testing.assert_array_equal(compiled.call(x)[0], x.cumsum(1) + x * x)
+    assert steps(compiled) == 1
+
+
+def test_steps_that_nothing_reads_are_dropped(rng):
+    compiled = function(lambda x: [cumulative_sum(x, 0), add(x, x)][1])
+    x = whole_numbers(rng, 50)
+    np.testing.assert_array_equal(compiled.call(x)[0], x + x)
+    assert steps(compiled) == 1
+
+
+def test_a_chain_takes_turns_with_two_buffers_and_shares_its_kernel(rng):
+    def body(x):
+        for _ in range(7):
+            x = cumulative_sum(x, 0)
+        return x
+
+    compiled = function(body)
+    for length in (16, 48):
+        x = wanted = rng.integers(-9, 9, length)
+        for _ in range(7):
+            wanted = wanted.cumsum()
+        np.testing.assert_array_equal(compiled.call(x)[0], wanted)
+    assert (len(compiled.programs), steps(compiled), len(kernels(compiled))) == (1, 7, 1)
+    assert arena_bytes(compiled) == 2 * 16 * x.itemsize
 
 
 def test_constants_are_folded():
     def body(x):
-        weights = elementwise(lambda v: v * v + 1, cast(compute.iota(4), FLOAT32))
+        weights = cumulative_sum(cast(compute.iota(4, 2), FLOAT32), 0)  # too much to fuse
         return add(x, weights)
 
     compiled = function(body)
     np.testing.assert_array_equal(
-        compiled.call(np.ones((2, 4), np.float32))[0], [[2, 3, 6, 11]] * 2
+        compiled.call(np.ones((2, 4), np.float32))[0], [[3, 6, 10, 15]] * 2
     )
     assert steps(compiled) == 1
 
@@ -113,19 +220,23 @@ def test_narrow_floats_convert_like_ml_dtypes(name, rng):
 
 
 def test_shape_arithmetic_stays_in_one_program():
-    model = session(
+    content = model(
         """g (float[A, B, 6] x) => (float[?, ?] y, int64[3] twice) {
             s = Shape(x)
             twice = Add(s, s)
-            first = Shape<end=1>(x)
+            again = Sub(twice, s)
+            first = Gather(again, zero)
             new = Concat<axis=0>(first, rest)
             y = Reshape(x, new)
         }""",
-        rest=np.array([-1]),
+        zero=[0],
+        rest=[-1],
     )
-    for shape in [(2, 3, 6), (4, 5, 6), (1, 1, 6)]:
+    staged = runner(content)
+    for shape, programs in [((2, 3, 6), 1), ((4, 5, 6), 1), ((1, 1, 6), 2)]:
         x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
-        y, twice = model.run(None, {"x": x})
+        y, twice = staged.run(x)
+        assert [len(stage.programs) for stage in staged.functions.values()] == [programs]
         np.testing.assert_array_equal(y, x.reshape(len(x), -1))
         np.testing.assert_array_equal(twice, np.multiply(shape, 2))
 
@@ -156,7 +267,9 @@ def test_short_axes_are_interleaved_and_taken_apart(group, dtype, rng):
     planes, pixels = (
         rng.integers(0, 255, shape).astype(dtype) for shape in [(4, 4301), 203 * group]
     )
-    interleaved, apart, pair = function(body).call(planes, pixels)
+    compiled = function(body)
+    interleaved, apart, pair = compiled.call(planes, pixels)
+    assert "interleaving" in kernels(compiled)
     np.testing.assert_array_equal(interleaved, planes[:group].T)
     np.testing.assert_array_equal(apart, pixels.reshape(-1, group).T)
     np.testing.assert_array_equal(pair, planes[:2].T)
@@ -188,8 +301,7 @@ def test_a_layout_lasts_from_stage_to_stage(rng):
         zero=[0],
         one=[1],
     )
-    loaded = files.load(content)
-    staged = Runner(loaded.graph, Resources(loaded, Settings()))
+    staged = runner(content)
     for shape in [(5, 6, 70), (9, 33, 40), (4, 1, 7)]:
         x = rng.normal(0, 9, shape).astype(np.float32)
         (y,) = staged.run(x, np.array(2.5, np.float32))
@@ -198,8 +310,8 @@ def test_a_layout_lasts_from_stage_to_stage(rng):
     assert not any("transposing" in k.entry for linked in programs for k in linked[2].kernels)
 
 
-def test_a_product_leaves_turning_its_result_to_a_step_of_its_own(rng):
+def test_a_product_leaves_transposing_its_result_to_a_step_of_its_own(rng):
     a, b = (rng.integers(-9, 9, shape).astype(np.float32) for shape in [(70, 8), (8, 50)])
     compiled = function(lambda x: matmul(x, known.constant(b)).permute([1, 0]))
     np.testing.assert_array_equal(compiled.call(a)[0], (a @ b).T)
-    assert "lanewise_transposing" in [kernel.entry for kernel in compiled.programs[0][2].kernels]
+    assert "transposing" in kernels(compiled)
