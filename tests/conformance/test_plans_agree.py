@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import tflite_helpers as tflite
 from support.helpers import model, peer
-from support.plans import assert_plans_agree, declared, symbolic
+from support.plans import assert_plans_agree, declared, every_tensor_fetched, symbolic
 from support.single_node import normal
 
 import lanewise as lw
@@ -73,13 +73,13 @@ def test_resizing_to_the_same_length_changes_nothing(length, attributes, rng):
 
 
 def check_random_graph(number):
-    """Whether the graph takes its first inputs. Its values are whole, so nothing may differ."""
+    """Whether every node takes its first inputs. Its values are whole, so nothing may differ."""
     pytest.importorskip("onnxruntime")
     from fuzzing import graphs
 
     content, (feeds, *_) = graphs.generate(number)
     try:
-        lw.InferenceSession(content).run(None, feeds)
+        every_tensor_fetched(content, feeds)
     except lw.LanewiseError:
         return False
     assert_plans_agree(content, feeds, tolerance=0, lengths=(0, 1, 2, 4))

@@ -7,8 +7,11 @@ from support.helpers import peer
 from support.plans import assert_plans_agree, symbolic
 
 
-def one_node(operator, inputs, *, outputs=1, opset=22, fixed=(), attributes=None, **more):
-    """A model and its feeds. The inputs numbered in `fixed` are constants; no size is declared."""
+def one_node(operator, inputs, *, outputs=1, opset=22, fixed=(), attributes=None, gives=0, **more):
+    """A model and its feeds. The inputs numbered in `fixed` are constants; no size is declared.
+
+    `gives` is the outputs' element type, for the few operators that do not imply it.
+    """
     domain, _, name = operator.rpartition(".")
     names = ["" if x is None else f"x{n}" for n, x in enumerate(inputs)]
     arrays = {key: np.asarray(x) for key, x in zip(names, inputs, strict=True) if key}
@@ -21,8 +24,13 @@ def one_node(operator, inputs, *, outputs=1, opset=22, fixed=(), attributes=None
     ]
     results = [f"y{n}" for n in range(outputs)]
     node = helper.make_node(name, names, results, domain=domain, **(attributes or {}), **more)
-    untyped = [helper.make_empty_tensor_value_info(result) for result in results]
-    graph = helper.make_graph([node], "g", ports, untyped, constants)
+    made = [
+        helper.make_tensor_value_info(y, gives, None)
+        if gives
+        else helper.make_empty_tensor_value_info(y)
+        for y in results
+    ]
+    graph = helper.make_graph([node], "g", ports, made, constants)
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString(), arrays
 

@@ -5,6 +5,7 @@ A `random_` function gives an operator, its inputs, and the keywords of `agree`.
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 from support.helpers import peer
 from support.single_node import agree, codes, normal, one_node, pick
 
@@ -60,13 +61,18 @@ def random_multi_head_attention(rng):
     keys, size = pick(rng, queries, queries, 5), 8 if past else pick(rng, 8, 4)
     q, k, v = (normal(rng, batch, n, heads * s) for n, s in [(queries, 8), (keys, 8), (keys, size)])
     caches = [normal(rng, batch, heads, past, s) for s in (8, size)] if past else []
-    outputs = 3 if past else 1
+    outputs = pick(rng, 3, 4) if past else pick(rng, 1, 1, 3, 4)
     if not past and rng.random() < 0.25:
-        (k, v), size = normal(rng, 2, batch, heads, keys, 8), 8
+        (k, v), size, outputs = normal(rng, 2, batch, heads, keys, 8), 8, 1
     bias = maybe(rng, normal(rng, heads * (16 + size)))
     mask = key_mask(rng, batch, queries, past + keys, with_starts=False)
     inputs = q, k, v, bias, mask, score_bias(rng, batch, heads, queries, past + keys), *caches
-    settings = {"num_heads": heads, "outputs": outputs, "tolerance": 2e-3}
+    settings = {
+        "num_heads": heads,
+        "outputs": outputs,
+        "gives": TensorProto.FLOAT,
+        "tolerance": 2e-3,
+    }
     return "MultiHeadAttention", inputs, settings | attention_attributes(rng)
 
 

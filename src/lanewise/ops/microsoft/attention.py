@@ -109,7 +109,11 @@ def multi_head_attention(
         out = heads.attend(masks, offset if causal else None)
     results = [join_heads(out), k, v]
     if outputs > 3:
-        results.append(cast(heads.scores([*masks, *causal])[-1], query.dtype))
+        scores = heads.scores(masks)[-1]
+        if causal:
+            lowest = query.dtype.lowest
+            scores = elementwise(lambda s, seen: where(seen, s, lowest), scores, causal[0])
+        results.append(cast(scores, query.dtype))
     return tuple(results)
 
 
