@@ -87,10 +87,10 @@ def test_the_narrow_way_gives_tflite_micro_s_bits(name, rng):
     "middle",
     [
         "m = Concat<axis = 2>(a, b)",
-        "m = Pad(a, border)",
+        "n = Neg(a)  m = Pad(n, border)",
         "m = GlobalAveragePool(a)",
         "m = Add(a, b)",
-        "g = Concat<axis = 3>(a, b)  h = Concat<axis = 3>(b, a)  m = Concat<axis = 2>(g, h)",
+        "n = Neg(a) g = Concat<axis=3>(n, b) h = Concat<axis=3>(b, a) m = Concat<axis=2>(g, h)",
     ],
 )
 def test_between_onnx_convolutions(middle, widest, rng):

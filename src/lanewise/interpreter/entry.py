@@ -1,0 +1,246 @@
+"""One subgraph as an interpreter holds it: its arrays, its shapes and its programs."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lanewise.dtypes import STRING, Array
+from lanewise.errors import (
+    InvalidInputError,
+    LimitError,
+    quote,
+)
+from lanewise.model import strings
+from lanewise.model.graph import Model, Port
+from lanewise.model.state import Carrier, State
+from lanewise.model.tensor_spec import TensorSpec
+from lanewise.runtime.function import MOST_PROGRAMS
+from lanewise.runtime.resources import Resources
+from lanewise.runtime.runner import Runner
+from lanewise.runtime.settings import Settings
+
+if TYPE_CHECKING:
+    from lanewise.formats.tflite.file import Subgraph
+
+Details = dict[str, Any]
+_Shape = tuple[int | None, ...]
+
+_MOST_FIXED = 2
+
+
+def _as_array(value: Any, label: str) -> Array:
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise InvalidInputError(f"the value for {label} is not an array") from None
+
+
+def scalar_type(spec: TensorSpec) -> type:
+    unusual = {"string": np.bytes_, "complex64": np.complex64, "resource": np.object_}
+    return unusual.get(spec.dtype) or spec.type.numpy.type
+
+
+def _held(value: Array) -> Array:
+    """An input as the model takes it."""
+    if value.dtype == object:
+        return strings.encode(value)
+    return value[..., None].view(np.float32) if value.dtype == np.complex64 else value
+
+
+def _shown(value: Array, spec: TensorSpec | None) -> Array:
+    """The reverse, for any tensor. As in LiteRT, strings are bytes."""
+    if value.dtype == STRING.numpy:
+        texts = [text.encode(errors="surrogateescape") for text in strings.decoded(value).flat]
+        return np.array(texts, object).reshape(value.shape)
+    if spec and spec.dtype == "complex64":
+        numbers = value.view(np.complex64)
+        return numbers[..., 0] if value.dtype == np.float32 else numbers
+    return value
+
+
+def _common(shape: _Shape, others: Sequence[_Shape]) -> _Shape:
+    """`shape`, with None for each size that one of the others does not share."""
+    return tuple(
+        size if all(other[axis : axis + 1] == (size,) for other in others) else None
+        for axis, size in enumerate(shape)
+    )
+
+
+class Entry:
+    """A subgraph that can be invoked, with the arrays of its inputs and outputs."""
+
+    def __init__(self, source: Subgraph, model: Model, settings: Settings, state: State) -> None:
+        self.source, self.model, self.settings = source, model, settings
+        self.resources = Resources(model, settings)
+        self.variables = {variable.name for variable in model.variables}
+        self._state, self._carrier = state, Carrier(model, state)
+        self.inputs: dict[int, Array] = {}
+        self.slots: dict[int, tuple[Array, object, object]] = {}  # also the dtype and the shape
+        self.arguments: list[Array] = []  # the inputs, and then the variables before the last run
+        self.results: list[Array] = []  # the outputs, and then the variables after it
+        self._fed_back = slice(len(source.inputs), None), slice(len(source.outputs), None)
+        self._runs: dict[tuple[_Shape, ...], Callable[..., list[Array]]] = {}
+        self.places = {index: place for place, index in enumerate(source.outputs)}
+        self.resize({index: source.tensors[index].spec.shape for index in source.inputs})
+
+    def checked(self, index: Any) -> int:
+        count = len(self.source.tensors)
+        if not isinstance(index, int | np.integer) or not 0 <= index < count:
+            raise InvalidInputError(
+                f"there is no tensor {index!r}: indices run from 0 to {count - 1}"
+            )
+        return int(index)
+
+    def label(self, index: int) -> str:
+        return f"tensor {index} {quote(self.source.tensors[index].name)}"
+
+    def _spec(self, index: int) -> TensorSpec:
+        return self.source.tensors[index].spec
+
+    def _zeros(self, index: int, shape: Sequence[int]) -> Array:
+        spec = self._spec(index)
+        dtype = spec.type
+        if math.prod(max(size, 1) for size in shape) * dtype.itemsize > self.settings.memory_limit:
+            raise LimitError(f"{self.label(index)}: {dtype}{list(shape)} does not fit in memory")
+        return (
+            np.full(shape, b"", object) if dtype is STRING else np.zeros(shape, scalar_type(spec))
+        )
+
+    def _input_shapes(self) -> tuple[_Shape, ...]:
+        return tuple(self.inputs[index].shape for index in self.source.inputs)
+
+    def _runner(
+        self, outputs: Sequence[tuple[int, Port]], shapes: Sequence[_Shape]
+    ) -> Callable[..., list[Array]]:
+        """`outputs` are tensors and their ports."""
+        inputs = [
+            replace(port, shape=(*shape, 2) if self._spec(i).dtype == "complex64" else shape)
+            for i, port, shape in zip(
+                self.source.inputs, self.model.graph.inputs, shapes, strict=True
+            )
+        ]
+        graph = self.model.stepping(inputs, [port for _, port in outputs])
+        run, texts = Runner(graph, self.resources).run, self.model.strings
+        specs = [self._spec(index) for index, _ in outputs]
+        ends = (*specs, *map(self._spec, self.source.inputs))
+        if texts is None and all(spec.dtype != "complex64" for spec in ends):
+            return run
+
+        def converting(*arguments: Array) -> list[Array]:
+            with strings.table({} if texts is None else texts):
+                results = itertools.zip_longest(run(*map(_held, arguments)), specs)
+                return [_shown(value, spec) for value, spec in results]
+
+        return converting
+
+    def resize(self, shapes: dict[int, tuple[int, ...]]) -> None:
+        self.inputs.update({index: self._zeros(index, shape) for index, shape in shapes.items()})
+        self.slots.update({index: (a, a.dtype, a.shape) for index, a in self.inputs.items()})
+        inputs = (self.inputs[index] for index in self.source.inputs)
+        self.arguments[:] = [*inputs, *self._carrier.before()]
+        self.results = []
+        self.run: Callable[..., list[Array]] = self._run_after_resize
+
+    def _run_after_resize(self, *arguments: Array) -> list[Array]:
+        """The first few sets of shapes are constants. After those, sizes that vary are symbols."""
+        shapes = self._input_shapes()
+        if shapes not in self._runs and len(self._runs) >= _MOST_FIXED:
+            shapes = tuple(map(_common, shapes, zip(*self._runs, strict=True)))
+        if shapes not in self._runs:
+            if len(self._runs) >= MOST_PROGRAMS:
+                del self._runs[next(iter(self._runs))]
+            outputs = zip(self.source.outputs, self.model.graph.outputs, strict=True)
+            self._runs[shapes] = self._runner(list(outputs), shapes)
+        self.run = self._runs[shapes]
+        return self.run(*arguments)
+
+    def step(self) -> None:
+        """Run once, and update the variables."""
+        arguments, (before, after) = self.arguments, self._fed_back
+        arguments[before] = self._carrier.before()
+        self.results = results = self.run(*arguments)
+        self._carrier.after(results[after])
+
+    def _variable(self, index: int) -> str | None:
+        """The name of a variable tensor's state."""
+        latest = self.source.tensors[index].is_variable and self.model.metadata["values"][index]
+        return next((name for name, updated in self.model.variables if updated == latest), None)
+
+    def assign(self, index: int, given: Any) -> None:
+        """Set an input or a variable tensor."""
+        if index in self.inputs:
+            self.inputs[index][...] = self.fitting(index, given)
+        elif name := self._variable(index):
+            self._state[name] = np.array(self.fitting(index, given), scalar_type(self._spec(index)))
+        else:
+            raise InvalidInputError(f"{self.label(index)} is not an input, so it cannot be set")
+
+    def fitting(self, index: int, given: Any, *, any_shape: bool = False) -> Array:
+        """`given` as a value for an input or a variable tensor."""
+        array = (
+            self.inputs[index] if index in self.inputs else self._zeros(index, self.shape(index))
+        )
+        value = given if type(given) is np.ndarray else _as_array(given, self.label(index))
+        value = value.astype(object) if value.dtype.kind in "SUT" else value
+        same_dtype = value.dtype == array.dtype or value.dtype.name == array.dtype.name
+        if not (same_dtype and (any_shape or value.shape == array.shape)):
+            raise InvalidInputError(
+                f"{self.label(index)} must be {array.dtype}{list(array.shape)}, "
+                f"but the value is {value.dtype.name}{list(value.shape)}"
+            )
+        return value
+
+    @property
+    def is_resized(self) -> bool:
+        return any(a.shape != self.source.tensors[i].spec.shape for i, a in self.inputs.items())
+
+    def array(self, index: Any) -> Array:
+        """An input or output itself. Any other tensor is computed from the last run's arguments."""
+        index = self.checked(index)
+        if index in self.inputs:
+            return self.inputs[index]
+        if index in self.places and self.results:
+            return self.results[self.places[index]]
+        if index in self.places:
+            return self._zeros(index, self.shape(index))
+        if not (name := self.model.metadata["values"][index]):
+            raise InvalidInputError(f"{self.label(index)} holds no data")
+        if variable := self._variable(index):
+            return self._state.get(variable, self.model.constants[variable].array).copy()
+        if name in self.model.constants and name not in self.variables:
+            with strings.table(self.model.strings or {}):
+                return _shown(self.model.constants[name].array.copy(), self._spec(index))
+        return self._runner([(index, Port(name))], self._input_shapes())(*self.arguments)[0]
+
+    def shape(self, index: int) -> tuple[int, ...]:
+        if index in self.inputs:
+            return tuple(self.inputs[index].shape)
+        if index in self.places and (self.results or self.is_resized):
+            return tuple((self.results or self.run(*self.arguments))[self.places[index]].shape)
+        return self._spec(index).shape
+
+    def details(self, index: int) -> Details:
+        tensor = self.source.tensors[index]
+        _, _, scales, zero_points, axis, blocks = tensor.spec
+        return {
+            "name": tensor.name,
+            "index": index,
+            "shape": np.array(self.shape(index), np.int32),
+            "shape_signature": np.array(tensor.signature, np.int32),
+            "dtype": scalar_type(tensor.spec),
+            "quantization": (scales[0], zero_points[0]) if len(scales) == 1 else (0.0, 0),
+            "quantization_parameters": {
+                "scales": np.array(scales, np.float32),
+                "zero_points": np.resize(zero_points, len(scales)).astype(np.int32),
+                "quantized_dimension": axis,
+                "block_size": max(blocks.shape) if blocks else 0,
+            },
+            "sparsity_parameters": copy.deepcopy(tensor.sparsity),
+        }
