@@ -9,14 +9,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError, Message
-from onnx import helper
 
 from lanewise.dtypes import STRING, Array, from_onnx
 from lanewise.errors import InvalidModelError, LimitError, UnsupportedError, printable, quote
 from lanewise.formats.external import Folder
 from lanewise.formats.onnx import opsets, tensors
+from lanewise.formats.onnx.messages import protos
 from lanewise.model import strings
 from lanewise.model.constants import Constant
 from lanewise.model.graph import Graph, Model, Node, Port
@@ -27,12 +26,15 @@ MOST_EXPANDED_NODES = 200_000  # that function calls may add to a model
 _NOT_A_MODEL = "this is not an ONNX, TFLite or Circle model"
 _SMALL_TENSOR = 64  # elements; equal tensors up to this size are one constant
 _LITERALS = {"value_float": np.float32, "value_int": np.int64}
+# The field that holds an attribute's value, by the number of its type.
+_VALUE_FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 11: "sparse_tensor", 13: "tp"}
+_LIST_FIELDS = {6: "floats", 7: "ints", 8: "strings", 9: "tensors", 10: "graphs"}
 
 
-def parse(content: bytes) -> onnx.ModelProto:
+def parse(content: bytes) -> protos.ModelProto:
     """The first half of reading. Let go of `content` before the second, to spare memory."""
     try:
-        proto = onnx.load_model_from_string(content)
+        proto = protos.ModelProto.FromString(content)
     except DecodeError:
         raise InvalidModelError(_NOT_A_MODEL) from None
     if not proto.HasField("graph") or not proto.opset_import:
@@ -40,7 +42,7 @@ def parse(content: bytes) -> onnx.ModelProto:
     return proto
 
 
-def convert(proto: onnx.ModelProto, folder: Folder) -> Model:
+def convert(proto: protos.ModelProto, folder: Folder) -> Model:
     texts: dict[int, str] = {}
     reader = _Reader(proto, folder)
     with strings.table(texts):
@@ -57,7 +59,7 @@ def convert(proto: onnx.ModelProto, folder: Folder) -> Model:
     metadata = {key: _text(v) if isinstance(v, bytes) else v for key, v in metadata.items()}
     dtypes = [port.dtype for port in graph.inputs] + [c.dtype for c in reader.constants.values()]
     casts = [node.attributes.get("to") for node in graph.all_nodes()]
-    has_strings = texts or STRING in dtypes or onnx.TensorProto.STRING in casts
+    has_strings = texts or STRING in dtypes or protos.TensorProto.STRING in casts
     overridable = tuple(reader.overridable.values())
     return Model(graph, reader.constants, overridable, metadata, texts if has_strings else None)
 
@@ -71,11 +73,11 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else _text(name)
 
 
-def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+def _opsets(imports: Iterable[protos.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(item.domain): item.version for item in imports}
 
 
-def _port(info: onnx.ValueInfoProto, name: str) -> Port:
+def _port(info: protos.ValueInfoProto, name: str) -> Port:
     declared, containers = info.type, []
     while (kind := declared.WhichOneof("value")) in ("optional_type", "sequence_type"):
         containers.append(kind.removesuffix("_type"))
@@ -91,17 +93,26 @@ def _port(info: onnx.ValueInfoProto, name: str) -> Port:
     return Port(name, dtype, tuple(dims) if tensor.HasField("shape") else None, tuple(containers))
 
 
-def _initializers(graph: onnx.GraphProto) -> list[tuple[str, Any]]:
+def _value(attribute: protos.AttributeProto) -> Any:
+    if attribute.ref_attr_name:
+        return None
+    if field := _LIST_FIELDS.get(attribute.type):
+        return list(getattr(attribute, field))
+    field = _VALUE_FIELDS.get(attribute.type)
+    return field and getattr(attribute, field)
+
+
+def _initializers(graph: protos.GraphProto) -> list[tuple[str, Any]]:
     sparse = [(tensor.values.name, tensor) for tensor in graph.sparse_initializer]
     return [(tensor.name, tensor) for tensor in graph.initializer] + sparse
 
 
-def _definitions(graph: onnx.GraphProto) -> set[str]:
+def _definitions(graph: protos.GraphProto) -> set[str]:
     named = [info.name for info in graph.input] + [name for name, _ in _initializers(graph)]
     return {*named, *(name for node in graph.node for name in node.output)}
 
 
-def _uses(node: onnx.NodeProto) -> Iterator[str]:
+def _uses(node: protos.NodeProto) -> Iterator[str]:
     """The names that a node and its subgraphs take from around it."""
     yield from filter(None, node.input)
     for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
@@ -110,7 +121,7 @@ def _uses(node: onnx.NodeProto) -> Iterator[str]:
         yield from (name for name in (*used, *(i.name for i in graph.output)) if name not in own)
 
 
-def _in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
+def _in_order(nodes: Sequence[protos.NodeProto]) -> Sequence[protos.NodeProto]:
     """The standard asks for sorted nodes, but graph editors often append theirs at the end."""
     makers = {name: position for position, node in enumerate(nodes) for name in node.output}
     needs = {p: [makers[n] for n in _uses(node) if n in makers] for p, node in enumerate(nodes)}
@@ -122,7 +133,7 @@ def _in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
         raise InvalidModelError(f"{_label(nodes[error.args[1][0]])} depends on itself") from None
 
 
-def _label(node: onnx.NodeProto) -> str:
+def _label(node: protos.NodeProto) -> str:
     name = node.name or next(iter(node.output), "")
     return f"{printable(_text(node.op_type)[:200])} node {quote(name)}"
 
@@ -149,11 +160,11 @@ class _Scope:
 
 
 # Each comes with the scope that it was written in, which a subgraph's names belong to.
-_Attributes = Mapping[str, tuple[onnx.AttributeProto, _Scope]]
+_Attributes = Mapping[str, tuple[protos.AttributeProto, _Scope]]
 
 
 class _Reader:
-    def __init__(self, proto: onnx.ModelProto, folder: Folder) -> None:
+    def __init__(self, proto: protos.ModelProto, folder: Folder) -> None:
         self.constants: dict[str, Constant] = {}
         self.overridable: dict[str, Port] = {}
         self._folder = folder
@@ -179,7 +190,7 @@ class _Reader:
         self._tensors += 1
         return Constant.of(array, f"tensor{self._tensors}" if array.size > _SMALL_TENSOR else "")
 
-    def graph(self, proto: onnx.GraphProto, scope: _Scope) -> Graph:
+    def graph(self, proto: protos.GraphProto, scope: _Scope) -> Graph:
         ports = [_port(info, self._define(info.name, scope)) for info in proto.input]
         for name, tensor in _initializers(proto):
             unique = scope.names.maps[0].get(name) or self._define(name, scope)
@@ -194,7 +205,7 @@ class _Reader:
         outputs = tuple(_port(info, scope.use(info.name, "an output")) for info in proto.output)
         return Graph(inputs, outputs, tuple(nodes))
 
-    def _subgraph(self, proto: onnx.GraphProto, scope: _Scope) -> tuple[Graph, list[str]]:
+    def _subgraph(self, proto: protos.GraphProto, scope: _Scope) -> tuple[Graph, list[str]]:
         """The graph, and the values from around it that it uses."""
         graph = self.graph(proto, scope.inner())
         own = {"", *(p.name for p in graph.inputs), *(n for x in graph.nodes for n in x.outputs)}
@@ -202,13 +213,13 @@ class _Reader:
         outer = (name for name in (*used, *(p.name for p in graph.outputs)) if name not in own)
         return graph, [n for n in outer if n not in self.constants or n in self.overridable]
 
-    def _nodes(self, protos: Sequence[onnx.NodeProto], scope: _Scope) -> list[Node]:
+    def _nodes(self, protos: Sequence[protos.NodeProto], scope: _Scope) -> list[Node]:
         self._expanded += len(protos) * scope.in_function
         if self._expanded > MOST_EXPANDED_NODES:
             raise LimitError(f"the model's functions expand to over {MOST_EXPANDED_NODES:,} nodes")
         return [node for proto in _in_order(protos) for node in self._node(proto, scope)]
 
-    def _node(self, proto: onnx.NodeProto, scope: _Scope) -> list[Node]:
+    def _node(self, proto: protos.NodeProto, scope: _Scope) -> list[Node]:
         label, domain, name = _label(proto), _domain(proto.domain), _text(proto.op_type)
         inputs = [scope.use(used, label) for used in proto.input]
         given = {
@@ -246,18 +257,18 @@ class _Reader:
         values: dict[str, Any] = {}
         captured: dict[str, None] = {}
         for name, (attribute, scope) in given.items():
-            value = None if attribute.ref_attr_name else helper.get_attribute_value(attribute)
-            if isinstance(value, onnx.GraphProto):
+            value = _value(attribute)
+            if isinstance(value, protos.GraphProto):
                 here = replace(scope, depth=user.depth, in_function=user.in_function)
                 values[name], used = self._subgraph(value, here)
                 captured |= dict.fromkeys(used)
-            elif isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            elif isinstance(value, protos.TensorProto | protos.SparseTensorProto):
                 values[name] = self._constant(tensors.to_array(value, self._folder))
             elif isinstance(value, list) and not any(isinstance(v, Message) for v in value):
                 values[name] = tuple(_text(v) if isinstance(v, bytes) else v for v in value)
             elif isinstance(value, bytes | int | float):
                 values[name] = _text(value) if isinstance(value, bytes) else value
-            elif not isinstance(value, onnx.TypeProto):  # an empty Optional needs no type here
+            elif not isinstance(value, protos.TypeProto):  # an empty Optional needs no type here
                 raise InvalidModelError(f"{label}: attribute {quote(name)} has no usable value")
         for name, value in values.items():
             if isinstance(value, Graph) and not inlined:
@@ -277,8 +288,8 @@ class _Reader:
 
     def _call(
         self,
-        function: onnx.FunctionProto,
-        call: onnx.NodeProto,
+        function: protos.FunctionProto,
+        call: protos.NodeProto,
         inputs: Sequence[str],
         given: _Attributes,
         caller: _Scope,

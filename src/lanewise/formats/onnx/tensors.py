@@ -3,16 +3,45 @@
 import math
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
 
 from lanewise.dtypes import STRING, Array, DType, from_onnx
 from lanewise.errors import InvalidModelError, LimitError, printable, quote
 from lanewise.formats.external import Folder
+from lanewise.formats.onnx.messages import protos
 from lanewise.model import strings
 
+# Where the elements are if they are not raw bytes. Those of other types are in `int32_data`.
+_FIELDS = {
+    "float32": "float_data",
+    "float64": "double_data",
+    "int64": "int64_data",
+    "uint32": "uint64_data",
+    "uint64": "uint64_data",
+}
 
-def _external(tensor: onnx.TensorProto, dtype: DType, folder: Folder) -> Array:
+
+def _embedded(tensor: protos.TensorProto, dtype: DType) -> Array:
+    is_raw = tensor.HasField("raw_data")
+    if (
+        tensor.HasField("segment")
+        or 1 < dtype.bits < 8
+        or (dtype.compute is not dtype and not is_raw)
+    ):
+        from onnx import numpy_helper  # slow to import
+
+        return numpy_helper.to_array(tensor)
+    if is_raw:
+        values = np.frombuffer(tensor.raw_data, dtype.numpy)
+    elif field := _FIELDS.get(dtype.name):
+        values = np.array(getattr(tensor, field), np.uint64 if "uint" in field else dtype.numpy)
+    else:
+        values = np.array(tensor.int32_data, np.int32)
+    if len(values) != math.prod(tensor.dims):
+        raise InvalidModelError(f"it has {len(values)} elements for the shape {list(tensor.dims)}")
+    return values.astype(dtype.numpy, copy=False).reshape(tensor.dims)
+
+
+def _external(tensor: protos.TensorProto, dtype: DType, folder: Folder) -> Array:
     """Read, not mapped: a session must outlive changes to its files."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     path = folder.find(entries.get("location", ""))
@@ -28,22 +57,24 @@ def _external(tensor: onnx.TensorProto, dtype: DType, folder: Folder) -> Array:
     data = np.fromfile(path, np.uint8, needed, offset=offset)
     if bits >= 8:
         return data.view(dtype.numpy).reshape(tensor.dims)
-    packed = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes())
-    return numpy_helper.to_array(packed)
+    packed = protos.TensorProto(
+        data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes()
+    )
+    return _embedded(packed, dtype)
 
 
-def _dense(tensor: onnx.TensorProto, folder: Folder) -> Array:
+def _dense(tensor: protos.TensorProto, folder: Folder) -> Array:
     dtype = from_onnx(tensor.data_type)
     if min(tensor.dims, default=0) < 0:
         raise InvalidModelError(f"its shape {list(tensor.dims)} has a negative dimension")
     if dtype is STRING:
         return strings.encode(list(tensor.string_data), lasting=True).reshape(tensor.dims)
-    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+    if tensor.data_location == protos.TensorProto.EXTERNAL:
         return _external(tensor, dtype, folder)
-    return numpy_helper.to_array(tensor)
+    return _embedded(tensor, dtype)
 
 
-def _sparse(tensor: onnx.SparseTensorProto, folder: Folder) -> Array:
+def _sparse(tensor: protos.SparseTensorProto, folder: Folder) -> Array:
     values, indices = _dense(tensor.values, folder), _dense(tensor.indices, folder)
     folder.unpack(max(math.prod(tensor.dims), 0) * values.itemsize)
     dense = np.zeros(tensor.dims, values.dtype)
@@ -56,12 +87,12 @@ def _sparse(tensor: onnx.SparseTensorProto, folder: Folder) -> Array:
     return dense
 
 
-def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto, folder: Folder) -> Array:
+def to_array(tensor: protos.TensorProto | protos.SparseTensorProto, folder: Folder) -> Array:
     """The tensor's elements, in memory that does not keep the parsed file alive."""
-    named = tensor if isinstance(tensor, onnx.TensorProto) else tensor.values
+    named = tensor if isinstance(tensor, protos.TensorProto) else tensor.values
     name = f"tensor {quote(named.name)}"
     try:
-        if isinstance(tensor, onnx.SparseTensorProto):
+        if isinstance(tensor, protos.SparseTensorProto):
             return _sparse(tensor, folder)
         return _dense(tensor, folder)
     except LimitError as error:
