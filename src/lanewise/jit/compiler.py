@@ -72,6 +72,10 @@ def python_symbol(name: str) -> int:
     return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
 
 
+def is_loaded(source: Source) -> bool:
+    return key_of(source) in _libraries
+
+
 def load(source: Source, symbols: Mapping[str, int] | None = None) -> llvm.Library:
     """The compiled entry. Imports come from `symbols`, or else from CPython."""
     library = _libraries.get(key := key_of(source))

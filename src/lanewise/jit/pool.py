@@ -207,6 +207,10 @@ def _worker_address() -> int:
     return compiler.load_fixed(_trace_worker, _symbols())
 
 
+def workers() -> int:
+    return int(_pool[0, 0])
+
+
 def reserve(threads: int) -> None:
     """Start workers until a run can have `threads`, the caller included."""
     word = ctypes.c_ssize_t
@@ -231,7 +235,7 @@ def reserve(threads: int) -> None:
 
 
 def _restart_in_child() -> None:
-    threads, _pool[0, 0] = int(_pool[0, 0]) + 1, 0
+    threads, _pool[0, 0] = workers() + 1, 0
     reserve(threads)
 
 
