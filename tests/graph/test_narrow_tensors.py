@@ -90,7 +90,7 @@ def test_the_narrow_way_gives_tflite_micro_s_bits(name, rng):
         "n = Neg(a)  m = Pad(n, border)",
         "m = GlobalAveragePool(a)",
         "m = Add(a, b)",
-        "n = Neg(a) g = Concat<axis=3>(n, b) h = Concat<axis=3>(b, a) m = Concat<axis=2>(g, h)",
+        "g = Concat<axis=3>(a, b) h = Concat<axis=3>(b, a) j = Concat<axis=2>(g, h) m = Neg(j)",
     ],
 )
 def test_between_onnx_convolutions(middle, widest, rng):
