@@ -107,3 +107,10 @@ def test_each_row_is_multiplied_by_its_group(rng):
 def test_unpooling_puts_the_winners_back(rng):
     x, window = normal(rng, 2, 3, 6, 8), {"kernel_shape": [2, 2], "strides": [2, 2]}
     agree("MaxUnpool", *run("MaxPool", x, outputs=2, **window), **window)
+
+
+def test_stash_type_only_matters_to_the_statistics(rng):
+    x, scale = normal(rng, 2, 9), normal(rng, 9)
+    agree("LayerNormalization", x, scale, stash_type=0)
+    with pytest.raises(lw.InvalidInputError, match="stash_type 0"):
+        run("LayerNormalization", x, scale, stash_type=0, outputs=3)
