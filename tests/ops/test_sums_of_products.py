@@ -7,20 +7,18 @@ import numpy as np
 import pytest
 from support.helpers import evaluate, function
 from support.single_node import channels_last, run
-from support.sums import assert_sums, convolved, hard_inputs, hard_weights
+from support.sums import (
+    assert_sums,
+    constant_bytes,
+    convolved,
+    hard_inputs,
+    hard_weights,
+    kernels_of,
+)
 
 from lanewise.graph.known import constant
 from lanewise.ops.convolution import conv
 from lanewise.ops.products import matmul, sums_of_products
-
-
-def kernels_of(compiled):
-    return {kernel.entry for linked in compiled.programs for kernel in linked[2].kernels}
-
-
-def constant_bytes(compiled):
-    return sum(value.nbytes for _, value in compiled.programs[0][2].constants)
-
 
 WINOGRAD = [
     ((1, 32, 13, 14), (16, 32, 3, 3), {"pads": [1] * 4}),

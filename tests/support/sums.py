@@ -110,3 +110,11 @@ def scattered(x, w, group, strides, dilations, pads, output_padding):
         parts = zip(np.split(x, group, 1), np.split(w[..., *tap], group), strict=True)
         full[..., *at] += np.concatenate([np.einsum("nc...,cm->nm...", a, b) for a, b in parts], 1)
     return full[..., *(slice(pads[a], n - pads[len(kernel) + a]) for a, n in enumerate(lengths))]
+
+
+def kernels_of(compiled):
+    return {kernel.entry for linked in compiled.programs for kernel in linked[2].kernels}
+
+
+def constant_bytes(compiled):
+    return sum(value.nbytes for _, value in compiled.programs[0][2].constants)

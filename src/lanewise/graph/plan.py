@@ -67,6 +67,7 @@ class Plan:
     subprogram: Callable[[Graph], Callable[..., list[Any]]] | None = None
     optimise: bool = True
     specialise: bool = False  # a new plan is cheap, so choices of speed may record guards
+    precision: str = "float32"  # or "fast", which allows products in int16
     allowance: int = 1 << 62  # the most bytes that a constant made while planning may take
     symbols: Symbols = field(default_factory=Symbols)
     steps: list[Step] = field(default_factory=list)

@@ -1,7 +1,7 @@
 """What kernels need to know about a processor."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from lanewise.dtypes import DType, integer
@@ -40,7 +40,9 @@ class Target:
 
     @property
     def tuning(self) -> Tuning:
-        return MEASURED.get(self.cpu, GENERIC if self.pointer_bits == 64 else MICROCONTROLLER)
+        tuning = MEASURED.get(self.cpu, GENERIC if self.pointer_bits == 64 else MICROCONTROLLER)
+        # A virtual machine may hide the registers that the paired tiles were measured with.
+        return tuning if self.registers >= 32 else replace(tuning, paired_tiles=())
 
     @property
     def caches(self) -> Caches | None:

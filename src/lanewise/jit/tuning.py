@@ -30,6 +30,10 @@ class Tuning:
     caches: Caches | None  # None on a microcontroller, where memory is as near as it is scarce
     # The vector multiply-adds that take as long as reading one vector of weights from memory.
     products_per_read: int = 7
+    # Whether narrow weights can be widened on ports that the multiply-adds leave idle.
+    widens_for_free: bool = False
+    # The register tiles (rows, vectors) of paired products, where those are faster than plain ones.
+    paired_tiles: tuple[tuple[int, int], ...] = ()
 
 
 MICROCONTROLLER = Tuning(None)
@@ -37,6 +41,7 @@ MICROCONTROLLER = Tuning(None)
 GENERIC = Tuning(Caches(1024 * _KIB))
 # By LLVM's name for the processor.
 MEASURED = {
-    "znver3": Tuning(Caches(512 * _KIB)),
-    "znver5": Tuning(Caches(1024 * _KIB)),
+    # Its adders have ports of their own too, but 16 registers leave a paired tile too small to pay.
+    "znver3": Tuning(Caches(512 * _KIB), widens_for_free=True),
+    "znver5": Tuning(Caches(1024 * _KIB), widens_for_free=True, paired_tiles=((6, 3), (8, 2))),
 }

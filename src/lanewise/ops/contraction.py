@@ -1,29 +1,29 @@
-"""Plans the one product kernel, for matrix products and convolutions alike.
+"""Plans the product kernels, for matrix products and convolutions alike.
 
 `left` is [batch, rows, depth] and `right` is [batch, depth, columns], where batch, rows and depth
 may each be any number of axes.
 """
 
-import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from lanewise.dtypes import FLOAT32, FLOAT64, INT8, UINT8, Array, DType
-from lanewise.graph.compute import cast, copy, elementwise, reshape
+from lanewise.graph.compute import cast, copy, elementwise
 from lanewise.graph.dims import Dim, Size, ceil_div, product, same
 from lanewise.graph.known import array, constant, derive, is_constant
-from lanewise.graph.operands import Operand, merged, mutable, result, source
+from lanewise.graph.operands import Operand, merged, result
 from lanewise.graph.plan import current, defer, empty, launch
-from lanewise.graph.tensor import Tensor, merge_axes
-from lanewise.kernels.product import blocked as kernels
-from lanewise.kernels.product import dots
-from lanewise.kernels.product.packing import pack
+from lanewise.graph.tensor import Shape, Tensor, merge_axes
+from lanewise.kernels.product import blocked, dots
+from lanewise.kernels.product.recoded import Slicing, recoded_product
 from lanewise.kernels.product.slices import MOST_FLOAT32_TERMS
 from lanewise.kernels.product.tile import Tile
-from lanewise.model.constants import aligned_zeros
 from lanewise.ops.onnx.reductions.reduce import reduce_sum
+from lanewise.ops.panels import Packing, is_streamed, narrowest, packed, packed_in_each_call
+from lanewise.ops.recoding import packing_for, pairing_for, recoding
 
 
 def dot_for(left: DType, right: Tensor, total: DType) -> dots.Dot:
@@ -43,51 +43,32 @@ def with_slack(fresh: Tensor, dot: dots.Dot) -> Tensor:
     return fresh
 
 
-def _panels(right: Array, batch_rank: int, run: int, tile: Tile, streamed: bool) -> Array:
-    """As [batch, panel, step, vector, lane, dot.depth], or `streamed` with the vector first.
-
-    Each run of depth is padded to whole steps.
-    """
-    dot, batch = tile.dot, right.shape[:batch_rank]
-    runs = math.prod(right.shape[batch_rank:-1]) // run
-    depth, panels = (runs, -(-run // dot.depth)), -(-right.shape[-1] // tile.width)
-    middle = (tile.vectors, panels, *depth) if streamed else (panels, *depth, tile.vectors)
-    packed = aligned_zeros((math.prod(batch), *middle, dot.lanes, dot.depth), dot.right)
-    vectors = packed.swapaxes(1, 2) if streamed else np.moveaxis(packed, 4, 2)
-    for number, start in enumerate(range(0, right.shape[-1], dot.lanes)):
-        part = right[..., start : start + dot.lanes].reshape(len(packed), runs, run, -1)
-        if part.dtype != packed.dtype:
-            part = (part ^ 0x80).view(np.int8)
-        into = vectors[:, number // tile.vectors, number % tile.vectors, :, :, : part.shape[3]]
-        for lane in range(dot.depth):
-            values = part[:, :, lane :: dot.depth]
-            into[:, :, : values.shape[2], :, lane] = values
-    return packed.reshape(*batch, -1)
+def plain_tile(right: Tensor, dot: dots.Dot, rows: Size) -> Tile:
+    columns = right.shape[-1]
+    known = None if isinstance(columns, Dim) else columns
+    return Tile.for_columns(current().target, dot, known, one_row=same(rows, 1))
 
 
-def is_streamed(weights: Tensor, dot: dots.Dot) -> bool:
-    caches = current().target.caches
-    return caches is not None and weights.size * dot.right.itemsize > caches.resident
+def plain_packing(
+    right: Tensor, run: int, dot: dots.Dot, rows: Size, pairing: Slicing | None
+) -> tuple[Tile, Packing]:
+    """For constant weights. Large ones that another plan may pair are packed as it packs them."""
+    on, columns = current().target, right.shape[-1]
+    is_large = on.caches and right.size * dot.right.itemsize > on.caches.second_level
+    if pairing and is_large and right.size == run * columns:
+        return Tile.of_width(on, dot, pairing.tile.vectors), packing_for(pairing, run)
+    tile = plain_tile(right, dot, rows)
+    return tile, Packing.of(tile, run, streamed=is_streamed(right, dot.right))
 
 
-def packed(right: Tensor, batch_rank: int, run: int, tile: Tile, streamed: bool = False) -> Tensor:
-    """`right` as [batch, panels]. The innermost `run` steps of depth are contiguous on the left."""
-    batch, columns = right.shape[:batch_rank], right.shape[-1]
-    depth = product(right.shape[batch_rank:-1])
-    step, fixed = tile.dot.depth, is_constant(right)
-    padded = depth // run * ceil_div(run, step) if fixed else ceil_div(depth, step)
-    shape = (*batch, ceil_div(columns, tile.width) * tile.width * padded * step)
-    if fixed:
-        recipe = right, batch_rank, run, tile, streamed
-        return derive(_panels, tile.dot.right, [*map(int, shape)], *recipe)
-    if right.dtype is not tile.dot.right:
-        right = elementwise(lambda value: value ^ 0x80, right, dtype=INT8)
-    out = empty(tile.dot.right, shape)
-    launch(pack, source(reshape(right, (*batch, depth, columns))), mutable(out), tile=tile)
-    return out
-
-
-def _lower(left: Tensor, right: Tensor, out: Operand, batch_rank: int, **how: Any) -> None:
+def _lower(
+    kernel: Callable[..., None],
+    left: Tensor,
+    right: Tensor,
+    out: Operand,
+    batch_rank: int,
+    **how: Any,
+) -> None:
     """Merge the axes of rows, and those of the batch, as far as the fused operands allow."""
     lead = len(out.shape) - 1
     depth = left.shape[lead:], left.strides[lead:]
@@ -102,9 +83,31 @@ def _lower(left: Tensor, right: Tensor, out: Operand, batch_rank: int, **how: An
     right = right.restride(
         (*panels.shape[:batch_rank], right.shape[-1]), (*panels.strides[:batch_rank], 1)
     )
-    launch(
-        kernels.product, left, right, out, batch_rank=batch_rank, depth_rank=len(depth[0]), **how
-    )
+    launch(kernel, left, right, out, batch_rank=batch_rank, depth_rank=len(depth[0]), **how)
+
+
+def _method(
+    left: Tensor, right: Tensor, batch_rank: int, dot: dots.Dot, row_shape: Shape
+) -> tuple[Callable[..., None], Tensor, Tensor, dict[str, Any]]:
+    """The kernel, its left and right operands, and its keywords."""
+    rows, run = product(row_shape), left.shape[-1]
+    steps = left.slice(-1, 0, ceil_div(run, dot.depth), dot.depth)
+    if not is_constant(right):
+        tile = plain_tile(right, dot, rows)
+        panels = packed_in_each_call(right, batch_rank, tile)
+        return blocked.product, steps, panels, {"tile": tile, "streamed": False}
+    run, pairing = int(run), None
+    if dot.total is FLOAT32 and current().optimise:
+        dot = replace(dot, right=narrowest(right))
+        if same(product(left.shape[:batch_rank]), 1):
+            pairing = pairing_for(right, run, dot.right)
+            in_runs = same(left.strides[-1], 1) and left.dtype is FLOAT32
+            if in_runs and (found := recoding(right, run, pairing, rows)):
+                return recoded_product, left, found.panels, found.keywords(rows)
+    tile, packing = plain_packing(right, run, dot, rows, pairing)
+    spare = packing.padded_run // dot.depth - steps.shape[-1]
+    how = {"tile": tile, "streamed": packing.streamed, "spare_steps": int(spare)}
+    return blocked.product, steps, packed(right, batch_rank, packing), how
 
 
 def contract(
@@ -126,17 +129,9 @@ def contract(
         return copy(reduce_sum(terms, range(lead, left.rank), keepdims=0).unsqueeze(-1), out)
     flops = 2 * left.size * columns
     (left,) = merge_axes([left], lead)
-    one_row = same(product(left.shape[batch_rank:lead]), 1)
-    tile = Tile.for_columns(
-        current().target, dot, None if isinstance(columns, Dim) else columns, one_row
-    )
-    run = left.shape[-1]
-    fixed = is_constant(right)
-    streamed = fixed and is_streamed(right, dot)
-    panels = packed(right, batch_rank, int(run) if fixed else 0, tile, streamed)
+    kernel, left, panels, how = _method(left, right, batch_rank, dot, left.shape[batch_rank:lead])
     panels = panels.broadcast_to((*left.shape[:batch_rank], panels.shape[-1]))
-    steps = left.slice(-1, 0, ceil_div(run, dot.depth), dot.depth)
-    defer(_lower, steps, panels, result(out), batch_rank, tile=tile, streamed=streamed, flops=flops)
+    defer(_lower, kernel, left, panels, result(out), batch_rank, flops=flops, **how)
     return out
 
 

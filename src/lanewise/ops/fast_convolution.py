@@ -23,7 +23,7 @@ from lanewise.kernels.product.tile import Tile
 from lanewise.kernels.product.transforms import Axis
 from lanewise.kernels.product.winograd import Tiling, Weights, winograd
 from lanewise.model.constants import aligned_zeros
-from lanewise.ops.contraction import packed
+from lanewise.ops.panels import Packing, packed
 from lanewise.ops.windows import Window
 
 _LEAST_CHANNELS = 16  # with fewer channels or maps, the transforms take longer than they save
@@ -128,8 +128,8 @@ def by_winograd(x: Tensor, w: Tensor, window: Window) -> Tensor | None:
     mixed = channels * math.prod(axis.extent for axis in tiling.axes)
     if array(gate)[-1] > _USUAL_EVENNESS * int(w.size // maps) / math.sqrt(mixed):
         return None
-    as_stored = replace(tile, dot=replace(tile.dot, right=w.dtype))
-    plain = packed(w.move_axis(1, -1).move_axis(0, -1), 0, channels, as_stored)
+    packing = replace(Packing.of(tile, channels, streamed=False), dtype=w.dtype)
+    plain = packed(w.move_axis(1, -1).move_axis(0, -1), 0, packing)
     transformed = derive(_transformed, FLOAT32, _packed_shape(maps, tiling), w, tiling)
     plain = plain.split_axis(0, [-(-maps // tile.width), *w.shape[2:], channels, tile.width])
     gains, evenness = gate.slice(0, 0, channels), gate.select(0, channels)

@@ -1,31 +1,33 @@
 """Language models use one table to embed tokens and to score them. It is held only once."""
 
 from lanewise.dtypes import FLOAT32
-from lanewise.graph.compute import elementwise, iota
+from lanewise.graph.compute import cast, elementwise, iota
 from lanewise.graph.known import is_constant
 from lanewise.graph.plan import current
 from lanewise.graph.tensor import Tensor
 from lanewise.kernels.product import dots
-from lanewise.kernels.product.tile import Tile
-from lanewise.ops.contraction import is_streamed, packed
+from lanewise.ops.contraction import plain_packing
 from lanewise.ops.onnx.movement.gathers import gather, gathered
+from lanewise.ops.panels import is_streamed, narrowest, packed
+from lanewise.ops.recoding import as_coarse, pairing_for
 
 
 def tied_gather(table: Tensor, indices: Tensor) -> Tensor:
     """Gather from the panels that a product with the transposed table packs."""
-    on = current().target
-    dot = dots.plain(on, FLOAT32, FLOAT32, FLOAT32)
-    fits = table.dtype is FLOAT32 and table.rank == 2 and is_constant(table)
-    if not (fits and dot.depth == 1 and is_streamed(table, dot)):
+    if not (table.dtype.compute is FLOAT32 and table.rank == 2 and is_constant(table)):
         return gather(table, indices)
-    rows, depth = map(int, table.shape)
-    tile = Tile.for_columns(on, dot, rows)
-    panels = packed(table.permute([1, 0]), 0, depth, tile, streamed=True)
-    panels = panels.split_axis(0, [tile.vectors, -(-rows // tile.width), depth, dot.lanes])
+    (rows, depth), weights = map(int, table.shape), table.permute([1, 0])
+    dot = dots.plain(current().target, FLOAT32, narrowest(weights), FLOAT32)
+    if not is_streamed(weights, dot.right) or as_coarse(weights, depth):
+        return gather(table, indices)
+    tile, packing = plain_packing(weights, depth, dot, 1, pairing_for(weights, depth, dot.right))
+    shape = [tile.vectors, packing.panels(rows), packing.padded_run, dot.lanes]
+    panels = packed(weights, 0, packing).split_axis(0, shape)
     row = gather(iota(rows), indices).unsqueeze(-1)  # checked, and not negative
     coordinates = {
         0: elementwise(lambda r: r // dot.lanes % tile.vectors, row),
         1: elementwise(lambda r: r // tile.width, row),
         3: elementwise(lambda r: r % dot.lanes, row),
     }
-    return gathered(panels, coordinates, (*indices.shape, depth), [*[0] * indices.rank, dot.lanes])
+    strides = [*[0] * indices.rank, dot.lanes]
+    return cast(gathered(panels, coordinates, (*indices.shape, depth), strides), table.dtype)

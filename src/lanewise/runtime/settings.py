@@ -17,6 +17,7 @@ from lanewise.jit import pool, stacks
 from lanewise.runtime import output_pool
 from lanewise.runtime.native import Setting
 
+PRECISIONS = "float32", "fast"
 _CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # The top of a stack that no call is using, or 0. Each leads to the next, and the GIL guards them.
 _idle_stack = np.zeros(1, np.int64)
@@ -74,7 +75,8 @@ class Settings:
 
     Without `optimise`, nothing is rewritten or fused. With `specialise`, a choice of speed may ask
     a changing size, at the price of a new plan when the answer changes. None leaves that to the
-    graph: one of a few nodes is cheap to plan again.
+    graph: one of a few nodes is cheap to plan again. With a `precision` of "fast", float32
+    products may be taken in int16.
     """
 
     def __init__(
@@ -84,7 +86,9 @@ class Settings:
         *,
         optimise: bool = True,
         specialise: bool | None = None,
+        precision: str = "float32",
     ) -> None:
+        self.precision = checked_precision(precision)
         self.words = np.zeros(len(Setting), np.int64)
         objects = np.ndarray, int, float, UINT8.numpy, None, output_pool.take, stacks.new_stack
         self.words[Setting.ARRAY_TYPE :] = [*map(id, objects)]
@@ -113,6 +117,12 @@ class Settings:
         )
         pool.reserve(count)
         self.words[Setting.THREADS] = count
+
+
+def checked_precision(value: object) -> str:
+    if not isinstance(value, str) or value not in PRECISIONS:
+        raise InvalidInputError(f"precision must be 'float32' or 'fast', but it is {value!r}")
+    return value
 
 
 def _count(value: object, name: str) -> int:

@@ -1,9 +1,10 @@
 """The multiply-accumulate step of a matrix product, chosen by dtypes and target."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lanewise.dtypes import INT8, INT16, INT32, UINT8, UINT32, DType, integer
-from lanewise.jit import Pointer, Span, Value, call, concat, constant, fma, target
+from lanewise.jit import Pointer, Span, Value, Variable, call, concat, constant, fma, target
 from lanewise.jit.memory import opaque
 from lanewise.jit.targets import Target
 
@@ -51,6 +52,16 @@ class Dot:
         products = left * right
         return sum((products[first :: self.depth] for first in range(self.depth)), total)
 
+    def advance(
+        self, totals: Sequence[Sequence[Variable]], rows: Sequence[Pointer], at: Sequence[Pointer]
+    ) -> None:
+        """One step of a whole tile, whose right operands are `at` these places."""
+        right = [self.load_right(place) for place in at]
+        for row, row_totals in zip(rows, totals, strict=True):
+            left = self.load_left(row)
+            for total, column in zip(row_totals, right, strict=True):
+                total.set(self.step(total, left, column))
+
     def _group(self, at: Pointer) -> Value:
         """Four bytes in every lane."""
         return at[Span(0, self.depth)].view(INT32).broadcast(self.lanes)
@@ -85,7 +96,7 @@ _PAIR_SUMS = {
 
 def add_pairs(total: Value, left: Value, right: Value) -> Value:
     """`total` plus two int16 products a lane, on x86. Unlike `vpmaddubsw` it cannot saturate."""
-    if target().has("avx512vnni"):
+    if target().has("avx512vnni") or (target().has("avxvnni") and total.lanes <= 8):
         name = f"llvm.x86.avx512.vpdpwssd.{32 * total.lanes}"
         return call(name, INT32, total.lanes, total, left, right)
     return total + call(_PAIR_SUMS[total.lanes], INT32, total.lanes, left, right)
@@ -165,6 +176,12 @@ def pair_lanes(on: Target) -> int:
     )
 
 
+def pairs(on: Target, right: DType) -> Dot:
+    """For a target with `pair_lanes`."""
+    feature = {4: "sse2", 8: "avx2", 16: "avx512bw"}[pair_lanes(on)]
+    return Pairs(INT16, right, INT32, pair_lanes(on), 2, feature=feature)
+
+
 def plain(on: Target, left: DType, right: DType, total: DType) -> Dot:
     return Dot(left, right, total, on.lanes(total))
 
@@ -186,8 +203,7 @@ def fastest(on: Target, left: DType, right: DType, total: DType) -> Dot:
     if in_bytes and on.has("dsp"):
         return Halves(*dtypes, 1, 4, feature="dsp", shapes=((2, 2), (1, 4)), unroll=16)
     if (in_bytes or left is INT16) and pair_lanes(on):
-        feature = {4: "sse2", 8: "avx2", 16: "avx512bw"}[pair_lanes(on)]
-        return Pairs(INT16, right, total, pair_lanes(on), 2, feature=feature)
+        return pairs(on, right)
     if not on.vector_bytes and on.registers <= 8:
         return Dot(*dtypes, 1, shapes=((1, 4),), unroll=4)
     return plain(on, left, right, total)

@@ -18,8 +18,8 @@ from lanewise.jit import Value
 
 # The norm of what is mixed, times this, is 1e4 times the largest error that it was seen to cause.
 _ERROR_PER_NORM = 0.1
-_NEGLIGIBLE = 2.0**-10  # of the usual weight of its map and channel
-_WEAK_SHARE = 4  # a sum's inputs may all lie on the weakest quarter of its weights
+NEGLIGIBLE = 2.0**-10  # of the usual weight of its map and channel
+WEAK_SHARE = 4  # a sum's inputs may all lie on the weakest quarter of its weights
 # Inputs that are all alike round alike, so their errors add up as their mass does, not as its norm.
 # So a sum's inputs must also have this part of the mass that their number would give them.
 _LEAST_FAIR_SHARE = 0.2
@@ -57,11 +57,11 @@ def _least_evenness(weights: Array, gains: Array) -> float:
     sizes = abs(weights) / gains[:, None]
     sizes /= _root_mean_square(sizes.reshape(count, channels * taps), 1)[:, None, None]
     sizes[weights == np.rint(weights)] = 0
-    flat, weak = sizes.reshape(count, channels * taps), -(-channels * taps // _WEAK_SHARE)
+    flat, weak = sizes.reshape(count, channels * taps), -(-channels * taps // WEAK_SHARE)
     strength = np.partition(flat, weak - 1)[:, :weak].mean(1).min(initial=1)
     strength = sizes.mean(1).min(initial=strength)  # at a hole's edge, one tap may be all there is
     # Inputs on n weights alone have a mass of at most sqrt(n) times their norm.
-    negligible = (flat < _NEGLIGIBLE).sum(1).max(initial=0)
+    negligible = (flat < NEGLIGIBLE).sum(1).max(initial=0)
     return max(math.sqrt(negligible + 1), _ERROR_PER_NORM / strength) if strength else math.inf
 
 

@@ -1,6 +1,6 @@
 """The register tile at the heart of every matrix product."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lanewise.jit import (
@@ -12,7 +12,6 @@ from lanewise.jit import (
     as_value,
     ceil_div,
     grid,
-    is_static,
     loop,
     when,
     where,
@@ -61,6 +60,11 @@ class Tile:
         widest = 4 if on.registers >= 32 else 2
         needed = widest if columns is None else -(-columns // dot.lanes)
         vectors = min(range(1, widest + 1), key=lambda v: -(-needed // v) * v * _INEFFICIENCY[v])
+        return cls.of_width(on, dot, vectors)
+
+    @classmethod
+    def of_width(cls, on: Target, dot: Dot, vectors: int) -> "Tile":
+        """With as many rows as the registers hold."""
         rows = (on.registers - vectors - dot.temporaries) // vectors
         return cls(dot, vectors, max(1, min(_MOST_ROWS, rows) // 2 * 2))
 
@@ -83,15 +87,13 @@ class Tile:
         *,
         panel_stride: Int | None = None,
         stream_stride: Int | None = None,
-        lookahead: Int = 0,
-        prefetch: tuple[Pointer, Int] | None = None,
+        each_step: Callable[[], None] = lambda: None,
     ) -> list[list[Value]]:
         """The sums over `depth` of each row times the panel, as one vector for each of `spans`.
 
         `depth` counts steps of the dot, and its strides say how they move along a row. With a
         `stream_stride`, each vector of the panel has all its depth in a row, that far from the
-        next one's. Each is prefetched `lookahead` elements early. `prefetch` is one more address
-        to fetch, and how far it moves at each step.
+        next one's. `each_step` adds code to the loop, such as prefetches.
         """
         dot, zero = self.dot.here(), [[0] * self.vectors] * len(rows)
         totals = [[Variable(x, dot.total, dot.lanes) for x in row] for row in initial or zero]
@@ -99,20 +101,13 @@ class Tile:
         if panel_stride is None:
             panel_stride = group * (self.vectors if stream_stride is None else 1)
         apart = group if stream_stride is None else stream_stride
-        position, ahead = Variable(0), Variable(0)
+        position = Variable(0)
         for index in _steps(depth.shape, dot.unroll):
             offset, here = depth.locate(index)[0], panel + position
-            right = [dot.load_right(here + v * apart) for v in range(self.vectors)]
-            for v in range(0 if is_static(lookahead, 0) else self.vectors):
-                (here + (v * apart + lookahead)).prefetch()
-            for row, row_totals in zip(rows, totals, strict=True):
-                left = dot.load_left(row + offset)
-                for total, column in zip(row_totals, right, strict=True):
-                    total.set(dot.step(total, left, column))
+            columns = [here + v * apart for v in range(self.vectors)]
+            dot.advance(totals, [row + offset for row in rows], columns)
             position += panel_stride
-            if prefetch is not None:
-                (prefetch[0] + ahead).prefetch(level=2)
-                ahead += prefetch[1]
+            each_step()
         return [[total.get() for total in row] for row in totals]
 
     def store(

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from lanewise.dtypes import BOOL, FLOAT32, INT64
+from lanewise.dtypes import BOOL, FLOAT32
 from lanewise.jit import (
     Int,
     Odometer,
@@ -31,14 +31,13 @@ from lanewise.jit import (
     parallel,
     scratch,
     spans,
-    target,
     unravel,
     volume,
     when,
     where,
     worker,
 )
-from lanewise.jit.pool import MOST_THREADS
+from lanewise.kernels.product.blocked import Blocks, HeldBlocks
 from lanewise.kernels.product.evenness import is_even
 from lanewise.kernels.product.prefetching import Streamed
 from lanewise.kernels.product.slices import FLOAT_TERMS, slices
@@ -263,16 +262,12 @@ def winograd(
         size + (axis.length - 1) * axis.dilation - border
         for axis, size, border in zip(axes, sizes, borders, strict=True)
     ]
-    groups = ceil_div(volume(shape), tile.rows)
-    blocks = ceil_div(groups, tiling.block // tile.rows)
-    # Which block each thread has transformed, so that the block's next panel need not.
-    holds = scratch(INT64, MOST_THREADS + 1 if target().threaded else 1)
-    for thread in loop(workspace.shape[0]):
-        holds[thread] = -1
+    blocks = Blocks(volume(shape), tile, tiling.block // tile.rows, even=True)
+    held = HeldBlocks(workspace.shape[0])
     cost = tiling.points * tiling.block * tiling.depth * tile.width // PRODUCTS_PER_OPERATION
-    for block, panel in parallel([blocks, tile.panels(columns)], cost):
-        first = block * groups // blocks * tile.rows
-        count = minimum((block + 1) * groups // blocks * tile.rows, volume(shape)) - first
+    for block, panel in parallel([blocks.count, tile.panels(columns)], cost):
+        first, stop = blocks.bounds(block)
+        count = stop - first
         values = workspace.at(worker())
         sums = values + tiling.points * point_stride
         evens = (sums + tiling.points * sums_stride).view(BOOL)
@@ -284,8 +279,8 @@ def winograd(
                 yield number, image, [axis.origin(i) for axis, i in zip(axes, index, strict=True)]
                 walker.advance()
 
-        with when(holds[worker()] != block):
-            holds[worker()], evens[tiling.block] = block, False
+        with held.if_new(block):
+            evens[tiling.block] = False
             for number, image, corner in tiles():
                 corner = [start - border for start, border in zip(corner, borders, strict=True)]
                 into = values + number * row
