@@ -3,9 +3,15 @@
 import numpy as np
 import pytest
 from support.helpers import model, peer
-from support.rewriting import check_rewrite, weight_bytes
-
-import lanewise as lw
+from support.plans import assert_plans_agree
+from support.rewriting import (
+    check_rewrite,
+    each_case,
+    loaded,
+    quick_and_thorough,
+    rewritten,
+    weight_bytes,
+)
 
 _rng = np.random.default_rng(1)
 CONSTANTS = {
@@ -21,6 +27,9 @@ CONSTANTS = {
     "twice": np.float32([1, 1, 2, 2]),
     "border": np.array([0, 0, 1, 2, 0, 0, 2, 1]),
     "filters": _rng.integers(-127, 128, (4, 4, 3, 3)).astype(np.int8),
+    "many": _rng.integers(-127, 128, (4, 9, 4, 2)).astype(np.int8),
+    "slim": _rng.integers(-127, 128, (4, 1, 3, 3)).astype(np.int8),
+    "nothing": np.float32(0),
     "halves": _rng.normal(size=(4, 4, 3, 3)).astype(np.float16),
     "codes": _rng.integers(-127, 128, (6, 4)).astype(np.int8),
     "unsigned": _rng.integers(0, 256, (6, 4)).astype(np.uint8),
@@ -73,6 +82,8 @@ CASES = {
             "y = Conv<pads=[1,1,1,1]>(r, w, steps)",
             f"{REAL} w = DequantizeLinear<axis=1>(filters, steps, bases) "
             "y = ConvTranspose<strides=[2,2]>(r, w, steps)",
+            f"{REAL} w = DequantizeLinear(many, step) "
+            "y = ConvTranspose<strides=[2,3], pads=[1,0,0,1]>(r, w)",
         ],
         [
             f"{REAL} w = DequantizeLinear<axis=1>(filters, steps, bases) y = Conv(r, w)",
@@ -115,6 +126,17 @@ CASES = {
         ["w = Cast<to=1>(halves) y = Conv<pads=[1,1,1,1]>(x, w, steps)"],
         ["w = Cast<to=1>(filters) v = Mul(w, step) y = Conv(x, v)"],
     ),
+    "convolution_with_codes": (
+        [
+            "w = DequantizeLinear<axis=0>(filters, steps, uneven) "
+            "y = Conv<pads=[1,1,1,1]>(x, w, steps)",
+            "w = DequantizeLinear(slim, step) y = Conv<group=4>(x, w)",
+        ],
+        [
+            "w = DequantizeLinear<axis=1>(filters, steps) y = Conv(x, w)",
+            "w = DequantizeLinear(filters, nothing) y = Conv(x, w)",
+        ],
+    ),
     "gathered_narrow_rows": (
         [
             f"{PICKS} w = Cast<to=1>(matrix) y = Gather(w, i)",
@@ -125,24 +147,70 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("rule", "body", "applies"),
-    [
-        pytest.param(rule, body, not is_miss, id=f"{rule}-{'miss' * is_miss}{number}")
-        for rule, lists in CASES.items()
-        for is_miss, bodies in enumerate(lists)
-        for number, body in enumerate(bodies)
-    ],
-)
-def test_rule(rule, body, applies, rng):
+@quick_and_thorough
+@each_case(CASES)
+def test_rule(rule, body, applies, thorough, rng):
     text = f"g (float[N, 4, H, 6] x) => (float[] y) {{ {body} }}"
     content = model(text, 21, **{k: v for k, v in CONSTANTS.items() if k in body})
     feeds = {"x": rng.standard_normal((2, 4, 5, 6), np.float32)}
-    check_rewrite(content, feeds, rule, applies=applies, tolerance=3e-5)
+    check_rewrite(content, feeds, rule, applies=applies, thorough=thorough, tolerance=3e-5)
+
+
+@quick_and_thorough
+@pytest.mark.parametrize(
+    ("body", "rule", "applies"),
+    [
+        ("y = MaxPool<kernel_shape=[2,2]>(r)", "moved_codes", False),
+        ("q = QuantizeLinear(r, s, base) y = Cast<to=1>(q)", "unchanged_codes", False),
+        (
+            "w = DequantizeLinear(filters, s) y = Conv<pads=[1,1,1,1]>(r, w)",
+            "integer_convolution",
+            True,
+        ),
+        ("w = DequantizeLinear(codes, s) y = MatMul(r, w)", "integer_product", True),
+        ("w = DequantizeLinear(codes, s) y = MatMul(x, w)", "product_with_codes", False),
+        ("w = DequantizeLinear(filters, s) y = Conv(x, w)", "convolution_with_codes", False),
+    ],
+)
+def test_a_fed_scale_and_zero_point(body, rule, applies, thorough, rng):
+    text = f"""g (float[N, 4, H, 6] x, float s, uint8 z) => (float[] y) {{
+        c = QuantizeLinear(x, step, base) r = DequantizeLinear(c, s, z) {body} }}"""
+    content = model(text, 21, **{k: v for k, v in CONSTANTS.items() if k in text})
+    x = rng.standard_normal((2, 4, 5, 6), np.float32)
+    feeds = {"x": x, "s": np.array(-0.02, np.float32), "z": np.array(101, np.uint8)}
     (expected,) = peer(content, optimise=False).run(None, feeds)
-    np.testing.assert_allclose(
-        lw.InferenceSession(content).run(None, feeds)[0], expected, 3e-5, 3e-5
-    )
+    rules, (y,) = rewritten(fast := loaded(content), feeds)
+    assert (rule in rules) == applies
+    np.testing.assert_allclose(y, expected, 3e-5, 3e-5)
+    if thorough:
+        feeds |= {"s": np.array(0.03, np.float32), "z": np.array(0, np.uint8)}
+        (expected,) = assert_plans_agree(content, feeds, tolerance=1e-4, lengths=(0, 1, 2))
+        np.testing.assert_allclose(fast.run(None, feeds)[0], expected, 1e-4, 1e-4)
+
+
+def test_pooling_nothing_but_the_border_gives_no_code():
+    text = f"""g (float[1, 1, H] x) => (float[] y) {{
+        {REAL} y = MaxPool<kernel_shape=[2], pads=[1,1]>(r) }}"""
+    content = model(text, 21, step=CONSTANTS["step"], base=CONSTANTS["base"])
+    (y,) = loaded(content).run(None, {"x": np.zeros((1, 1, 0), np.float32)})
+    assert y.tolist() == [[[-np.inf]]]
+
+
+def test_concatenations_may_nest_deeply():
+    joins = " ".join(f"t{n + 1} = Concat<axis=0>(t{n})" for n in range(1200))
+    text = f"g (float[3] t0) => (uint8[] y) {{ {joins} y = QuantizeLinear(t1200, half) }}"
+    (y,) = loaded(model(text, 21, half=CONSTANTS["half"])).run(None, {"t0": np.float32([1, 2, 3])})
+    assert y.tolist() == [2, 4, 6]
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16])
+def test_filters_take_no_more_memory_than_in_the_file(dtype, rng):
+    weights = rng.integers(-127, 128, (64, 32, 3, 3)).astype(dtype)
+    widening = "DequantizeLinear(w, step)" if dtype is np.int8 else "Cast<to=1>(w)"
+    text = f"""g (float[1, 32, 9, 9] x) => (float[] y) {{
+        wide = {widening} y = Conv<strides=[2,2]>(x, wide) }}"""
+    content = model(text, 21, w=weights, step=CONSTANTS["step"])
+    assert weight_bytes(content, {"x": np.ones((1, 32, 9, 9), np.float32)}) < 1.1 * weights.nbytes
 
 
 @pytest.mark.parametrize(
@@ -158,21 +226,25 @@ def test_weights_take_no_more_memory_than_in_the_file(widening, weights):
     assert weight_bytes(content, {"x": np.ones((3, 256), np.float32)}) < weights.nbytes + 64
 
 
+@quick_and_thorough
 @pytest.mark.parametrize(("scoring", "is_tied"), [("MatMul(e, t)", True), ("Mul(e, e)", False)])
-def test_a_tied_table_is_held_once(scoring, is_tied, rng):
+def test_a_tied_table_is_held_once(scoring, is_tied, thorough, rng):
     table = rng.standard_normal((512, 96), np.float32)
     text = f"g (int64[N] i) => (float[] y) {{ e = Gather(w, i) t = Transpose(w) y = {scoring} }}"
     content, feeds = model(text, 21, w=table), {"i": np.array([5, 511, -1, 0])}
-    check_rewrite(content, feeds, "tied_table", applies=is_tied, tolerance=1e-4)
+    check_rewrite(content, feeds, "tied_table", applies=is_tied, thorough=thorough, tolerance=1e-4)
     assert weight_bytes(content, feeds) < 1.1 * table.nbytes
 
 
+@quick_and_thorough
 @pytest.mark.parametrize(("block", "applies"), [(32, True), (4, False)])
-def test_weights_in_blocks(block, applies, rng):
+def test_weights_in_blocks(block, applies, thorough, rng):
     codes = rng.integers(-127, 128, (64, 9)).astype(np.int8)
     scales = rng.uniform(0.01, 0.02, (64 // block, 9)).astype(np.float32)
     text = f"""g (float[N, 64] x) => (float[] y) {{
         w = DequantizeLinear<axis=0, block_size={block}>(codes, scales) y = MatMul(x, w) }}"""
     content = model(text, 21, codes=codes, scales=scales)
     feeds = {"x": rng.standard_normal((3, 64), np.float32)}
-    check_rewrite(content, feeds, "product_with_blocks", applies=applies, tolerance=1e-4)
+    check_rewrite(
+        content, feeds, "product_with_blocks", applies=applies, thorough=thorough, tolerance=1e-4
+    )

@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-from support.helpers import model, peer
-from support.rewriting import check_rewrite, flops
-
-import lanewise as lw
+from support.helpers import model
+from support.rewriting import check_rewrite, flops, loaded, quick_and_thorough
 
 _rng = np.random.default_rng(2)
 CONSTANTS = {
     **{name: _rng.normal(0, 0.2, (32, 32)).astype(np.float32) for name in ("wq", "wk", "wv", "wo")},
+    "packed": _rng.normal(0, 0.2, (32, 96)).astype(np.float32),
+    "biases": _rng.normal(0, 0.2, 96).astype(np.float32),
     "gain": _rng.normal(1, 0.1, 32).astype(np.float32),
     "heads": np.array([0, 0, 2, 16]),
     "joined": np.array([0, 0, 32]),
@@ -54,16 +54,46 @@ def built(ending, rng, length=9):
         ("h = Gather<axis=1>(o, one) y = Add(h, o)", False),
     ],
 )
-def test_selection(ending, applies, rng):
+@quick_and_thorough
+def test_selection(ending, applies, thorough, rng):
     content, feeds = built(ending, rng)
-    check_rewrite(
-        content, feeds, "selected_earlier", applies=applies, tolerance=1e-4, lengths=(1, 2)
-    )
-    if "<axis=1>(o, gain)" not in ending:  # onnxruntime wants a scale for the whole row
-        (expected,) = peer(content).run(None, feeds)
-        np.testing.assert_allclose(
-            lw.InferenceSession(content).run(None, feeds)[0], expected, 1e-4, 1e-4
-        )
+    # onnxruntime wants a scale for the whole row.
+    plain = loaded(content, optimise=False).run(None, feeds) if "1>(o, gain)" in ending else None
+    how = {"applies": applies, "thorough": thorough, "expected": plain, "lengths": (1, 2)}
+    check_rewrite(content, feeds, "selected_earlier", tolerance=1e-4, **how)
+
+
+PACKED = "com.microsoft.Attention<num_heads=2{}>(x, packed, biases, {})"
+SPLIT = "com.microsoft.MultiHeadAttention<num_heads=2{}>(q, x, x, biases, {})"
+
+
+@quick_and_thorough
+@pytest.mark.parametrize(
+    ("mixing", "applies"),
+    [
+        (PACKED.format("", "keys"), True),
+        (PACKED.format(", unidirectional=1", "keys"), False),
+        (PACKED.format("", "pairs"), False),
+        (SPLIT.format("", "pairs"), True),
+        (SPLIT.format(", unidirectional=1", "keys"), False),
+    ],
+)
+def test_a_layer_that_onnxruntime_has_optimised(mixing, applies, thorough, rng):
+    text = f"""g (float[B, L, 32] x, int32[B, L] keys, int32[B, L, L] pairs) => (float[] y) {{
+        q = MatMul(x, wq) a = {mixing} p = MatMul(a, wo)
+        n = com.microsoft.SkipLayerNormalization(p, x, gain, gain)
+        y = Gather<axis=1>(n, final) }}"""
+    content = model(text, 20, **{k: v for k, v in CONSTANTS.items() if k in text})
+    feeds = {
+        "x": rng.standard_normal((2, 40, 32), np.float32),
+        "keys": rng.integers(0, 2, (2, 40), np.int32),
+        "pairs": rng.integers(0, 2, (2, 40, 40), np.int32),
+    }
+    rule = "selected_queries" if "packed" in mixing else "selected_earlier"
+    how = {"applies": applies or "packed" not in mixing, "thorough": thorough, "lengths": (1, 2)}
+    check_rewrite(content, feeds, rule, tolerance=1e-4, **how)
+    keys_and_values = 2 * 2 * feeds["x"].size * 32
+    assert (flops(content, feeds) < 1.1 * keys_and_values) == applies
 
 
 def test_only_keys_and_values_are_computed_for_every_token(rng):

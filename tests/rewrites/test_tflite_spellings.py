@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.rewriting import check_rewrite
+from support.rewriting import check_rewrite, quick_and_thorough
 from support.tflite_helpers import T, const, content, graph, op
 
 import lanewise as lw
@@ -30,7 +30,8 @@ def chain():
 
 
 @pytest.mark.parametrize(("activation", "applies"), [("NONE", True), ("RELU6", False)])
-def test_keras_layer_normalisation(activation, applies, rng):
+@quick_and_thorough
+def test_keras_layer_normalisation(activation, applies, thorough, rng):
     (operators, add), x, rows = chain(), T(F, (3, 20)), (3, 1)
     gain, bias = (const(rng.normal(size=20), F) for _ in range(2))
     mean = add("MEAN", [x, const([-1])], rows, "Reducer", keep_dims=True)
@@ -40,11 +41,18 @@ def test_keras_layer_normalisation(activation, applies, rng):
     factor = add("MUL", [add("RSQRT", [spread], rows), gain], x.shape)
     shift = add("SUB", [bias, add("MUL", [mean, factor], x.shape)], x.shape)
     add("ADD", [add("MUL", [x, factor], x.shape), shift], x.shape)
-    check_rewrite(*with_feeds(operators, rng), "shifted_normalisation", applies=applies, lengths=())
+    check_rewrite(
+        *with_feeds(operators, rng),
+        "shifted_normalisation",
+        applies=applies,
+        thorough=thorough,
+        lengths=(),
+    )
 
 
 @pytest.mark.parametrize(("beta", "applies"), [(1.0, True), (2.0, False)])
-def test_attention_over_flattened_heads(beta, applies, rng):
+@quick_and_thorough
+def test_attention_over_flattened_heads(beta, applies, thorough, rng):
     (operators, add), (q, k, v) = chain(), (T(F, (6, 7, 8)) for _ in range(3))
     scores = add("BATCH_MATMUL", [q, k], (6, 7, 7), "BatchMatMul", adjoint_rhs=True)
     heads = add("RESHAPE", [scores, const([2, 3, 7, 7])], (2, 3, 7, 7))
@@ -53,18 +61,23 @@ def test_attention_over_flattened_heads(beta, applies, rng):
     weights = add("SOFTMAX", [masked], heads.shape, "Softmax", beta=beta)
     flat = add("RESHAPE", [weights, const([6, 7, 7])], scores.shape)
     add("BATCH_MATMUL", [flat, v], v.shape, "BatchMatMul")
-    check_rewrite(*with_feeds(operators, rng), "attention", applies=applies, lengths=())
+    check_rewrite(
+        *with_feeds(operators, rng), "attention", applies=applies, thorough=thorough, lengths=()
+    )
 
 
 @pytest.mark.parametrize("name", ["CONV_2D", "DEPTHWISE_CONV_2D"])
-def test_float16_weights(name, rng):
+@quick_and_thorough
+def test_float16_weights(name, thorough, rng):
     (operators, add), shape = chain(), (1 if "DEPTH" in name else 8, 3, 3, 8)
     w = add("DEQUANTIZE", [const(rng.normal(size=shape), "float16")], shape)
     table = "DepthwiseConv2D" if "DEPTH" in name else "Conv2D"
     inputs = [T(F, (1, 7, 6, 8)), w, const(rng.normal(size=8), F)]
     options = {"padding": "SAME", "stride_h": 2, "stride_w": 1, "activation": "RELU6"}
     add(name, inputs, (1, 4, 6, 8), table, **options)
-    check_rewrite(*with_feeds(operators, rng), "convolution_with_narrow_floats", lengths=())
+    check_rewrite(
+        *with_feeds(operators, rng), "convolution_with_narrow_floats", thorough=thorough, lengths=()
+    )
 
 
 @pytest.mark.parametrize("dtype", [F, "int8"])
@@ -77,7 +90,8 @@ def test_float16_weights(name, rng):
         ([3], [[0, 6]], [[1, 0]], "VALID", False),
     ],
 )
-def test_dilated_convolution(dtype, block, pads, crops, padding, applies, rng):
+@quick_and_thorough
+def test_dilated_convolution(dtype, block, pads, crops, padding, applies, thorough, rng):
     (operators, add), lengths = chain(), [9, 8][: len(block)]
     scale = (0.05, 3) if dtype == "int8" else ()
     x, out = T(dtype, (2, *lengths, 4), *scale), T(dtype, (), *((0.4, -5) if scale else ()))
@@ -96,4 +110,38 @@ def test_dilated_convolution(dtype, block, pads, crops, padding, applies, rng):
     kept = [n * b - sum(pair) for n, pair, b in zip(phases, crops, block, strict=True)]
     add("BATCH_TO_SPACE_ND", [y, const(block), const(crops)], (2, *kept, 5), like=out)
     built, feeds = with_feeds(operators, rng)
-    check_rewrite(built, feeds, "dilated_convolution", applies=applies, tolerance=1e-4, lengths=())
+    check_rewrite(
+        built,
+        feeds,
+        "dilated_convolution",
+        applies=applies,
+        tolerance=1e-4,
+        thorough=thorough,
+        lengths=(),
+    )
+
+
+@quick_and_thorough
+@pytest.mark.parametrize(("by_group", "applies"), [(True, True), (False, False)])
+def test_flax_group_normalisation(by_group, applies, thorough, rng):
+    (operators, add), x, rows = chain(), T(F, (2, 5, 16)), (2, 4)
+
+    def reshape(y, *shape):
+        return add("RESHAPE", [y, const(shape)], shape)
+
+    def by_channel(y):
+        column = reshape(y, 2, 4, 1) if by_group else reshape(y, 2, 1, 4)
+        return reshape(add("BROADCAST_TO", [column, const([2, 4, 4])], (2, 4, 4)), 2, 1, 16)
+
+    groups = reshape(x, 2, 5, 4, 4)
+    mean, square = (
+        add("MEAN", [y, const([1, 3])], rows, "Reducer")
+        for y in (groups, add("SQUARE", [groups], groups.shape))
+    )
+    variance = add("SUB", [square, add("SQUARE", [mean], rows)], rows, "Sub", activation="RELU")
+    inverse = add("RSQRT", [by_channel(add("ADD", [variance, const(1e-6, F)], rows))], (2, 1, 16))
+    factor = add("MUL", [inverse, const(rng.normal(size=(1, 1, 16)), F)], inverse.shape)
+    add("MUL", [add("SUB", [x, by_channel(mean)], x.shape), factor], x.shape)
+    built, feeds = with_feeds(operators, rng)
+    for rule in "statistics_of_groups", "layer_normalisation":
+        check_rewrite(built, feeds, rule, applies=applies, thorough=thorough, lengths=())

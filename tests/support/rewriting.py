@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from lanewise.compiler.rewrite import TRACED, listing
 from lanewise.formats import files
 from lanewise.profiling.recorder import recording
 from lanewise.runtime.settings import Settings
 from lanewise.session.loaded import LoadedModel
+from support.helpers import peer
 from support.plans import assert_plans_agree, assert_same_answer
 
 
@@ -16,12 +18,11 @@ def loaded(content, **settings):
     return LoadedModel(replace(files.load(content), key=""), Settings(specialise=False, **settings))
 
 
-def rewritten(content, feeds):
-    """The names of the rules that changed the graph, and its operators in the end."""
+def rewritten(model, feeds):
+    """The names of the rules that changed the graph, and the outputs."""
     with listing() as listings:
-        loaded(content).run(None, feeds)
-    rules = {found.after for found in listings} - {TRACED}
-    return rules, [line.operator for line in listings[-1].lines]
+        outputs = model.run(None, feeds)
+    return {found.after for found in listings} - {TRACED}, outputs
 
 
 def spoiled(feeds, rng):
@@ -34,17 +35,50 @@ def spoiled(feeds, rng):
             yield f"{value} in {name}", feeds | {name: changed}
 
 
-def check_rewrite(content, feeds, rule, *, applies=True, lengths=(0, 1, 2), **how):
-    """The rule applies or, for a near miss, does not. Either way the answer is the plain one."""
-    rules, operators = rewritten(content, feeds)
-    assert (rule in rules) == applies, rules
+# Each case runs once among the quick tests, and under the property tests among the slow ones.
+quick_and_thorough = pytest.mark.parametrize(
+    "thorough",
+    [pytest.param(False, id="once"), pytest.param(True, id="all", marks=pytest.mark.slow)],
+)
+
+
+def each_case(cases):
+    """`cases` has for each rule the graphs that it takes, and those that it must leave."""
+    listed = [
+        pytest.param(rule, body, not is_miss, id=f"{rule}-{'miss' * is_miss}{number}")
+        for rule, lists in cases.items()
+        for is_miss, bodies in enumerate(lists)
+        for number, body in enumerate(bodies)
+    ]
+    return pytest.mark.parametrize(("rule", "body", "applies"), listed)
+
+
+def check_rewrite(
+    content,
+    feeds,
+    rule,
+    *,
+    thorough,
+    applies=True,
+    expected=None,
+    lengths=(0, 1, 2),
+    tolerance=1e-5,
+):
+    """The rule applies or, for a near miss, does not. Either way the answer is as `expected`.
+
+    By default that is onnxruntime's or, for TFLite, the one without rewrites.
+    """
     fast, plain = loaded(content), loaded(content, optimise=False)
-    tolerance, steps = how.get("tolerance", 1e-5), how.get("steps", 0)
-    if applies:
-        assert_plans_agree(content, feeds, lengths=lengths, **how)
-    for what, given in [("", feeds), *spoiled(feeds, np.random.default_rng(0))]:
-        assert_same_answer(fast.run(None, given), plain.run(None, given), tolerance, steps, what)
-    return operators
+    rules, outputs = rewritten(fast, feeds)
+    assert (rule in rules) == applies, rules
+    if expected is None:
+        oracle = plain if content[4:8] == b"TFL3" else peer(content, optimise=False)
+        expected = oracle.run(None, feeds)
+    assert_same_answer(outputs, expected, tolerance, 0, "as given")
+    if thorough and applies:
+        assert_plans_agree(content, feeds, lengths=lengths, tolerance=tolerance)
+        for what, given in spoiled(feeds, np.random.default_rng(0)):
+            assert_same_answer(fast.run(None, given), plain.run(None, given), tolerance, 0, what)
 
 
 def _events(content, feeds):

@@ -69,8 +69,9 @@ class _Softmax:
         self.total.set(self.total * shrink)
         return base, self.cleared(shrink)
 
-    def cleared(self, weight: Value) -> Value:
+    def cleared(self, weight: Value, gate: Value | None = None) -> Value:
         """What the values are multiplied by. The total keeps any NaN, to tell of it at the end."""
+        weight = weight if gate is None else weight * gate
         return where(weight >= 0, weight, 0) if self._scoring.clears_nan else weight
 
     def scale(self) -> Value:
@@ -110,6 +111,7 @@ def attention(
     keys: View,
     values: View,
     adjustments: Adjustments,
+    gate: Fused | None,
     offsets: Fused | None,
     out: Fused,
     *,
@@ -153,10 +155,11 @@ def attention(
                 scores[line] = score
                 peak.set(maximum(peak, score))
             base, shrink = softmax.rebase(peak)
+            gates = _by_key(gate, batch, first, (start, block), tile)
             for key in loop(block):
                 line = Span(key * width, width)
                 weight = maths.exp_nonpositive(scores[line] - base)
-                scores[line] = softmax.cleared(weight)
+                scores[line] = softmax.cleared(weight, *gates(key))
                 softmax.total += weight
             for row in loop(0, value_size, tile.rows):
                 lines = [minimum(row + n, value_size - 1) for n in range(tile.rows)]
@@ -191,6 +194,7 @@ def attention_of_one(
     keys: View,
     values: View,
     adjustments: Adjustments,
+    gate: Fused | None,
     offsets: Fused | None,
     out: Fused,
     *,
@@ -225,7 +229,8 @@ def attention_of_one(
             total = Variable(0, dtype, lanes)
             for span in spans(0, block, lanes):
                 weights = maths.exp_nonpositive(scores[span] - base)
-                scores[span] = softmax.cleared(weights)
+                given = [gate[*batch, span.at(start + span.start), 0]] if gate else []
+                scores[span] = softmax.cleared(weights, *given)
                 total += span.keep(weights, 0)
             softmax.total += fold_lanes(total.get(), Value.__add__)
             for span in spans(0, value_size, lanes, unroll=4):

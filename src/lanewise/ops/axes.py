@@ -155,6 +155,15 @@ def _attention(
     return [along, None, None, broadcast_axis(along, out, mask)]
 
 
+@independent("com.microsoft.MultiHeadAttention")
+def _heads(along: int, out: Tensor, q: Tensor, *rest: Tensor | None, **given: Any) -> Axes:
+    *_, mask, bias = (*rest, *[None] * 5)[:5]
+    if along != 1 or q.rank != 3 or given.get("unidirectional"):
+        return None
+    masks = mask if mask and mask.rank > 2 else None, bias
+    return [1, None, None, None, *(broadcast_axis(along, out, x) for x in masks)]
+
+
 @independent("Transpose")
 def _transpose(along: int, out: Tensor, x: Tensor, *, perm: Sequence[int] | None = None) -> Axes:
     return [x.rank - 1 - along if perm is None else x.axis(perm[along])]

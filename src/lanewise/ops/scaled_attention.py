@@ -41,6 +41,7 @@ def attend(
     softcap: float = 0.0,
     unseeing: float = 0.0,
     adjustments: Sequence[Adjustment] = (),
+    gate: Tensor | None = None,
     clears_nan: bool = False,
 ) -> Tensor:
     """softmax(cap(scale * q @ k.T) + bias) @ v, on [..., length, size] tensors.
@@ -48,6 +49,7 @@ def attend(
     With `causal_offset` (which broadcasts over the leading axes), query i sees only the keys up to
     i + offset, and later ones are not read. A query that sees no key gives `unseeing`. The
     `adjustments` follow the bias, in order. With `clears_nan`, weights that are NaN count as 0.
+    A `gate` multiplies the weights after the softmax.
     """
     dtype = floating(q, k, v)
     expect(
@@ -62,7 +64,7 @@ def attend(
             f"a head has size {max(size, value_size)}, but the limit is {LARGEST_HEAD}"
         )
     adjustments = [*([Adjustment(Value.__add__, bias)] if bias else []), *adjustments]
-    tensors = q, k, v, *(adjustment.operand for adjustment in adjustments)
+    tensors = q, k, v, gate, *(adjustment.operand for adjustment in adjustments)
     batch = broadcast_shapes(*(x.shape[:-2] for x in tensors if x is not None))
     single = same(count, 1)
     if single:
@@ -87,6 +89,7 @@ def attend(
         keys,
         values,
         [(function, x and by_key_and_query(x)) for function, x in adjustments],
+        gate and by_key_and_query(gate),
         offsets and source(offsets),
         result(out),
     )

@@ -1,98 +1,114 @@
-"""softmax(q @ k) @ v, with whatever a model does to each score on the way."""
+"""softmax(q @ k) @ v, with whatever a model does to each score and each weight on the way."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from lanewise.graph.compute import reshape
-from lanewise.graph.dims import same
-from lanewise.graph.tensor import Shape, Tensor, broadcast_shapes
-from lanewise.jit import Value, maths, where
+from lanewise.dtypes import BOOL
+from lanewise.graph.dims import hint
+from lanewise.graph.tensor import Tensor
+from lanewise.jit import Value, maths, nan_maximum, where
 from lanewise.ops.axes import RESHAPES, Axes, broadcast_axis, independent
 from lanewise.ops.scaled_attention import Adjustment, attend, fits_a_kernel
-from lanewise.rewrites.common import transposed
+from lanewise.rewrites.common import reshaped
+from lanewise.rewrites.factors import Axis, Factor, arranged, finest, grown, present, regrouped
 from lanewise.rewrites.graph import Edge, Operation, apply
-from lanewise.rewrites.matcher import Found, Pattern, equal_to, match, number, op, rule, tensor
+from lanewise.rewrites.matcher import ANYTHING, Pattern, equal_to, match, number, op, rule, tensor
 from lanewise.rewrites.softmax import softmax_axis
 
-_MOST_LINKS = 8  # operations between the product and the softmax
+_MOST_LINKS = 16  # operations from the first product to the second
 _LEAST_SCALE = 1e-6  # moving a factor that is no smaller past a sum risks no overflow
 
+_BEFORE, _NUMBER, _OTHER = tensor("before"), number("number"), tensor("other")
+_MODERATE = _NUMBER.such_that(lambda edge: _LEAST_SCALE < abs(edge.number or 0) < 1 / _LEAST_SCALE)
+_MOVED = op((*RESHAPES, "Transpose"), _BEFORE)
 
-def _keeps_matrices(edge: Edge) -> bool:
-    assert edge.producer
-    before, after = edge.producer.inputs[0].tensor.shape, edge.tensor.shape
-    return min(len(before), len(after)) >= 2 and all(map(same, before[-2:], after[-2:]))
-
-
-def _swaps_last_axes(edge: Edge) -> bool:
-    assert edge.producer
-    rank = edge.tensor.rank
-    order = edge.tensor.axes(edge.producer.attributes.get("perm", range(rank)[::-1]))
-    return order == [*range(rank - 2), rank - 1, rank - 2]
-
-
-_SCORES, _NUMBER, _OTHER = tensor("scores"), number("number"), tensor("other")
-# What may happen to the scores. Each function takes a score, then the number, then the tensor.
-
-_LINKS: list[tuple[Pattern, Callable[..., Value] | None]] = [
-    (op(RESHAPES, _SCORES).such_that(_keeps_matrices), None),
-    (_SCORES * _NUMBER, lambda score, number: score * number),
-    (_SCORES / _NUMBER, lambda score, number: score * (1 / number)),
-    (_SCORES + _OTHER, lambda score, other: score + other),
-    (_SCORES - _OTHER, lambda score, other: score - other),
+# What may happen to the scores. Each function takes a score, then the tensor, then the number.
+_OF_SCORES: list[tuple[Pattern, Callable[..., Value] | None]] = [
+    (_MOVED, None),
+    (_BEFORE * _NUMBER, lambda score, number: score * number),
+    (_BEFORE / _MODERATE, lambda score, number: score * (1 / number)),
+    (_BEFORE + _OTHER, lambda score, other: score + other),
+    (_BEFORE - _OTHER, lambda score, other: score - other),
+    (_BEFORE * _OTHER, lambda score, other: score * other),
+    (op("Max", _BEFORE, _OTHER), nan_maximum),
     (
-        op("Where", _OTHER, _SCORES, _NUMBER),
+        op("Where", _OTHER, _BEFORE, _NUMBER),
         lambda score, other, number: where(other != 0, score, number),
     ),
     (
-        op("Where", _OTHER, _NUMBER, _SCORES),
+        op("Where", _OTHER, _NUMBER, _BEFORE),
         lambda score, other, number: where(other != 0, number, score),
     ),
-    (op("Tanh", _SCORES), maths.tanh),
+    (op("Tanh", _BEFORE), maths.tanh),
 ]
-_PRODUCT = op("MatMul", tensor("q"), tensor("k"))
-_SWAPPED_PRODUCT = op("Transpose", _PRODUCT.unshared).such_that(_swaps_last_axes)
-_SCALED = tensor("k") * _NUMBER | tensor("k") / _NUMBER
+
+_SOFTMAX = op("Softmax", _BEFORE).named("softmax")
+_CLEARED = op("Where", op("IsNaN", _SOFTMAX).unshared, equal_to(0), _SOFTMAX)
+# Weights may be masked again, so that a query that sees no key gives zeros. The same mask has left
+# such a query finite scores, so a choice of 0 is a product with 0.
+_MASK = tensor("mask")
+_FINITE = ANYTHING.such_that(lambda edge: edge.number is not None and math.isfinite(edge.number))
+_FLAGS = op("Cast", ANYTHING.such_that(lambda edge: edge.tensor.dtype is BOOL))
+_GATED = _SOFTMAX * _FLAGS.named("mask")
+_KEPT = _SOFTMAX & op("Softmax", op("Where", _MASK, ANYTHING, _FINITE))
+_DROPPED = _SOFTMAX & op("Softmax", op("Where", _MASK, _FINITE))
+_WEIGHTS = (
+    _SOFTMAX
+    | _CLEARED.named("cleared")
+    | op("Where", _MASK, _KEPT, equal_to(0))
+    | op("Where", _MASK, equal_to(0), _DROPPED).named("inverted")
+    | _GATED
+    | _GATED.unshared + equal_to(0) * _FLAGS  # a Where, as tf2onnx spells it
+)
+_SCALED = tensor("k") * _MODERATE | tensor("k") / _MODERATE
 
 
 class _Link(NamedTuple):
-    function: Callable[..., Value] | None
-    other: Edge | None
-    shape: Shape  # of the scores after it
+    """An operation on the way, by its result."""
+
+    edge: Edge
+    function: Callable[..., Value] | None = None
+    other: Edge | None = None
 
 
-def _chains(scores: Edge, room: int) -> Iterator[tuple[Edge, list[_Link]]]:
+def _chains(scores: Edge, room: int) -> Iterator[list[_Link]]:
     """The ways to read `scores` as a product, and what happens to it in order."""
-    if len(scores.readers) > 1 or scores.tensor.rank < 2:
+    if len(scores.readers) > 1 or not room:
         return
-    if match(_PRODUCT | _SWAPPED_PRODUCT, scores):
-        yield scores, []
-    for pattern, function in _LINKS if room else ():
+    if scores.operator == "MatMul":
+        yield [_Link(scores)]
+    for pattern, function in _OF_SCORES:
         for found in pattern.matches(scores, {}):
-            inner, factor = found["scores"], found.get("number")
-            if not all(map(same, inner.tensor.shape[-2:], scores.tensor.shape[-2:])):
-                continue
-            if factor and scores.operator == "Div" and not _is_moderate(factor):
-                continue
-            bound = (
-                functools.partial(function, number=factor.number)
-                if factor and function
-                else function
-            )
-            link = _Link(bound, found.get("other"), scores.tensor.shape)
-            yield from ((product, [*links, link]) for product, links in _chains(inner, room - 1))
+            bound = function
+            if function and "number" in found:
+                bound = functools.partial(function, number=found["number"].number)
+            link = _Link(scores, bound, found.get("other"))
+            yield from ([*links, link] for links in _chains(found["before"], room - 1))
 
 
-def _is_moderate(factor: Edge) -> bool:
-    return _LEAST_SCALE < abs(factor.number or 0) < 1 / _LEAST_SCALE
+def _followed(links: Sequence[_Link]) -> dict[Edge, list[Axis]] | None:
+    """The axes after each link."""
+    axes: list[Axis] | None = []
+    after = {}
+    for edge, *_ in links:
+        assert edge.producer and axes is not None
+        if edge.operator == "Transpose":
+            order = edge.producer.attributes.get("perm", range(edge.tensor.rank)[::-1])
+            axes = [axes[axis] for axis in order]
+        else:
+            axes = (regrouped if edge.operator in RESHAPES else grown)(axes, edge.tensor.shape)
+        if axes is None:
+            return None
+        after[edge] = axes
+    return after
 
 
 def _unscaled(k: Edge) -> tuple[Edge, float]:
     """Keys may be a long cache, so their factor is applied to the scores."""
-    found: Found | None = match(_SCALED, k)
-    if not (found and _is_moderate(found["number"]) and found["k"].tensor.rank == k.tensor.rank):
+    found = match(_SCALED, k)
+    if not (found and found["k"].tensor.rank == k.tensor.rank):
         return k, 1.0
     factor = found["number"].number or 1.0
     return found["k"], factor if k.operator == "Mul" else 1 / factor
@@ -102,35 +118,24 @@ def fused_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    gate: Tensor | None,
     *others: Tensor,
     functions: list[tuple[Callable[..., Value], bool]],
-    batches: list[Shape] | None,
     scale: float,
     clears_nan: bool,
 ) -> Tensor:
-    """Each function that is marked takes the next of `others`.
-
-    If the model reshapes the batch axes on the way, `batches` has them as each tensor meets them,
-    and last as the result has them.
-    """
-    tensors = [q, k, v, *others]
-    if batches:
-        finest = max(batches, key=len)
-        for place, x in enumerate(tensors):
-            matrix = (1, 1, *x.shape)[-2:]
-            tensors[place] = reshape(x.broadcast_to((*batches[place], *matrix)), (*finest, *matrix))
-    q, k, v, *rest = tensors
-    adjustments = [Adjustment(f, rest.pop(0) if takes else None) for f, takes in functions]
-    out = attend(
+    """Each function that is marked takes the next of `others`."""
+    rest = iter(others)
+    return attend(
         q,
-        k.move_axis(-1, -2),
+        k,
         v,
         scale=scale,
-        adjustments=adjustments,
+        adjustments=[Adjustment(f, next(rest) if takes else None) for f, takes in functions],
+        gate=gate,
         unseeing=0.0 if clears_nan else math.nan,
         clears_nan=clears_nan,
     )
-    return reshape(out, (*batches[-1], *out.shape[-2:])) if batches else out
 
 
 @independent(fused_attention)
@@ -142,64 +147,77 @@ def _(
     return [q.rank - 2, None, None, *(broadcast_axis(along, out, x) for x in others)]
 
 
-_SOFTMAX = op("Softmax", _SCORES).named("softmax")
-_CLEARED = op("Where", op("IsNaN", _SOFTMAX).unshared, equal_to(0), _SOFTMAX).unshared
-_WEIGHTS = (
-    _SOFTMAX.unshared
-    | _CLEARED.such_that(lambda edge: edge.producer and len(edge.producer.inputs[2].readers) == 2)
-).named("weights")
-_RESHAPED = op(RESHAPES, _WEIGHTS).unshared.such_that(_keeps_matrices)
-_LEFT = (_WEIGHTS | _RESHAPED).named("left")
-
-
-@rule(
-    op("MatMul", _LEFT, tensor("v"))
-    | op("MatMul", tensor("turned"), op("Transpose", _LEFT).unshared.such_that(_swaps_last_axes))
-)
-def attention(
-    root: Operation,
-    scores: Edge,
-    softmax: Edge,
-    weights: Edge,
-    left: Edge,
-    v: Edge | None = None,
-    turned: Edge | None = None,
+def _fused(
+    root: Operation, side: int, links: list[_Link], softmax: Edge, gate: _Link, clears_nan: bool
 ) -> Edge | None:
-    product, links = next(_chains(scores, _MOST_LINKS), (None, []))
-    if not product or softmax_axis(softmax) != softmax.tensor.rank - 1 or scores.tensor.is_empty:
+    """The weights are input `side` of `root`. All operands become [*batch, rows, columns]."""
+    first, axis = links[0].edge.producer, softmax_axis(softmax)
+    assert first is not None
+    if any(x.tensor.rank < 2 or x.tensor.is_empty for x in (*first.inputs, *root.inputs)):
         return None
-    found = match(_PRODUCT | _SWAPPED_PRODUCT, product) or {}
-    q, k, v = found["q"], found["k"], v or turned
-    if (
-        not v
-        or min(x.tensor.rank for x in (q, k, v)) < 2
-        or weights.tensor.rank != softmax.tensor.rank
-    ):
+    if axis is None or not (after := _followed(links)):
         return None
-    if product.operator == "Transpose":
-        q, k = transposed(k), transposed(q)
-    (k, scale), v = _unscaled(k), transposed(v, turned)
-    if not fits_a_kernel(q.tensor.shape[-1], v.tensor.shape[-1]):
+    # Of each product's two matrix axes, one is the keys'.
+    key = finest(after[softmax][axis])
+    *scored_batch, rows, columns = map(finest, after[first.output])
+    weighed = after[root.inputs[side]]
+    turned = columns != key
+    if len(key) > 1 or (turned and rows != key) or finest(weighed[-1 - side]) != key:
         return None
-    batches = None
-    if left is not weights or any(link.function is None for link in links):
-        shapes = [product.tensor.shape] * 2 + [left.tensor.shape]
-        shapes += [link.shape for link in links if link.other]
-        batches = [shape[:-2] for shape in (*shapes, left.tensor.shape)]
-        # Only a reshape may change the batch here, since it mixes up what broadcasts.
-        steps = zip([product.tensor.shape, *(link.shape for link in links)], links, strict=False)
-        grows = any(link.function and before != link.shape for before, link in steps)
-        if grows or broadcast_shapes(batches[2], v.tensor.shape[:-2]) != batches[2]:
-            return None
+    (left, right), v = first.inputs, root.inputs[1 - side]
+    size, value_size = left.tensor.shape[-1], v.tensor.shape[-1 - side]
+    if not fits_a_kernel(size, value_size):
+        return None
+    depth, width = grown([], [size, value_size])
+    q, k = (right, left) if turned else (left, right)
+    k, scale = _unscaled(k)
+    in_left, in_right = [*scored_batch, rows, depth], [*scored_batch, depth, columns]
+    in_q, in_k = (in_right, in_left) if turned else (in_left, in_right)
+    mixed_batch = grown(weighed[:-2], root.output.tensor.shape[:-2])
+    in_v = [*mixed_batch, *([width, key] if side else [key, width])]
+    in_out = finest(*mixed_batch, *([width, weighed[-1]] if side else [weighed[-2], width]))
+    queries = [f for f in (columns if turned else rows) if f not in present(v, in_v)]
+    query = max(queries, key=lambda factor: hint(factor.size), default=None)
+    batch = [factor for factor in in_out if factor is not query and factor not in width]
+    (by_key,), (by_depth,), (by_width,) = (each or [None] for each in (key, depth, width))
+
+    def operand(x: Edge, axes: list[Axis], *matrix: Factor | None) -> Edge:
+        return arranged(x, axes, [*batch, *matrix])
+
+    def of_scores(link: _Link) -> Edge | None:
+        return link.other and operand(link.other, after[link.edge], query, by_key)
+
     out = apply(
         fused_attention,
-        q,
-        k,
-        v,
-        *(link.other for link in links if link.other),
+        operand(q, in_q, query, by_depth),
+        operand(k, in_k, by_key, by_depth),
+        operand(v, in_v, by_key, by_width),
+        of_scores(gate),
+        *(of_scores(link) for link in links if link.other),
         functions=[(link.function, link.other is not None) for link in links if link.function],
-        batches=batches,
         scale=scale,
-        clears_nan=weights is not softmax,
+        clears_nan=clears_nan,
     )
-    return transposed(out, turned)
+    made = [[factor] if factor else [] for factor in (*batch, query, by_width)]
+    return reshaped(arranged(out, made, in_out), root.output.tensor.shape)
+
+
+@rule(op("MatMul"))
+def attention(root: Operation) -> Edge | None:
+    for side, weights in enumerate(root.inputs):
+        moves: list[_Link] = []
+        while len(weights.readers) == 1 and len(moves) < _MOST_LINKS and match(_MOVED, weights):
+            assert weights.producer
+            moves.insert(0, _Link(weights))
+            weights = weights.producer.inputs[0]
+        if not (found := match(_WEIGHTS.unshared, weights)):
+            continue
+        softmax, mask, clears_nan = found["softmax"], found.get("mask"), "cleared" in found
+        if len(softmax.readers) > 1 + clears_nan:
+            continue
+        gate = _Link(weights, other=apply("Not", mask) if "inverted" in found else mask)
+        for links in _chains(found["before"], _MOST_LINKS):
+            way = [*links, _Link(softmax), _Link(weights), *moves]
+            if out := _fused(root, side, way, softmax, gate, clears_nan):
+                return out
+    return None

@@ -1,20 +1,23 @@
 """Turns each format's own spellings into the common operators, so that one rule serves all."""
 
-import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from lanewise.dtypes import FLOAT16, FLOAT32
 from lanewise.graph import known
-from lanewise.graph.dims import Size, product, same
-from lanewise.ops.axes import REDUCTIONS, RESHAPES, reduced_axes
+from lanewise.graph.dims import Size, same
 from lanewise.ops.tflite.layers import NCHW, NHWC, auto_pad
 from lanewise.ops.tflite.scaling import activated
-from lanewise.rewrites.graph import Edge, Operation, apply, apply_for, reapply
-from lanewise.rewrites.matcher import number, op, rule, tensor
+from lanewise.rewrites.graph import Edge, Operation, apply, apply_for
+from lanewise.rewrites.matcher import op, rule, tensor
 
 
-def reshaped(x: Edge, shape: tuple[Size, ...]) -> Edge:
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    """By form alone, so that it records no guard."""
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def reshaped(x: Edge, shape: Sequence[Size]) -> Edge:
     return apply("Reshape", x, shape=tuple(shape), allowzero=1)
 
 
@@ -183,41 +186,3 @@ def einsum_as_product(root: Operation, a: Edge, b: Edge) -> Edge | None:
 
     operands = arranged(a, left, batch + rows + depth), arranged(b, right, batch + depth + columns)
     return arranged(apply("MatMul", *operands), batch + rows + columns, out)
-
-
-def _reduction_of(edge: Edge) -> tuple[Operation, list[int]] | None:
-    made = edge.producer
-    if made is None or made.operator not in REDUCTIONS:
-        return None
-    axes = reduced_axes(*made.traced_on, **made.attributes)
-    return (made, axes) if axes else None
-
-
-_SUM = op("ReduceSum").unshared.named("total")
-
-
-@rule((_SUM / number("count")) | (_SUM * number("share")))
-def sum_as_mean(
-    _: Operation, total: Edge, count: Edge | None = None, share: Edge | None = None
-) -> Edge | None:
-    """As JAX spells it."""
-    if not (total.tensor.dtype.is_float and (found := _reduction_of(total))):
-        return None
-    made, axes = found
-    terms = product([made.inputs[0].tensor.shape[axis] for axis in axes])
-    if not (isinstance(terms, int) and terms):
-        return None
-    is_mean = (
-        count.number == terms
-        if count
-        else share and math.isclose((share.number or 0) * terms, 1, rel_tol=1e-7)
-    )
-    return apply("ReduceMean", *made.inputs, **made.attributes) if is_mean else None
-
-
-@rule(op(RESHAPES, op(REDUCTIONS).named("reduced")))
-def kept_dimensions(root: Operation, reduced: Edge) -> Edge | None:
-    """A reduction whose axes are put back is one that keeps them."""
-    if not (found := _reduction_of(reduced)) or len(reduced.readers) > 1:
-        return None
-    return reapply(found[0], keepdims=1)

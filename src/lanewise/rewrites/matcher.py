@@ -1,8 +1,8 @@
 """Patterns over the operator graph, and the rules that are made of them.
 
 A pattern matches an edge. `op("Sqrt", x)` matches the first output of a Sqrt whose first input
-matches `x`; `+ - * /` stand for Add, Sub, Mul and Div; and `a | b` matches either. A name that
-occurs twice stands for the same edge.
+matches `x`; `+ - * /` stand for Add, Sub, Mul and Div; `a | b` matches either, and `a & b` both. A
+name that occurs twice stands for the same edge.
 """
 
 from __future__ import annotations
@@ -39,6 +39,28 @@ class Pattern:
 
         return Pattern(matches, self.operators)
 
+    def agreeing(self, name: str, key: Callable[[Edge], object]) -> Pattern:
+        """The first edge gets the name, and later ones must have its key."""
+
+        def matches(edge: Edge, found: Found) -> Iterator[Found]:
+            for more in self.matches(edge, found):
+                if name not in more or key(more[name]) == key(edge):
+                    yield {name: edge} | more
+
+        return Pattern(matches, self.operators)
+
+    def beside(self, name: str, test: Callable[[Edge, Edge], object]) -> Pattern:
+        """`such_that`, for a test that also takes the edge of this name."""
+
+        def matches(edge: Edge, found: Found) -> Iterator[Found]:
+            return (more for more in self.matches(edge, found) if test(edge, more[name]))
+
+        return Pattern(matches, self.operators)
+
+    def behind(self, skip: Callable[[Edge], Edge]) -> Pattern:
+        """Matched at the edge that `skip` leads to."""
+        return Pattern(lambda edge, found: self.matches(skip(edge), found))
+
     @property
     def unshared(self) -> Pattern:
         """With one reader, so that a rewrite leaves none."""
@@ -51,6 +73,13 @@ class Pattern:
 
         both = self.operators and other.operators and self.operators | other.operators
         return Pattern(matches, both)
+
+    def __and__(self, other: Pattern) -> Pattern:
+        def matches(edge: Edge, found: Found) -> Iterator[Found]:
+            for more in self.matches(edge, found):
+                yield from other.matches(edge, more)
+
+        return Pattern(matches, self.operators)
 
     def __add__(self, other: Pattern) -> Pattern:
         return op("Add", self, other)

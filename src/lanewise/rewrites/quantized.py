@@ -17,6 +17,7 @@ from lanewise.rewrites.graph import Edge, Operation, apply, apply_for, current_g
 from lanewise.rewrites.matcher import op, rule
 
 _DEEPEST = (1 << 31) // 255**2  # more products than this could overflow an int32
+_MOST_NESTED = 32  # concatenations
 _DEQUANTIZE = "DequantizeLinear", "com.microsoft.DequantizeLinear"
 _QUANTIZE = "QuantizeLinear", "com.microsoft.QuantizeLinear"
 DEQUANTIZED = op(_DEQUANTIZE).such_that(
@@ -75,9 +76,9 @@ def _only_chooses(root: Operation) -> bool:
     given = root.attributes
     if root.operator == "MaxPool":  # a window that lies wholly in the border gives -inf
         reaches = max(given.get("pads", ()), default=0) < min(given["kernel_shape"])
-        return (
-            reaches and max(given.get("dilations", ()), default=1) == 1 and len(root.outputs) == 1
-        )
+        is_dense = max(given.get("dilations", ()), default=1) == 1
+        reaches = reaches and not root.inputs[0].tensor.is_empty
+        return reaches and is_dense and len(root.outputs) == 1
     if root.operator in ("Resize", "Upsample"):
         crops = given.get("coordinate_transformation_mode") == "tf_crop_and_resize"
         return given.get("mode", "nearest") == "nearest" and not crops
@@ -104,9 +105,9 @@ def moved_codes(root: Operation, real: Edge) -> list[Edge] | None:
 
 @rule(op(_QUANTIZE, op("Concat").unshared))
 def concatenated_codes(root: Operation) -> Edge | None:
-    def quantized(part: Edge) -> Edge:
-        if part.producer and part.operator == "Concat" and len(part.readers) == 1:
-            return reapply(part.producer, *map(quantized, part.producer.inputs))
+    def quantized(part: Edge, room: int = _MOST_NESTED) -> Edge:
+        if room and part.producer and part.operator == "Concat" and len(part.readers) == 1:
+            return reapply(part.producer, *(quantized(x, room - 1) for x in part.producer.inputs))
         return reapply(root, part)
 
     return quantized(root.inputs[0]) if Codes.of(root.output).axis is None else None
@@ -170,9 +171,9 @@ def integer_convolution(root: Operation) -> Edge | None:
             return None
         if w.zero_point.item is not None:
             zeros = known.array(w.zero_point.tensor) if w.zero_point.is_constant else None
-            if zeros is None or (zeros != zeros[0]).any():
+            if zeros is None or (zeros != zeros.flat[0]).any():
                 return None
-            w_zero = known.constant(zeros[0])
+            w_zero = known.constant(zeros.flat[0])
     operands = x.values, w.values, _zero_point(x), w_zero
     sums = apply(convolve_codes, *operands, transposes=transposes, **root.attributes)
     return apply(scale_maps, sums, x.scale, w.scale, *root.inputs[2:])

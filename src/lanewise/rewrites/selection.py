@@ -1,6 +1,7 @@
 """Work that nobody reads: a classifier takes one token of its last layer, so it computes one."""
 
 import heapq
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +12,7 @@ from lanewise.ops import registry
 from lanewise.ops.axes import ELEMENTWISE, MOVES, RESHAPES, input_axes
 from lanewise.rewrites.common import reshaped
 from lanewise.rewrites.graph import Edge, Operation, apply, reapply
-from lanewise.rewrites.matcher import op, rule, tensor
+from lanewise.rewrites.matcher import constant, op, rule, tensor
 
 _GATHERS = "Gather", "tflite.GATHER"
 _Select = Callable[[Edge, int], Edge]  # takes the wanted positions along an axis
@@ -109,3 +110,31 @@ def selected_earlier(root: Operation, x: Edge) -> Edge | None:
             out = reapply(made, *inputs)
         narrowed[made.output, along] = out
     return reshaped(narrowed[x, axis], root.output.tensor.shape)
+
+
+_OF_HEADS = "num_heads", "mask_filter_value", "scale"
+_SELF_ATTENTION = op("com.microsoft.Attention", tensor("x"), constant("w"), unidirectional=0)
+
+
+@rule(op((window, *_GATHERS, "Slice"), _SELF_ATTENTION.unshared.named("mixed")))
+def selected_queries(root: Operation, x: Edge, w: Edge, mixed: Edge) -> Edge | None:
+    """onnxruntime's optimiser puts the three projections inside its attention operator."""
+    made, selection = mixed.producer, _selection_of(root)
+    if not (made and selection and selection[0] == 1 and w.tensor.rank == 2):
+        return None
+    _, _, bias, mask, *rest = (*made.inputs, Edge(None), Edge(None))
+    has_rows = mask.item is not None and mask.tensor.rank > 2
+    if has_rows or any(edge.item for edge in rest) or any(e.readers for e in made.outputs[1:]):
+        return None
+    widths = made.attributes.get("qkv_hidden_sizes") or [w.tensor.shape[1] // 3] * 3
+
+    def projected(rows: Edge, start: Size, length: Size) -> Edge:
+        part = {"start": start, "length": length, "step": 1}
+        out = apply("MatMul", rows, apply(window, w, axis=1, **part))
+        return apply("Add", out, apply(window, bias, axis=0, **part)) if bias.item else out
+
+    starts = itertools.accumulate([0, *widths])
+    q, k, v = map(projected, (selection[1](x, 1), x, x), starts, widths)
+    given = {key: value for key, value in made.attributes.items() if key in _OF_HEADS}
+    out = apply("com.microsoft.MultiHeadAttention", q, k, v, None, mask, **given)
+    return reshaped(out, root.output.tensor.shape)

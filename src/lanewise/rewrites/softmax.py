@@ -1,25 +1,39 @@
 """Softmax as exporters spell it out, and under TopK."""
 
-import math
-
-from lanewise.graph.dims import same
+from lanewise.graph.dims import product, same
 from lanewise.ops.axes import softmax_axes
 from lanewise.ops.onnx.reductions.softmax import softmax_top_k
-from lanewise.rewrites.graph import Edge, Operation, apply, apply_for
-from lanewise.rewrites.matcher import equal_to, op, rule, tensor
+from lanewise.rewrites.common import same_shape
+from lanewise.rewrites.graph import Edge, Operation, apply, apply_for, reapply
+from lanewise.rewrites.matcher import ANYTHING, op, rule, tensor
+from lanewise.rewrites.statistics import axes_of, bare, for_each_row, reduction
 
-_PEAK = op("ReduceMax", tensor("x"))
-_POWERS = op("Exp", tensor("x") - (_PEAK | op("Max", _PEAK, equal_to(-math.inf))).named("peak"))
+_LOWEST = ANYTHING.such_that(
+    lambda edge: edge.number is not None and edge.number <= edge.tensor.dtype.lowest
+)
+_PEAK = reduction("ReduceMax", tensor("x"))
+_POWERS = op("Exp", tensor("x") - for_each_row(_PEAK | op("Max", _PEAK, _LOWEST)))
 
 
-@rule(_POWERS.named("powers") / op("ReduceSum", tensor("powers")).named("total"))
-def spelled_out_softmax(_: Operation, x: Edge, peak: Edge, total: Edge) -> Edge | None:
-    shape, kept = x.tensor.shape, total.tensor.shape
-    if len(kept) != len(shape) or len(peak.tensor.shape) != len(shape):
+@rule(_POWERS.named("powers") / for_each_row(reduction("ReduceSum", tensor("powers"))))
+def spelled_out_softmax(_: Operation, x: Edge, rows: Edge) -> Edge | None:
+    axes = axes_of(rows)
+    return apply("Softmax", x, axis=axes[0]) if len(axes) == 1 else None
+
+
+_ANY_PEAK = reduction("ReduceMax", tensor("seen"))
+_SHIFT = (_ANY_PEAK | op("Max", _ANY_PEAK, _LOWEST)).behind(bare).named("peak")
+
+
+@rule(op("Softmax", tensor("x") - _SHIFT))
+def shifted_softmax(root: Operation, x: Edge, seen: Edge, rows: Edge, peak: Edge) -> Edge | None:
+    """Softmax takes off the largest of each row itself."""
+    axis, axes, shape = softmax_axis(root.output), axes_of(rows), x.tensor.shape
+    if axis is None or len(axes) != 1 or bare(seen) is not bare(x):
         return None
-    axes = [axis for axis, size in enumerate(shape) if not same(size, kept[axis])]
-    is_one_axis = len(axes) == 1 and all(map(same, peak.tensor.shape, kept))
-    return apply("Softmax", x, axis=axes[0]) if is_one_axis else None
+    same_rows = same(product(shape[axis + 1 :]), product(seen.tensor.shape[axes[0] + 1 :]))
+    lines_up = same_shape(peak.tensor.shape, (*shape[:axis], 1, *shape[axis + 1 :]))
+    return reapply(root, x) if same_rows and lines_up else None
 
 
 def softmax_axis(edge: Edge) -> int | None:

@@ -1,5 +1,6 @@
 """Keeps weights at the width that they are stored in, and each of them once."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,12 @@ from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value
 from lanewise.kernels.product.packed import GROUP
 from lanewise.ops.axes import independent, of_product
-from lanewise.ops.convolution import convolve
 from lanewise.ops.lengths import lengthened
 from lanewise.ops.microsoft.block_quantized import matmul_n_bits
 from lanewise.ops.onnx.movement.gathers import along
+from lanewise.ops.onnx.quantized.quantization import per_axis
 from lanewise.ops.products import sums_of_products
 from lanewise.ops.tied_weights import tied_gather
-from lanewise.ops.windows import Window
 from lanewise.rewrites.common import transposed
 from lanewise.rewrites.graph import Edge, Operation, apply, reapply
 from lanewise.rewrites.matcher import constant, op, rule, tensor
@@ -26,6 +26,7 @@ from lanewise.rewrites.quantized import DEQUANTIZED, Codes
 _NARROW = constant("w").such_that(lambda edge: edge.tensor.dtype.compute is FLOAT32)
 _WIDENED = op("Cast", _NARROW, to=1).named("wide")
 _CODES = DEQUANTIZED.such_that(lambda edge: edge.is_constant).named("wide")
+_MOST_READERS = 64  # of a table that are looked at, for each of them
 _PRODUCTS = "MatMul", "Gemm"
 
 independent(sums_of_products)(of_product)
@@ -77,37 +78,45 @@ def _centred(codes: np.ndarray[Any, Any], zeros: np.ndarray[Any, Any], dtype: An
     return (codes.astype(np.int16) - zeros.astype(np.int16)).astype(dtype.numpy)
 
 
-@rule(op(_PRODUCTS, tensor("x"), _CODES, alpha=1, beta=1))
-def product_with_codes(root: Operation, wide: Edge) -> Edge | None:
-    """The scale of a column is applied to its sum."""
-    w, columns = Codes.of(wide), 0 if root.attributes.get("transB") else 1
-    codes = w.values.tensor
-    if not (codes.dtype.is_integer and codes.dtype.bits <= 8 and codes.rank == 2):
+def _weights_and_scales(wide: Edge, outputs: int) -> tuple[Edge, Edge] | None:
+    """Small integers less their zero points, with one scale or one along the axis `outputs`."""
+    w = Codes.of(wide)
+    codes, scale = w.values.tensor, w.scale.tensor
+    if not (codes.dtype.is_integer and codes.dtype.bits <= 8) or codes.is_empty:
         return None
-    scales = np.abs(known.array(w.scale.tensor))
-    if w.block or w.axis not in (None, columns) or not ((scales > 0) & (scales < np.inf)).all():
+    scales = np.abs(known.array(scale))
+    if w.block or w.axis not in (None, outputs) or not ((scales > 0) & (scales < np.inf)).all():
         return None
     zero = w.zero_point.tensor if w.zero_point.item else known.constant(0, codes.dtype)
     zeros = known.array(zero).astype(np.int64)
     if codes.dtype is not INT8 or zeros.any():
         reach = int(codes.dtype.lowest) - zeros.max(), int(codes.dtype.largest) - zeros.min()
         dtype = INT8 if reach[0] >= -128 and reach[1] <= 127 else INT16
-        each = zero.permute([]) if zero.size == 1 else along(zero, columns, 2)
+        each = per_axis(zero, codes, outputs)
         codes = known.derive(_centred, dtype, [*map(int, codes.shape)], codes, each, dtype)
-    scale = w.scale.tensor
-    return _finished(root, Edge(codes), Edge(scale.permute([]) if scale.size == 1 else scale))
+    return Edge(codes), Edge(scale.permute([]) if scale.size == 1 else scale)
 
 
-def convolve_narrow(x: Tensor, w: Tensor, *, group: int = 1, **geometry: Any) -> Tensor:
-    geometry.pop("kernel_shape", None)
-    return convolve(x, w, Window.over(x, w.shape[2:], **geometry), group, x.dtype)
+@rule(op(_PRODUCTS, tensor("x"), _CODES, alpha=1, beta=1))
+def product_with_codes(root: Operation, wide: Edge) -> Edge | None:
+    """The scale of a column is applied to its sum."""
+    columns = 0 if root.attributes.get("transB") else 1
+    found = wide.tensor.rank == 2 and _weights_and_scales(wide, columns)
+    return _finished(root, *found) if found else None
 
 
 @rule(op("Conv", tensor("x"), _WIDENED))
 def convolution_with_narrow_floats(root: Operation, x: Edge, w: Edge) -> Edge:
-    out = apply(convolve_narrow, x, w, **root.attributes)
-    for bias in root.inputs[2:]:
-        out = apply("Add", out, apply(along, bias, axis=1, rank=out.tensor.rank))
+    return reapply(root, x, w)
+
+
+@rule(op("Conv", tensor("x"), _CODES))
+def convolution_with_codes(root: Operation, x: Edge, wide: Edge) -> Edge | None:
+    if not (found := _weights_and_scales(wide, 0)):
+        return None
+    out = apply("Conv", x, found[0], **root.attributes)
+    for operator, each in zip(("Mul", "Add"), (found[1], *root.inputs[2:]), strict=False):
+        out = apply(operator, out, apply(along, each, axis=1, rank=out.tensor.rank))
     return out
 
 
@@ -154,5 +163,6 @@ def _scores_tokens(reader: Operation, number: int) -> bool:
 @rule(op("Gather", constant("table"), tensor("indices"), axis=0))
 def tied_table(_: Operation, table: Edge, indices: Edge) -> Edge | None:
     """A language model embeds and scores tokens with one table."""
-    is_tied = table.tensor.rank == 2 and any(_scores_tokens(*use) for use in table.readers)
+    uses = itertools.islice(reversed(table.readers), _MOST_READERS)
+    is_tied = table.tensor.rank == 2 and any(_scores_tokens(*use) for use in uses)
     return apply(tied_gather, table, indices) if is_tied else None
