@@ -107,6 +107,36 @@ def distilbert(path: Path) -> None:
     _text_encoder(transformers.AutoModel.from_pretrained(repository), path)
 
 
+def _reranker() -> tuple[_Function, dict[str, tuple[torch.Tensor, dict[int, Any]]]]:
+    def score(model: Any, ids: torch.Tensor, mask: torch.Tensor, types: torch.Tensor) -> Any:
+        return model(ids, attention_mask=mask, token_type_ids=types).logits
+
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    ids, axes = torch.ones(2, 5, dtype=torch.int64), {0: Dim("batch"), 1: Dim("length", max=512)}
+    names = "input_ids", "attention_mask", "token_type_ids"
+    module = _Function(load("cross-encoder/ms-marco-MiniLM-L6-v2"), score)
+    return module, {name: (ids.clone(), axes) for name in names}
+
+
+def reranker(path: Path) -> None:
+    _export(*_reranker(), ["logits"], path)
+
+
+def reranker_torchscript(path: Path) -> None:
+    """The same model through the older exporter, which made most of the files in use."""
+    module, inputs = _reranker()
+    torch.onnx.export(
+        module.eval(),
+        ([example for example, _ in inputs.values()],),
+        path,
+        input_names=list(inputs),
+        output_names=["logits"],
+        dynamic_axes={name: {0: "batch", 1: "length"} for name in inputs},
+        opset_version=14,
+        dynamo=False,
+    )
+
+
 def t5_encoder(path: Path) -> None:
     load = transformers.T5EncoderModel.from_pretrained
     _text_encoder(load("google-t5/t5-small", attn_implementation="eager"), path)

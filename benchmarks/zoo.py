@@ -193,6 +193,10 @@ ONNX = {
     "minilm-int8": _model(
         (hub_file, MINILM, "onnx/model_quantized.onnx"), sentences, (1, 5), (8, 128)
     ),
+    "reranker": _model((exported, "reranker"), sentences, (1, 32), (8, 128)),
+    "reranker-torchscript": _model(
+        (exported, "reranker_torchscript"), sentences, (1, 32), (8, 128)
+    ),
     "magika": _model(
         (wheel_file, "magika", "models/standard_v3_3/model.onnx"), _files, (1,), (16,)
     ),
