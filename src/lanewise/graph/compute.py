@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from lanewise.dtypes import INT64, DType, integer
 from lanewise.errors import InvalidInputError
-from lanewise.graph.dims import Dim, Size, hint, product, same
+from lanewise.graph.dims import Dim, Size, amount, hint, product, same
 from lanewise.graph.operands import Expression, Operand, Term, merged
 from lanewise.graph.plan import defer, empty, launch
 from lanewise.graph.tensor import COUNTER, Tensor, broadcast_shapes
@@ -81,7 +81,8 @@ def copy(x: Tensor, into: Tensor | None = None) -> Tensor:
     into = into or empty(x.dtype, x.shape)
     if into.dtype is not x.dtype:
         raise InvalidInputError(f"{x} and {into} must have the same dtype")
-    return _store(x.broadcast_to(into.shape), into)
+    fits = x.rank == into.rank and all(map(same, x.shape, into.shape))
+    return _store(x if fits else x.broadcast_to(into.shape), into)
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -132,8 +133,8 @@ def pad(
     inner = out = empty(x.dtype, shape, order or layout_of(x))
     for axis in out.memory_order:
         before, after = pads[axis]
-        copy(value, inner.slice(axis, 0, before))
-        copy(value, inner.slice(axis, before + x.shape[axis], after))
+        copy(value, inner.slice(axis, 0, amount(before)))
+        copy(value, inner.slice(axis, before + x.shape[axis], amount(after)))
         inner = inner.slice(axis, before, x.shape[axis])
     copy(x, inner)
     return out

@@ -21,6 +21,7 @@ Relation: TypeAlias = Literal["zero", "nonzero", "nonnegative"]
 LARGEST_SIZE = 1 << 48
 # Repeated products grow exponentially, so beyond this their factors become guarded numbers.
 _HEAVIEST_PRODUCT = 4096
+_MOST_QUOTIENTS = 12  # that `surely` looks behind
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,7 @@ class Symbols:
         self.atoms: list[Atom] = []
         self.guards: dict[tuple[Relation, Terms], Dim] = {}
         self.plural: set[Terms] = set()  # guarded to be 2 or more
+        self.amounts: set[int] = set()  # the atoms that `amount` has made
         self._known: dict[object, Dim] = {}
 
     def atom(
@@ -257,12 +259,33 @@ def _floor_divide(symbols: Symbols, a: Size, b: Size) -> Size:
     return whole + symbols.atom("floordiv", (a, b), hint(a) // hint(b), low, high)
 
 
+def surely(margin: Size) -> bool:
+    """Whether `margin` is 0 or more in every call, by its form alone. Records no guard.
+
+    Unlike `bounds`, it knows that n // 2 lies between (n - 1) / 2 and n / 2.
+    """
+    scale = 1  # `margin` is at most this multiple of the original
+    for _ in range(_MOST_QUOTIENTS):
+        if (is_sure := bounds(margin)[0] > -scale) or not isinstance(margin, Dim):
+            return is_sure
+        atoms, factors = margin.symbols.atoms, {m[0]: f for m, f in margin.terms if len(m) == 1}
+        quotients = (n for n in factors if atoms[n].operation == "floordiv")
+        newest = max((n for n in quotients if isinstance(atoms[n].operands[1], int)), default=None)
+        if newest is None or margin.hint <= -scale:
+            return False
+        factor, (dividend, divisor) = factors[newest], atoms[newest].operands
+        rest = margin.symbols.polynomial({m: f for m, f in margin.terms if m != (newest,)})
+        margin = rest * divisor + factor * (dividend - (divisor - 1) * (factor > 0))
+        scale *= int(divisor)
+    return False
+
+
 def larger(a: Size, b: Size) -> Size:
     """`max` without a guard."""
-    difference = a - b
-    low, high = bounds(difference)
-    if not isinstance(difference, Dim) or low >= 0 or high <= 0:
-        return a if low >= 0 else b
+    if surely(difference := a - b):
+        return a
+    if not isinstance(difference, Dim) or surely(-difference):
+        return b
     (low_a, high_a), (low_b, high_b) = bounds(a), bounds(b)
     value = max(hint(a), hint(b))
     return difference.symbols.atom("max", (a, b), value, max(low_a, low_b), max(high_a, high_b))
@@ -285,11 +308,26 @@ def product(sizes: tuple[Size, ...] | list[Size]) -> Size:
     return total
 
 
+def amount(size: Size) -> Size:
+    """A length that may be 0 or 1 without a plan of its own, for a view that is only copied."""
+    if not isinstance(size, Dim):
+        return size
+    made = size.symbols.atom("max amount", (size, 0), max(size.hint, 0), 0, max(bounds(size)[1], 0))
+    size.symbols.amounts.update(made.terms[0][0])
+    return made
+
+
 def settled(size: Size) -> Size:
-    """A dimension as tensors hold it: an `int`, or a `Dim` that is guarded to be 2 or more."""
+    """A dimension as tensors hold it: an `int`, or a `Dim` that is guarded to be 2 or more.
+
+    Only a multiple of an `amount` stays as it is.
+    """
     if not isinstance(size, Dim):
         return int(size)
-    if size.terms in size.symbols.plural or size >= 2:
-        size.symbols.plural.add(size.terms)
+    symbols = size.symbols
+    if size.terms in symbols.plural or all(symbols.amounts.intersection(m) for m, _ in size.terms):
+        return size
+    if size >= 2:
+        symbols.plural.add(size.terms)
         return size
     return int(size)

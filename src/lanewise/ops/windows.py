@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lanewise.errors import InvalidInputError, quote
-from lanewise.graph.dims import Size, ceil_div, larger
+from lanewise.graph.dims import Dim, Size, ceil_div, larger, same, smaller, surely
 from lanewise.graph.tensor import Tensor
 from lanewise.ops.checks import expect
 from lanewise.ops.onnx.movement.padding import pad_for_reading
@@ -69,13 +69,16 @@ class Window:
             before: Size = asked[axis]
             after: Size = asked[count + axis]
             if auto_pad.startswith("SAME"):
-                total = larger((ceil_div(size, stride) - 1) * stride + extent - size, 0)
+                length = ceil_div(size, stride)
+                total = larger((length - 1) * stride + extent - size, 0)
                 before = (total + (auto_pad == "SAME_LOWER")) // 2
                 after = total - before
-            room = before + size + after - extent
-            length = (ceil_div(room, stride) if ceil_mode else room // stride) + 1
-            if ceil_mode and (length - 1) * stride >= before + size:
-                length -= 1  # no window starts in the right border
+            elif ceil_mode:
+                length = ceil_div(before + size + after - extent, stride) + 1
+                # The last window does not start in the right border.
+                length = larger(length - 1, smaller(length, ceil_div(before + size, stride)))
+            else:
+                length = (before + size + after - extent) // stride + 1
             expect(
                 length >= 0, f"a window of extent {extent} is larger than axis {axis + 2} of {x}"
             )
@@ -91,10 +94,9 @@ class Window:
             reach += (self.kernel[axis] - 1) * self.dilations[axis] + 1
             needed = reach - before - x.shape[axis + 2]
             # A border that is the same for all sizes needs no guard, even if some of it is unused.
-            borders.append(
-                (before, max(needed, 0) if isinstance(needed, int) or needed > after else after)
-            )
-        if all(before == 0 and after == 0 for before, after in borders):
+            is_enough = isinstance(needed, Dim) and surely(after - needed)
+            borders.append((before, after if is_enough else larger(needed, 0)))
+        if all(same(before + after, 0) for before, after in borders):
             return x
         return pad_for_reading(x, borders, value, order)
 

@@ -8,7 +8,7 @@ import numpy as np
 from lanewise.dtypes import FLOAT32, FLOAT64, INT64, integer
 from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise
-from lanewise.graph.dims import Size, larger, product, smaller
+from lanewise.graph.dims import Size, hint, larger, product, smaller, surely
 from lanewise.graph.known import with_sizes
 from lanewise.graph.tensor import Tensor, broadcast_shapes
 from lanewise.jit import (
@@ -72,6 +72,8 @@ def _divide_integers(x: Value, y: Value, span: Span) -> Value:
 
 def _divide_sizes(a: Size, b: Size) -> Size:
     expect(b != 0, "an integer is divided by zero")
+    if surely(b - 1) and (hint(a) < 0 or surely(-a)):  # as a crop by 0 or 1 has it, with no guard
+        return larger(a, 0) // b - larger(-a, 0) // b
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 

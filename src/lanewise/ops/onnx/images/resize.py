@@ -2,9 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
-
-import numpy as np
 
 from lanewise.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
 from lanewise.graph import known
@@ -15,6 +12,7 @@ from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, maths, maximum, minimum, where
 from lanewise.ops.attributes import one_of
 from lanewise.ops.checks import expect
+from lanewise.ops.onnx.images.scales import Fraction, fractions
 from lanewise.ops.onnx.reductions.reduce import reduce_sum
 from lanewise.ops.registry import operator
 from lanewise.ops.resampling import cubic, narrowed, resample, triangle, weight_dtype, within
@@ -104,17 +102,7 @@ class _Axis:
         return table
 
 
-def _fraction(scale: float) -> Fraction:
-    """The simplest fraction that a float32 stands for: 10 elements times 0.7 are 7."""
-    expect(0 < scale < 1 << 31, f"scales must be positive and below 2**31, but one is {scale}")
-    tries = (Fraction(scale).limit_denominator(1 << bits) for bits in range(32))
-    found = next((f for f in tries if np.float32(f) == np.float32(scale)), None)
-    expect(found, f"a scale of {scale} is too small")
-    return found or Fraction()
-
-
-def _scaled(x: Tensor, axes: Sequence[int], scales: Sequence[float]) -> list[_Axis]:
-    ratios = [_fraction(float(scale)).as_integer_ratio() for scale in scales]
+def _scaled(x: Tensor, axes: Sequence[int], ratios: Sequence[Fraction]) -> list[_Axis]:
     return [
         _Axis(axis, x.shape[axis], x.shape[axis] * above // below, above, below)
         for axis, (above, below) in zip(axes, ratios, strict=True)
@@ -207,7 +195,7 @@ def resize(
     one_of("mode", mode, _RADII)
     one_of("coordinate_transformation_mode", transform, _COORDINATES)
     one_of("nearest_mode", nearest_mode, _ROUNDINGS)
-    factors = list(known.read(scales).flat if isinstance(scales, Tensor) else scales or ())
+    factors = fractions(scales)
     lengths = known.sizes(() if sizes is None else sizes, "sizes")
     expect(
         sorted([len(factors), len(lengths)]) == [0, len(numbers)],
@@ -252,14 +240,20 @@ def resize(
     return narrowed(out, x.dtype)
 
 
+def _limited(scales: Tensor, limit: Callable[[Value, int], Value]) -> Tensor | Sequence[float]:
+    if known.is_constant(scales):
+        return [limit(scale, 1) for scale in known.read(scales).flat]
+    return elementwise(lambda scale: limit(scale, 1), scales)
+
+
 @operator("Upsample")
 def upsample(x: Tensor, scales: Tensor | Sequence[float], *, mode: str = "nearest") -> Tensor:
     """Also Resize before opset 11, whose nearest mode rounds up along the axes that shrink."""
-    factors = list(known.read(scales).flat if isinstance(scales, Tensor) else scales)
-    for rounding, limit in [("ceil", min), ("floor", max)]:
+    given = scales if isinstance(scales, Tensor) else known.constant(scales, FLOAT32)
+    for rounding, limit in [("ceil", minimum), ("floor", maximum)]:
         x = resize(
             x,
-            scales=[limit(factor, 1) for factor in factors],
+            scales=_limited(given, limit),
             mode=mode,
             coordinate_transformation_mode="asymmetric",
             nearest_mode=rounding,

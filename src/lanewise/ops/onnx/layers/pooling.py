@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from lanewise.dtypes import INT64
 from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise, iota, reshape
-from lanewise.graph.dims import Size, product
+from lanewise.graph.dims import Size, product, same
 from lanewise.graph.operands import result
 from lanewise.graph.plan import empty, launch
 from lanewise.graph.tensor import Tensor
@@ -193,7 +193,7 @@ def average_pool(
     if count_include_pad and max(window.dilations) > 1:
         return mean_of_all_taps(x, window)
     overhangs = ceil_mode or 1 in window.output
-    if not overhangs and (count_include_pad or all(pair == (0, 0) for pair in window.pads)):
+    if not overhangs and (count_include_pad or all(same(sum(pair), 0) for pair in window.pads)):
         return mean_of_all_taps(x, window)
     counts = [
         _covered(window, axis, *((-before, size + after) if count_include_pad else (0, size)))

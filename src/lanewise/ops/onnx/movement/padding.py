@@ -7,7 +7,7 @@ import numpy as np
 
 from lanewise.errors import quote
 from lanewise.graph import compute, known
-from lanewise.graph.dims import Size
+from lanewise.graph.dims import Size, amount, larger, same, smaller, surely
 from lanewise.graph.plan import empty
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, minimum
@@ -53,9 +53,10 @@ def _joined(x: Tensor, runs: Mapping[int, Sequence[_Run]]) -> Tensor:
     blocks = [(x, out)]
     for axis, listed in runs.items():
         starts = itertools.accumulate((run[1] for run in listed), initial=0)
+        lengths = [(a, n if same(n, x.shape[axis]) else amount(n), s) for a, n, s in listed]
         blocks = [
-            (block.slice(axis, *run), place.slice(axis, start, run[1]))
-            for run, start in zip(listed, starts, strict=False)
+            (block.slice(axis, first, length, step), place.slice(axis, start, length))
+            for (first, length, step), start in zip(lengths, starts, strict=False)
             for block, place in blocks
         ]
     for block, place in blocks:
@@ -68,6 +69,8 @@ def _extended(x: Tensor, pads: Mapping[int, tuple[Size, Size]], mode: str) -> Te
     runs: dict[int, list[_Run]] = {}
     for axis, amounts in pads.items():
         length = x.shape[axis]
+        if length == 0 and sum(amounts) == 0:
+            continue
         expect(length > 0, f"axis {axis} of {x} is empty, so it cannot be padded in mode {mode}")
         if borders := _borders(length, *amounts, mode):
             runs[axis] = [borders[0], (0, length, 1), borders[1]]
@@ -111,11 +114,15 @@ def pad_axes(
             before + length + after >= 0,
             f"pads {before} and {after} remove more than axis {axis} of {x}",
         )
-        start, stop = min(max(-before, 0), length), max(length + min(after, 0), 0)
-        kept, total = max(stop - start, 0), before + length + after
-        x, before = x.slice(axis, start, kept), min(max(before, 0), total)
-        added.append((before, total - before - kept))
-    grown = {axis: amounts for axis, amounts in enumerate(added) if amounts != (0, 0)}
+        total = before + length + after
+        kept = larger(length + smaller(before, 0) + smaller(after, 0), 0)
+        x = x.slice(axis, smaller(larger(-before, 0), length), kept)
+        if surely(before) and surely(after):
+            added.append((before, after))
+        else:
+            before = smaller(larger(before, 0), total)
+            added.append((before, total - before - kept))
+    grown = {axis: pair for axis, pair in enumerate(added) if not same(sum(pair), 0)}
     if mode != "constant":
         return _extended(x, grown, mode)
     value = value or known.constant(np.zeros((), x.dtype.numpy))
@@ -161,6 +168,6 @@ def center_crop_pad(x: Tensor, shape: Ints, *, axes: Sequence[int] | None = None
     pads: list[tuple[Size, Size]] = [(0, 0)] * x.rank
     for axis, length in zip(listed, wanted, strict=True):
         change = length - x.shape[axis]
-        before = change // 2 if change >= 0 else -(-change // 2)
+        before = larger(change, 0) // 2 - larger(-change, 0) // 2
         pads[axis] = before, change - before
     return pad_axes(x, pads)

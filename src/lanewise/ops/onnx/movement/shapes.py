@@ -8,7 +8,7 @@ import numpy as np
 from lanewise.dtypes import FLOAT32
 from lanewise.errors import quote
 from lanewise.graph import compute
-from lanewise.graph.dims import LARGEST_SIZE, Size, ceil_div, product, smaller
+from lanewise.graph.dims import LARGEST_SIZE, Size, ceil_div, product, smaller, surely
 from lanewise.graph.known import Item, constant, from_constant, from_sizes, sizes, with_sizes
 from lanewise.graph.plan import empty
 from lanewise.graph.tensor import Tensor, broadcast_shapes
@@ -99,6 +99,8 @@ def _position(index: Size, length: Size, low: Size, high: Size) -> Size:
     if isinstance(index, int) and abs(index) >= LARGEST_SIZE:  # "to the end" needs no guard
         return high if index > 0 else low
     index = index + length if index < 0 else index
+    if surely(index - high):
+        return high
     return low if index < low else high if index > high else index
 
 
