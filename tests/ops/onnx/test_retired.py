@@ -15,6 +15,8 @@ import lanewise as lw
         ("ScaledTanh", {"alpha": 1.5, "beta": 0.5}),
         ("ParametricSoftplus", {"alpha": 1.5, "beta": -40.0}),
         ("ImageScaler", {"scale": 0.25, "bias": [1.0, -2.0, 3.0]}),
+        ("MeanVarianceNormalization", {"across_channels": 1, "normalize_variance": 1}),
+        ("MeanVarianceNormalization", {"across_channels": 0, "normalize_variance": 0}),
         ("Crop", {"border": [1, 2, 3, 0]}),
         ("Crop", {"border": [1, 2, 0, 0], "scale": [2, 4]}),
     ],

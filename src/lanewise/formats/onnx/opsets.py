@@ -22,6 +22,8 @@ _BEFORE: dict[str, tuple[int, dict[str, Any]]] = {
     "Scan": (9, {"batched": True}),
 }
 _RENAMED_BEFORE = {"Resize": (11, "Upsample")}
+# These had other attributes while they were experimental, and onnx keeps no schema of that time.
+_EXPERIMENTAL_BEFORE = {"MeanVarianceNormalization": 9}
 
 
 class Schema(NamedTuple):
@@ -67,7 +69,7 @@ def check(
             f"the model has opset {opset}; the newest supported is {NEWEST_OPSET}"
         )
     operator = f"{domain}.{node.op_type}" if domain else node.op_type
-    if operator not in _rows():
+    if operator not in _rows() or 0 < opset < _EXPERIMENTAL_BEFORE.get(operator, 0):
         return
     versions = schemas_of(operator)
     schema = _in_opset(versions, max(opset, 1))

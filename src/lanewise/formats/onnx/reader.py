@@ -34,7 +34,7 @@ _LIST_FIELDS = {6: "floats", 7: "ints", 8: "strings", 9: "tensors", 10: "graphs"
 def parse(content: bytes) -> protos.ModelProto:
     """The first half of reading. Let go of `content` before the second, to spare memory."""
     try:
-        proto = protos.ModelProto.FromString(content)
+        proto: protos.ModelProto = protos.ModelProto.FromString(content)
     except DecodeError:
         raise InvalidModelError(_NOT_A_MODEL) from None
     if not proto.HasField("graph") or not proto.opset_import:

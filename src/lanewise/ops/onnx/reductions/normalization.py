@@ -105,9 +105,18 @@ def instance_normalization(
 
 @operator("MeanVarianceNormalization")
 def mean_variance_normalization(
-    x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+    x: Tensor,
+    *,
+    axes: Sequence[int] = (0, 2, 3),
+    epsilon: float = 1e-9,
+    across_channels: int = 0,
+    normalize_variance: int = 1,
 ) -> Tensor:
+    """The last two attributes are those from before opset 9."""
+    axes = range(x.rank) if across_channels else axes
     mean, variance = _moments(cast(x, floating(x).compute), axes)
+    if not normalize_variance:
+        return elementwise(Value.__sub__, x, mean)
     deviation = elementwise(lambda v: maths.sqrt(v) + epsilon, variance)
     return elementwise(lambda v, m, d: (v - m) / d, x, mean, deviation)
 
