@@ -99,8 +99,12 @@ def _holds(weights: Array, dtype: DType) -> bool:
     flags = ["external_loop", "buffered"]
     with np.errstate(all="ignore"):
         for part in np.nditer(weights, flags, buffersize=_SCANNED_AT_ONCE):  # type: ignore[arg-type]
-            back = np.asarray(part).astype(dtype.numpy).astype(np.float32)
-            if not np.array_equal(back.view(np.uint32), np.asarray(part).view(np.uint32)):
+            bits = np.asarray(part).view(np.uint32)
+            if dtype is BFLOAT16:  # by its bits, since ml_dtypes is slow to import
+                back = bits & 0xFFFF0000
+            else:
+                back = np.asarray(part).astype(dtype.numpy).astype(np.float32).view(np.uint32)
+            if not np.array_equal(back, bits):
                 return False
     return True
 
