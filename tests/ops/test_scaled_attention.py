@@ -24,7 +24,13 @@ def test_attention_at_any_length(one_query, padding_mask, rng):
         return attend(q, k, v, scale=0.3, bias=bias, causal_offset=offset, softcap=5.0)
 
     compiled = function(body)
-    for count, length, offset in [(2, 2, 0), (37, 250, 213), (70, 900, 2000), (33, 40, -5)]:
+    for count, length, offset in [
+        (2, 2, 0),
+        (37, 250, 213),
+        (70, 900, 2000),
+        (33, 40, -5),
+        (430, 201, -150),
+    ]:
         count = 1 if one_query else count
         shapes = [(2, 3, count, 20), (2, 1, length, 20), (2, 3, length, 37)]
         q, k, v = (rng.standard_normal(shape, np.float32) for shape in shapes)
@@ -34,3 +40,14 @@ def test_attention_at_any_length(one_query, padding_mask, rng):
         (got,) = compiled.call(q, k, v, bias, offset)
         np.testing.assert_allclose(got, attended(q, k, v, bias, offset), atol=3e-6, rtol=1e-5)
     assert len(compiled.programs) == 1
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_many_faint_keys_add_up(count):
+    """Each is lost if it is added to a sum that holds the first key's weight."""
+    q, v = np.ones((count, 1), np.float32), np.ones((20_000, 2), np.float32)
+    k = np.full((20_000, 1), np.log(5e-8), np.float32)
+    k[0], v[0, 1] = 0, 2
+    (got,) = function(lambda q, k, v: attend(q, k, v, scale=1.0)).call(q, k, v)
+    weights = np.exp(k[:, 0].astype(float))
+    np.testing.assert_allclose(got, np.tile(weights @ v / weights.sum(), (count, 1)), rtol=1e-4)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from lanewise.dtypes import INT32
@@ -12,7 +13,10 @@ from lanewise.jit import (
     Value,
     Variable,
     as_value,
+    ceil_div,
     clamp,
+    concat,
+    constant,
     fma,
     fold_lanes,
     iota,
@@ -27,6 +31,8 @@ from lanewise.jit import (
     split,
     target,
     transpose,
+    volume,
+    when,
     where,
 )
 from lanewise.kernels.product.packing import pack_panel
@@ -34,6 +40,10 @@ from lanewise.kernels.product.tile import Tile
 from lanewise.kernels.views import Fused, Strided, View
 
 _KEYS = 96  # in a block, whose scores stay in the first-level cache
+_KEYS_AT_ONCE = 4  # whose exponentials overlap: each is one long chain of instructions
+_SHARING_QUERIES = 128  # the most that take their turns at a block while the cache holds it
+_LARGEST_SHARED_HEAD = 256  # with larger ones, the queries themselves would fill the cache
+_LEAST_TASKS = 16  # queries share less rather than leave threads idle
 
 # Each is a function of a score and, if it has an operand, of that one's [batch, key, query].
 Adjustments = Sequence[tuple[Callable[..., Value], Fused | None]]
@@ -59,6 +69,17 @@ class _Softmax:
         self._scoring = scoring
         self._peak = Variable(-math.inf, like.dtype, like.lanes)
         self.total = Variable(0, like.dtype, like.lanes)
+
+    @contextmanager
+    def kept_in(self, memory: Pointer) -> Iterator[None]:
+        """Take up the state that is there, and put it back afterwards."""
+        self._peak.set(memory[Span(0, self.total.lanes)])
+        self.total.set(memory[Span(self.total.lanes, self.total.lanes)])
+        yield
+        self.save(memory)
+
+    def save(self, memory: Pointer) -> None:
+        memory[Span(0, 2 * self.total.lanes)] = concat([self._peak.get(), self.total.get()])
 
     def rebase(self, block_peak: Value) -> tuple[Value, Value]:
         """What to subtract from the block's scores, and the factor for all earlier sums."""
@@ -106,6 +127,36 @@ def _by_key(
     return lambda key: [packed[Span(key * tile.width, tile.width)]]
 
 
+@dataclass(frozen=True)
+class _Queries:
+    """A panel of queries, and what it has gathered so far. Each row is `tile.width` wide."""
+
+    tile: Tile
+    first: Int
+    state: Pointer  # the softmax's two rows
+    packed: Pointer  # [size, query]
+    sums: Pointer  # [value size, query]
+
+    def score(self, keys: View, count: Int, scores: Pointer) -> None:
+        """Into [key, query], which has room for a tile more."""
+        tile, depth = self.tile, Strided(keys.shape[1:], keys.strides[1:])
+        for key in loop(0, count, tile.rows):
+            rows = [keys.at(minimum(key + n, count - 1)) for n in range(tile.rows)]
+            tile.store(tile.multiply(rows, depth, self.packed), scores + key * tile.width)
+
+    def gather(self, values: View, count: Int, weights: Pointer, shrink: Value) -> None:
+        """Add the weighted values to the earlier sums, which `shrink` rescales."""
+        tile, size, depth = self.tile, values.shape[1], Strided((count,), values.strides[:1])
+        for row in loop(0, size, tile.rows):
+            for height in tile.fitting(size, size - row):
+                rows = [values.at([0, row + n]) for n in range(height)]
+                for n, totals in enumerate(tile.multiply(rows, depth, weights)):
+                    line = tile.spans((row + n) * tile.width)
+                    factors = split(shrink, tile.dot.lanes)
+                    for span, total, factor in zip(line, totals, factors, strict=True):
+                        self.sums[span] = fma(self.sums[span], factor, total)
+
+
 def attention(
     queries: View,
     keys: View,
@@ -118,59 +169,84 @@ def attention(
     scoring: Scoring,
     tile: Tile,
 ) -> None:
-    """Lanes run along the queries, so no sum crosses lanes, and keys and values are read in place.
+    """Lanes run along the queries, so no sum crosses lanes. A task is a few panels of queries.
 
     `queries` is [batch, size, query]. Query i sees the keys up to i + offsets[batch].
     """
     *batch_shape, size, count = queries.shape
     length, value_size, width, dtype = keys.shape[-2], values.shape[-1], tile.width, tile.dot.total
     assert isinstance(size, int) and isinstance(value_size, int)
-    cost = length * width * ((size + value_size) // 8 + 8)
-    for *batch, panel in parallel([*batch_shape, tile.panels(count)], cost):
-        first, packed = panel * width, scratch(dtype, size * width)
-        pack_panel(queries, batch, first, packed, tile)
-        scores = scratch(dtype, (_KEYS + tile.rows) * width)
-        sums = scratch(dtype, (value_size + max(tile.rows, tile.dot.lanes)) * width)
-        for row in loop(value_size):
-            sums[Span(row * width, width)] = 0
-        softmax = _Softmax(sums[Span(0, width)], scoring)
+    shares = target().caches is not None and max(size, value_size) <= _LARGEST_SHARED_HEAD
+    most, panels = max(_SHARING_QUERIES * shares // width, 1), tile.panels(count)
+    together = maximum(minimum(volume(batch_shape) * panels // _LEAST_TASKS, most), 1)
+    groups = ceil_div(panels, together)
+    cost = together * length * width * ((size + value_size) // 8 + 8)
+    rows = 2 + size + value_size + tile.dot.lanes  # the sums are turned in whole squares
+    for *batch, group in parallel([*batch_shape, groups], cost):
+        low, high = group * panels // groups, (group + 1) * panels // groups
+        memory, scores = (
+            scratch(dtype, most * rows * width),
+            scratch(dtype, (_KEYS + tile.rows) * width),
+        )
+        softmax = _Softmax(constant(0, dtype, width), scoring)
         offset = _offset(offsets, batch, length + count)
-        last_seen = None if offset is None else offset + minimum(first + width, count) - 1
-        for start, block in _blocks(length, last_seen, _KEYS):
-            for key in loop(0, block, tile.rows):
-                lines = [minimum(start + key + n, start + block - 1) for n in range(tile.rows)]
-                rows = [keys.at([*batch, line]) for line in lines]
-                products = tile.multiply(rows, Strided((size,), keys.strides[-1:]), packed)
-                tile.store(products, scores + key * width)
-            readers = [_by_key(x, batch, first, (start, block), tile) for _, x in adjustments]
+
+        def each_panel() -> Iterator[_Queries]:
+            for panel in loop(low, high):
+                at = memory + (panel - low) * (rows * width)
+                yield _Queries(tile, panel * width, at, at + 2 * width, at + (2 + size) * width)
+
+        def last_seen(stop: Int) -> Value | None:
+            """By the queries before `stop`."""
+            return None if offset is None else offset + minimum(stop, count) - 1
+
+        def weigh(first: Int, block: tuple[Int, Int]) -> Value:
+            """From scores to weights. Gives the factor for the earlier sums."""
+            readers = [_by_key(x, batch, first, block, tile) for _, x in adjustments]
             peak = Variable(-math.inf, dtype, width)
-            for key in loop(block):
+            for key in loop(block[1]):
                 line = Span(key * width, width)
                 score = scoring(scores[line])
                 for (function, _), read in zip(adjustments, readers, strict=True):
                     score = function(score, *read(key))
                 if offset is not None:
-                    lowest = clamp(start + key - offset - first, 0, width).astype(INT32)
+                    lowest = clamp(block[0] + key - offset - first, 0, width).astype(INT32)
                     score = where(iota(width) >= lowest, score, -math.inf)
                 scores[line] = score
                 peak.set(maximum(peak, score))
             base, shrink = softmax.rebase(peak)
-            gates = _by_key(gate, batch, first, (start, block), tile)
-            for key in loop(block):
-                line = Span(key * width, width)
-                weight = maths.exp_nonpositive(scores[line] - base)
-                scores[line] = softmax.cleared(weight, *gates(key))
-                softmax.total += weight
-            for row in loop(0, value_size, tile.rows):
-                lines = [minimum(row + n, value_size - 1) for n in range(tile.rows)]
-                rows = [values.at([*batch, start, line]) for line in lines]
-                earlier = [sums[Span((row + n) * width, width)] * shrink for n in range(tile.rows)]
-                initial = [split(vector, tile.dot.lanes) for vector in earlier]
-                depth = Strided((block,), values.strides[-2:-1])
-                tile.store(tile.multiply(rows, depth, scores, initial), sums + row * width)
-        scales = scratch(dtype, width)
-        scales[Span(0, width)] = softmax.scale()
-        _write_turned(out, batch, first, sums, scales, tile)
+            gates, total = _by_key(gate, batch, first, block, tile), Variable(0, dtype, width)
+            for some in spans(0, block[1], 1, unroll=_KEYS_AT_ONCE):
+                line, each = Span(some.start * width, some.width * width), range(some.width)
+                weights = maths.exp_nonpositive(scores[line] - concat([base] * some.width))
+                factors = zip(*(gates(some.start + n) for n in each), strict=True)
+                scores[line] = softmax.cleared(weights, *map(concat, factors))
+                total += fold_lanes(weights, Value.__add__, width)
+            softmax.total += total
+            return shrink
+
+        for panel in each_panel():
+            pack_panel(queries, batch, panel.first, panel.packed, tile)
+            softmax.save(panel.state)
+            for row in loop(value_size):
+                panel.sums[Span(row * width, width)] = 0
+        for start, block in _blocks(length, last_seen(high * width), _KEYS):
+            these_keys, these_values = (
+                View((block, x.shape[-1]), x.strides[-2:], x.at([*batch, start]))
+                for x in (keys, values)
+            )
+            for panel in each_panel():
+                last = last_seen(panel.first + width)
+                seen = block if last is None else minimum(block, last + 1 - start)
+                with when(seen > 0):
+                    panel.score(these_keys, seen, scores)
+                    with softmax.kept_in(panel.state):
+                        shrink = weigh(panel.first, (start, seen))
+                    panel.gather(these_values, seen, scores, shrink)
+        for panel in each_panel():
+            with softmax.kept_in(panel.state):
+                scores[Span(0, width)] = softmax.scale()
+            _write_turned(out, batch, panel.first, panel.sums, scores, tile)
 
 
 def _write_turned(
@@ -215,7 +291,7 @@ def attention_of_one(
                 product = Variable(0, dtype, lanes)
                 for span in spans(0, size, lanes, unroll=4):
                     pairs = queries[*batch, span, 0] * keys[*batch, start + key, span]
-                    product += fold_lanes(pairs, Value.__add__, lanes)
+                    product += fold_lanes(span.keep(pairs, 0), Value.__add__, lanes)
                 scores[key] = fold_lanes(product.get(), Value.__add__)
             peak = Variable(-math.inf, dtype, lanes)
             for span in spans(0, block, lanes):
@@ -234,9 +310,9 @@ def attention_of_one(
                 total += span.keep(weights, 0)
             softmax.total += fold_lanes(total.get(), Value.__add__)
             for span in spans(0, value_size, lanes, unroll=4):
-                weighted = Variable(sums[span] * shrink)
+                weighted = Variable(0, dtype, span.width)
                 for key in loop(block):
                     weighted.set(fma(values[*batch, start + key, span], scores[key], weighted))
-                sums[span] = weighted
+                sums[span] = fma(sums[span], shrink, weighted)
         for span in spans(0, value_size, lanes):
             out[*batch, 0, span] = sums[span] * softmax.scale()

@@ -1,6 +1,7 @@
 """Scaled dot-product attention, which every attention operator and pattern comes down to."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from lanewise.dtypes import INT64
@@ -17,6 +18,7 @@ from lanewise.kernels.product.tile import Tile
 from lanewise.ops.checks import expect, floating
 
 LARGEST_HEAD = 1024  # a panel of queries and one of sums lie on the stack
+_MOST_ROWS = 8  # of a register tile: usual heads are multiples of this
 
 
 class Adjustment(NamedTuple):
@@ -99,8 +101,7 @@ def attend(
         launch(kernels.attention_of_one, *operands, scoring=scoring, flops=flops)
     else:
         on = current().target
-        tile = Tile(
-            dots.plain(on, dtype, dtype.compute, dtype.compute), 2, 8 if on.registers >= 32 else 4
-        )
+        tile = Tile.of_width(on, dots.plain(on, dtype, dtype.compute, dtype.compute), 2)
+        tile = replace(tile, rows=min(tile.rows, _MOST_ROWS))
         launch(kernels.attention, *operands, scoring=scoring, tile=tile, flops=flops)
     return out
