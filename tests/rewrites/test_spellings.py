@@ -35,6 +35,11 @@ CONSTANTS = {
     "across": np.array([1, 2, -1]),
     "stacked": np.array([0, -1, 12]),
     "apart": np.array([0, 19, 2, 19]),
+    "split": np.array([0, 2, 3, 6]),
+    "inner": np.array([2, 3]),
+    "column": np.array([0, 6, 1]),
+    "row": np.array([0, 1, 6]),
+    "scales": np.linspace(1, 2, 6, dtype=np.float32).reshape(2, 3, 1),
     "flat": np.array([0, 19, 38]),
     "twelve": np.array([12]),
 }
@@ -53,6 +58,17 @@ GROUPS = "n = InstanceNormalization(g, pair, pair) s = Shape(square) y = Reshape
 SHIFTED = (
     "h = ReduceMax<keepdims=0>({}, {}) g = Max(h, {}) p = Unsqueeze(g, last) d = Sub(square, p) "
     "y = Softmax(d)"
+)
+# litert-torch's layer and group normalisations
+ROW_SHIFT = (
+    "a = ReduceMean<keepdims=0>(x, last) h = Unsqueeze(a, last) d = Sub(x, h) q = Mul(d, d) "
+    f"v = ReduceMean<keepdims=0>(q, last) {INVERSE} p = Mul(i, a) n = Sub({{}}, p) "
+    "f = Unsqueeze(i, last) s = Unsqueeze(n, last) l = Mul(x, f) y = Add(l, s)"
+)
+AFFINE = (
+    "g = Reshape(square, split) a = ReduceMean(g, inner) d = Sub(g, a) q = Mul(d, d) "
+    f"v = ReduceMean(q, inner) {INVERSE} f = Mul(i, scales) n = Neg(a) p = Mul(n, f) "
+    "s = Add(p, scales) t = Reshape(f, {0}) b = Reshape(s, {0}) l = Mul(square, t) y = Add(l, b)"
 )
 # JAX's grouped queries: two heads share the keys, and lie with the queries along one axis.
 GROUPED = (
@@ -122,13 +138,16 @@ CASES = {
     "shifted_normalisation": (
         [
             f"{CENTRED} {INVERSE} g = Mul(i, gain) l = Mul(x, g) s = Mul(a, g) o = Sub(gain, s) "
-            "y = Add(l, o)"
+            "y = Add(l, o)",
+            ROW_SHIFT.format("zero"),
         ],
         [
+            ROW_SHIFT.format("one"),
             f"{CENTRED} {INVERSE} g = Mul(i, gain) l = Mul(x, g) s = Mul(a, i) o = Sub(gain, s) "
-            "y = Add(l, o)"
+            "y = Add(l, o)",
         ],
     ),
+    "affine_of_groups": ([AFFINE.format("column")], [AFFINE.format("row")]),
     "erf_of_quotient": (["d = Div(x, two) y = Erf(d)"], ["d = Div(x, zero) y = Erf(d)"]),
     "spelled_out_softmax": ([POWERS.format("last")], [POWERS.format("middle")]),
     "shifted_softmax": (

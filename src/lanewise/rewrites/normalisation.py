@@ -7,6 +7,7 @@ from lanewise.graph.tensor import Tensor
 from lanewise.ops.axes import RESHAPES, Axes, independent, of_rows
 from lanewise.ops.onnx.reductions.layer_normalization import normalise
 from lanewise.rewrites.common import reshaped, same_shape
+from lanewise.rewrites.factors import grown, present, regrouped
 from lanewise.rewrites.graph import Edge, Operation, apply
 from lanewise.rewrites.matcher import Pattern, equal_to, match, number, op, rule, tensor
 from lanewise.rewrites.statistics import (
@@ -31,6 +32,10 @@ def _(along: int, out: Tensor, x: Tensor, *, axes: list[int], **_: object) -> Ax
 
 def _square(of: Pattern) -> Pattern:
     return op("Pow", of, equal_to(2)) | of * of
+
+
+def _negative(of: Pattern) -> Pattern:
+    return op("Neg", of) | equal_to(0) - of | of * equal_to(-1)
 
 
 def _mean_square(of: Pattern) -> Pattern:
@@ -91,12 +96,14 @@ def rms_normalisation(
 _INVERSE = for_each_row(_inverse_root(_VARIANCE))
 _FACTOR = (_INVERSE * _SCALE | _INVERSE).named("factor")
 _SHIFT = _MEAN * tensor("factor")
-_NEGATIVE_SHIFT = op("Neg", _MEAN) * tensor("factor") | op("Neg", _SHIFT)
+_NEGATIVE_SHIFT = _negative(_MEAN) * tensor("factor") | _negative(_SHIFT)
+_ROW_SHIFT = for_each_row(_negative(_inverse_root(_VARIANCE).behind(bare) * mean(_X)))
 
 
 @rule(
     _X * _FACTOR + (_BIAS - _SHIFT | _NEGATIVE_SHIFT + _BIAS | _NEGATIVE_SHIFT)
     | _X * _FACTOR - _SHIFT
+    | _X * _INVERSE + _ROW_SHIFT
 )
 def shifted_normalisation(
     _: Operation,
@@ -106,7 +113,7 @@ def shifted_normalisation(
     scale: Edge | None = None,
     bias: Edge | None = None,
 ) -> Edge:
-    """TensorFlow folds the mean into the bias."""
+    """TensorFlow and litert-torch fold the mean into the bias."""
     out = _normalised(x, rows, epsilon, scale)
     return apply("Add", out, bias) if bias else out
 
@@ -141,6 +148,28 @@ def statistics_of_groups(
     unit = apply("Div", apply("Sub", groups, means), apply("Sqrt", spreads))
     fits = same_shape(unit.tensor.shape, shape)
     return apply("Mul", reshaped(unit, x.tensor.shape), scale) if fits else None
+
+
+@rule(
+    _X * op(RESHAPES, tensor("factor")).named("times") + op(RESHAPES, tensor("shift")).named("plus")
+)
+def affine_of_groups(
+    root: Operation, x: Edge, factor: Edge, times: Edge, shift: Edge, plus: Edge
+) -> Edge | None:
+    """litert-torch joins the groups first. Joining them last gives the usual form."""
+    found = match(_FACTOR, factor)
+    if not found or bare(groups := found["x"]) is not bare(x) or x.tensor.is_empty:
+        return None
+    joined = grown([], x.tensor.shape)
+    split = regrouped(joined, groups.tensor.shape)
+    if split is None or not same_shape(root.output.tensor.shape, x.tensor.shape):
+        return None
+    for before, after in (factor, times), (shift, plus):
+        sizes = zip(before.tensor.shape, groups.tensor.shape, strict=False)
+        fits = before.tensor.rank == len(split) and all(same(a, 1) or same(a, b) for a, b in sizes)
+        if not fits or [*present(before, split)] != [*present(after, joined)]:
+            return None
+    return reshaped(apply("Add", apply("Mul", groups, factor), shift), x.tensor.shape)
 
 
 _INSTANCES = op("InstanceNormalization", op("Reshape", _X)).unshared.named("instances")

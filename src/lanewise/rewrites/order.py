@@ -41,6 +41,7 @@ RULES = [
     weights.convolution_with_codes,
     # Operators that exporters spell out
     normalisation.statistics_of_groups,
+    normalisation.affine_of_groups,
     normalisation.layer_normalisation,
     normalisation.rms_normalisation,
     normalisation.shifted_normalisation,
