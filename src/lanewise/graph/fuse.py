@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from lanewise.dtypes import INT16
 from lanewise.graph.compute import fill
 from lanewise.graph.dims import Dim, Size, hint, same
 from lanewise.graph.operands import (
@@ -76,6 +77,11 @@ def _widens(operand: Operand) -> bool:
     varying = (t for t in operand.leaves if t.buffer.varies and t.buffer is not COUNTER)
     sizes = [t.dtype.itemsize for t in varying if hint(t.buffer.size) >= hint(t.size)]
     return bool(sizes) and max(sizes) < min(operand.dtype.itemsize, 4)
+
+
+def _only_widens(operand: Operand) -> bool:
+    """One conversion is worth repeating, if each reader then loads fewer bytes."""
+    return sum(isinstance(p, Term) for p in ordered(operand.expression)) == 1 and _widens(operand)
 
 
 def _scatters(target: Tensor, written: Tensor) -> bool:
@@ -160,12 +166,10 @@ class _Fusion:
             all(t.buffer is COUNTER for t in producer.leaves)
             and len(ordered(producer.expression)) < 4
         )
-        # So is one conversion, if each reader then loads fewer bytes.
-        terms = sum(isinstance(part, Term) for part in ordered(producer.expression))
         if not (
             self._is_temporary(buffer)
             and len(self.writers[buffer]) == 1
-            and (len(readers) == 1 or free or (terms == 1 and _widens(producer)))
+            and (len(readers) == 1 or free or _only_widens(producer))
             and all((self.steps[reader].function is fill) >= into_fills for reader in readers)
             and self._ready_at(producer.leaves, position)
             and _covers(written)
@@ -186,6 +190,9 @@ class _Fusion:
         views = {view.key: view for view in uses}
         repeats = sum(hint(view.size) for view in views.values()) > hint(buffer.size)
         if len(uses) < sum(t.buffer is buffer for t in reader.reads) or (repeats and not free):
+            return None
+        rereads = (t for o in operands if o.is_reread for t in o.leaves)
+        if any(t.buffer is buffer for t in rereads) and not _only_widens(producer):
             return None
         computed: dict[object, Expression] = {}
         for key, view in views.items():
@@ -255,15 +262,22 @@ class _Fusion:
             self._put(host, _with_operands(self._take(host), changed))
         return hosts
 
+    def distribute_all(self, positions: set[int]) -> None:
+        """Through concatenations of concatenations too. The steps that take one on join the set."""
+        for position in reversed(self.fills()):
+            if position in positions:
+                positions.update(self.distribute(position))
+
     def _can_have_gaps(self, read: Tensor, written: Tensor, users: Collection[int]) -> bool:
         """Whether all who use `read` could work on `written`, say the inside of a padded tensor."""
         items = [item for user in users for item in self.steps[user].items]
-        by_address = tensors_of([item for item in items if not isinstance(item, Operand)])
+        # What is pooled is often a skip, which would keep a whole concatenation alive for long.
+        dense = tensors_of([i for i in items if not isinstance(i, Operand) or i.is_reread])
         views = [tensor for tensor in tensors_of(items) if tensor.buffer is read.buffer]
         return (
             read.memory_order == written.memory_order
             and any(same(stride, 1) for stride in written.strides)
-            and all(tensor.buffer is not read.buffer for tensor in by_address)
+            and all(tensor.buffer is not read.buffer for tensor in dense)
             and all(reindex(written, read, view) for view in views)
         )
 
@@ -319,9 +333,10 @@ def fuse(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
                 fusion.inline(position, into_fills=False)
         for position in fusion.fills():
             fusion.append(position)
-        for position in reversed(fusion.fills()):
-            if position in held:
-                held.update(fusion.distribute(position))
+        fusion.distribute_all(held)
+    # Codes that a product wants 16 bits wide are joined at that width, and not once at each.
+    outs = {position: fusion.steps[position].arguments[0] for position in fusion.fills()}
+    fusion.distribute_all({p for p, o in outs.items() if o.dtype is INT16 and _only_widens(o)})
     for position in reversed(fusion.fills()):
         fusion.inline(position, into_fills=False)
     for position in fusion.fills():

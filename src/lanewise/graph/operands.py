@@ -4,6 +4,7 @@
 |---------------|-----------------|------------------------------------------|
 | `tensor`      | `View`          | read it                                  |
 | `source(t)`   | `Fused`         | read it by index                         |
+| `reread(t)`   | `Fused`         | read each element by index several times |
 | `result(t)`   | `Fused`         | write each element once, and not read it |
 | `mutable(t)`  | `View`          | read and write it                        |
 
@@ -70,6 +71,7 @@ class Operand:
     dtype: DType
     expression: Expression
     target: Tensor | None = None
+    is_reread: bool = False
 
     @cached_property
     def leaves(self) -> list[Tensor]:
@@ -86,7 +88,7 @@ class Operand:
     def viewed(self, view: Callable[[Tensor], Tensor]) -> Operand:
         """The operand with the same change of view made to all its tensors."""
         target = None if self.target is None else view(self.target)
-        return Operand(self.dtype, substitute(self.expression, view), target)
+        return Operand(self.dtype, substitute(self.expression, view), target, self.is_reread)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +98,11 @@ class Mutable:
 
 def source(tensor: Tensor) -> Operand:
     return Operand(tensor.dtype, tensor)
+
+
+def reread(tensor: Tensor) -> Operand:
+    """A source that takes in only what is worth repeating: one conversion from fewer bytes."""
+    return Operand(tensor.dtype, tensor, is_reread=True)
 
 
 def result(tensor: Tensor) -> Operand:

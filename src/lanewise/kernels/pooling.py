@@ -19,7 +19,7 @@ from lanewise.jit import (
     spans,
     target,
 )
-from lanewise.kernels.views import Fused, View
+from lanewise.kernels.views import Fused
 
 _UNROLLED_TAPS = 9
 
@@ -46,7 +46,7 @@ class Slide(NamedTuple):
 
 def pool(
     out: Fused,
-    x: View,
+    x: Fused,
     slides: Sequence[Slide],
     pair: Callable[[Value, Value], Value],
     identity: float,
@@ -54,8 +54,11 @@ def pool(
     """`slides` has an entry for each axis but the last."""
     *outer, width = out.shape
     dtype, sizes = x.dtype.compute, [slide.size for slide in slides]
-    lanes = min(target().lanes(view.dtype) for view in (x, *out.views))
-    steps = [slide.dilation * stride for slide, stride in zip(slides, x.strides, strict=False)]
+    lanes = min(target().lanes(view.dtype) for view in (x, *x.views, *out.views))
+
+    def spread(tap: Sequence[Int]) -> list[Int]:
+        return [number * slide.dilation for number, slide in zip(tap, slides, strict=True)]
+
     for place in parallel(outer, width * math.prod(sizes)):
         firsts, counts, is_whole = [], [], as_value(True)
         for slide, output, length in zip(slides, place, x.shape, strict=False):
@@ -68,14 +71,14 @@ def pool(
                 is_whole &= as_value(count) == slide.size
             firsts.append(start + first * slide.dilation)
             counts.append(count)
-        window = View((*sizes, width), (*steps, x.strides[-1]), x.at(firsts))
+        window = x.starting_at(firsts)
         for whole in either(is_whole if math.prod(sizes) <= _UNROLLED_TAPS else False):
             for span in spans(0, width, lanes, unroll=1 if whole else 4):
                 if whole:
                     taps = itertools.product(*map(range, sizes))
-                    value = functools.reduce(pair, [window[*tap, span] for tap in taps])
+                    value = functools.reduce(pair, [window[*spread(tap), span] for tap in taps])
                 else:
                     value = total = Variable(identity, dtype, span.width)
                     for tap_ in grid(counts):
-                        total.set(pair(total.get(), window[*tap_, span]))
+                        total.set(pair(total.get(), window[*spread(tap_), span]))
                 out[*place, span] = value

@@ -1,5 +1,7 @@
 """Weighted sums of looked-up elements: the kernel of Resize, GridSample and DeformConv."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise.dtypes import INT32
@@ -64,45 +66,53 @@ def _permuted(vector: Value, order: Value) -> Value:
     )
 
 
-def resample(
-    out: Fused,
-    lines: View,
-    length: Int,
-    step: Int,
-    positions: Taps,
-    weights: Taps | None,
-    taps: Int,
-    *,
-    nearby: bool,
-) -> None:
-    """out[i] = sum over taps of weight * (the element at `position` on the line from lines[i]).
+class Sampling(NamedTuple):
+    """How one axis is sampled. Without weights there is one tap."""
 
-    Without weights there is one tap. A tap of weight 0 adds nothing, even where it finds a NaN.
+    positions: Taps
+    weights: Taps | None
+    taps: Int
+
+
+def resample(out: Fused, x: Fused, samplings: Sequence[Sampling], *, nearby: bool) -> None:
+    """out[i] = sum over taps of weight * x[position, i], with a sum and a position for each axis.
+
+    A tap of weight 0 adds nothing, even where it finds a NaN. Positions may differ between lanes
+    only if there is one axis, and `x` is plain memory.
     """
     *outer, width = out.shape
-    along_line = not is_static(positions.first.strides[-1], 0)
-    wide = lines.dtype if weights is None else weights.first.dtype
+    along_line = not is_static(samplings[0].positions.first.strides[-1], 0)
+    wide = samplings[0].weights.first.dtype if samplings[0].weights else x.dtype
     lanes = min(target().lanes(wide), target().lanes(INT32 if along_line else wide))
-    nearby &= target().has("avx2") and lines.dtype.compute.bits == wide.bits == 32
+    nearby &= target().has("avx2") and x.dtype.compute.bits == wide.bits == 32
 
-    def fetch(tap: Int, row: list[Int], span: Span) -> Value:
+    def fetch(taps: list[Int], row: list[Int], span: Span) -> Value:
         if not along_line:
-            shift = positions.at(tap, row).astype(target().index) * step
-            return View(lines.shape, lines.strides, lines.pointer + shift)[*row, span]
-        at = positions.at(tap, (*row, span))
+            pairs = zip(samplings, taps, strict=True)
+            at = [each.positions.at(tap, row).astype(target().index) for each, tap in pairs]
+            return x.starting_at(at)[*[0] * len(at), *row, span]
+        (lines,), positions = x.views, samplings[0].positions.at(taps[0], (*row, span))
+        line, length, step = lines.at([0, *row]), lines.shape[0], lines.strides[0]
         if is_static(lines.strides[-1], 0):
-            return _pick(lines.at(row), length, step, span.keep(at, at[0]), nearby)
+            return _pick(line, length, step, span.keep(positions, positions[0]), nearby)
         across = span.keep(span.positions(), 0) * lines.strides[-1]
-        return lines.at(row).gather(at.astype(target().index) * step + across)
+        return line.gather(positions.astype(target().index) * step + across)
 
-    for row, start, stop in row_chunks(outer, width, _CHUNK, taps * (4 if along_line else 2)):
+    def summed(chosen: list[Int], row: list[Int], span: Span) -> Value:
+        """Over the first axes, given the taps of the last."""
+        if len(chosen) == len(samplings):
+            return fetch(chosen, row, span)
+        _, weights, taps = samplings[-1 - len(chosen)]
+        if weights is None:
+            return summed([0, *chosen], row, span)
+        total = Variable(as_value(0, wide), lanes=span.width)
+        few = isinstance(taps, int) and taps <= _UNROLLED_TAPS
+        for tap in range(taps) if few else loop(taps):  # type: ignore[arg-type]
+            weight, value = weights.at(tap, (*row, span)), summed([tap, *chosen], row, span)
+            total.set(where(weight == 0, total, fma(weight, value.astype(wide), total)))
+        return total.get()
+
+    cost = math.prod(each.taps for each in samplings) * (4 if along_line else 2)
+    for row, start, stop in row_chunks(outer, width, _CHUNK, cost):
         for span in spans(start, stop, lanes):
-            if weights is None:
-                out[*row, span] = fetch(0, row, span)
-                continue
-            total = Variable(as_value(0, wide), lanes=span.width)
-            few = isinstance(taps, int) and taps <= _UNROLLED_TAPS
-            for tap in range(taps) if few else loop(taps):  # type: ignore[arg-type]
-                weight, value = weights.at(tap, (*row, span)), fetch(tap, row, span)
-                total.set(where(weight == 0, total, fma(weight, value.astype(wide), total)))
-            out[*row, span] = total.get()
+            out[*row, span] = summed([], row, span)

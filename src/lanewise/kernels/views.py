@@ -5,7 +5,7 @@ vector along that axis, whatever its stride.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from lanewise.dtypes import INT64, DType
@@ -112,6 +112,16 @@ class Fused:
     def views(self) -> list[View]:
         """All the memory behind this operand."""
         return [view for view in (self.target, *self.leaves) if isinstance(view, View)]
+
+    def starting_at(self, index: Index) -> "Fused":
+        """The same source, with its coordinates counted from `index`."""
+        leaves = (
+            replace(leaf, pointer=leaf.at(index))
+            if isinstance(leaf, View)
+            else replace(leaf, start=leaf.start + leaf.locate(index)[0])
+            for leaf in self.leaves
+        )
+        return replace(self, leaves=tuple(leaves))
 
     def compute(self, values: Sequence[Value], span: Span) -> Value:
         """The result for the given values of the leaves."""

@@ -1,11 +1,13 @@
 """What interpolating operators share: their filters, and the planning of the resample kernel."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from lanewise.dtypes import FLOAT32, FLOAT64, DType
 from lanewise.errors import LimitError
 from lanewise.graph.compute import elementwise, layout_of
-from lanewise.graph.operands import merged, result, viewed
+from lanewise.graph.dims import same
+from lanewise.graph.operands import Operand, merged, reread, result, source, viewed
 from lanewise.graph.plan import defer, empty, launch
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, clamp, maths, maximum, where
@@ -44,28 +46,65 @@ def narrowed(x: Tensor, dtype: DType) -> Tensor:
     return elementwise(lambda v: maths.rint(v).astype(dtype, saturate=True), x, dtype=dtype)
 
 
-def _lower(tables: list[Any], steps: list[Any], *line: Any, taps: Any, nearby: bool) -> None:
-    order = tables[0].target.memory_order
-    out, lines, *firsts = merged(viewed(tables, lambda tensor: tensor.permute(order)))
-    positions, weights, *_ = *map(kernels.Taps, firsts, steps), None
-    launch(kernels.resample, out, lines, *line, positions, weights, taps, nearby=nearby)
+class Samples(NamedTuple):
+    """Both tables are [taps, *a shape that broadcasts to the output's].
+
+    The int32 positions must be valid.
+    """
+
+    axis: int
+    positions: Tensor
+    weights: Tensor | None = None
+
+
+def _lower(out: Operand, x: Operand | Tensor, samples: list[Samples], *, nearby: bool) -> None:
+    """The kernel sees the sampled axes of `x` first, and then those of the output, merged."""
+    x, axes = source(x) if isinstance(x, Tensor) else x, [each.axis for each in samples]
+    order = out.tensors[0].memory_order
+
+    def lines(leaf: Tensor) -> Tensor:
+        strides = [0 if axis in axes else step for axis, step in enumerate(leaf.strides)]
+        return leaf.restride(out.shape, strides)
+
+    def with_axes(line: Tensor, leaf: Tensor) -> Tensor:
+        sampled = leaf.permute(axes)
+        return line.restride((*sampled.shape, *line.shape), (*sampled.strides, *line.strides))
+
+    firsts = viewed(samples, lambda table: table.select(0, 0).broadcast_to(out.shape))
+    walked = out, [lines(leaf) for leaf in x.leaves], firsts
+    out, starts, firsts = merged(viewed(walked, lambda tensor: tensor.permute(order)))
+    views = {id(leaf): with_axes(line, leaf) for line, leaf in zip(starts, x.leaves, strict=True)}
+
+    def taps(first: Any, table: Any) -> Any:
+        return table and kernels.Taps(first, table.strides[0])
+
+    samplings = [
+        kernels.Sampling(*map(taps, first[1:], given[1:]), given.positions.shape[0])
+        for first, given in zip(firsts, samples, strict=True)
+    ]
+    launch(kernels.resample, out, x.viewed(lambda leaf: views[id(leaf)]), samplings, nearby=nearby)
+
+
+def resample_axes(x: Tensor, samples: Sequence[Samples], *, nearby: bool = False) -> Tensor:
+    """Weighted sums of the elements of `x` at the positions, in the weights' dtype.
+
+    Several axes take one pass, and their tables must not change along the innermost axis of `x`.
+    `nearby` hints that the positions of neighbouring outputs are at most 1 apart.
+    """
+    shape, weights = list(x.shape), samples[0].weights
+    for axis, positions, _ in samples:
+        if x.shape[axis] >= 1 << 31:
+            raise LimitError(f"{x} has 2**31 or more positions to sample from")
+        shape[axis] = positions.shape[axis + 1]
+    out = empty(x.dtype if weights is None else weights.dtype, shape, layout_of(x))
+    # A gather is fastest from the widest elements, so only whole vectors are converted on the way.
+    is_gather = not same(samples[0].positions.strides[out.memory_order[-1] + 1], 0)
+    defer(_lower, result(out), x if is_gather else reread(x), list(samples), nearby=nearby)
+    return out
 
 
 def resample(
     x: Tensor, axis: int, positions: Tensor, weights: Tensor | None = None, *, nearby: bool = False
 ) -> Tensor:
-    """Weighted sums of the elements of `x` at `positions` along `axis`, in the weights' dtype.
-
-    Both tables are [taps, *a shape that broadcasts to the output's]. The int32 positions must be
-    valid. `nearby` hints that those of neighbouring outputs are at most 1 apart.
-    """
-    if x.shape[axis] >= 1 << 31:
-        raise LimitError(f"{x} has 2**31 or more positions to sample from")
-    shape = (*x.shape[:axis], positions.shape[axis + 1], *x.shape[axis + 1 :])
-    out = empty(x.dtype if weights is None else weights.dtype, shape, layout_of(x))
-    tables = [positions] if weights is None else [positions, weights]
-    firsts = [table.select(0, 0).broadcast_to(shape) for table in tables]
-    operands = [result(out), x.slice(axis, 0, 1).broadcast_to(shape), *firsts]
-    steps, taps = [table.strides[0] for table in tables], positions.shape[0]
-    defer(_lower, operands, steps, x.shape[axis], x.strides[axis], taps=taps, nearby=nearby)
-    return out
+    """The same along one axis."""
+    return resample_axes(x, [Samples(axis, positions, weights)], nearby=nearby)

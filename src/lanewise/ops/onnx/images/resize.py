@@ -1,4 +1,4 @@
-"""Resize, one axis after the other. Scales are exact fractions, so that sizes stay symbolic."""
+"""Resize. Scales are exact fractions, so that sizes stay symbolic."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from lanewise.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
 from lanewise.graph import known
 from lanewise.graph.compute import Input, copy, elementwise, iota, layout_of
 from lanewise.graph.dims import Size, ceil_div, hint, larger, same
-from lanewise.graph.plan import empty
+from lanewise.graph.plan import current, empty
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, maths, maximum, minimum, where
 from lanewise.ops.attributes import one_of
@@ -15,7 +15,16 @@ from lanewise.ops.checks import expect
 from lanewise.ops.onnx.images.scales import Fraction, fractions
 from lanewise.ops.onnx.reductions.reduce import reduce_sum
 from lanewise.ops.registry import operator
-from lanewise.ops.resampling import cubic, narrowed, resample, triangle, weight_dtype, within
+from lanewise.ops.resampling import (
+    Samples,
+    cubic,
+    narrowed,
+    resample,
+    resample_axes,
+    triangle,
+    weight_dtype,
+    within,
+)
 
 _CROP = "tf_crop_and_resize"
 # Where output position i lies in the input. The axis grows from n to m, by a scale of p / q.
@@ -146,9 +155,9 @@ def _nearest(x: Tensor, axis: _Axis, transform: str, rounding: str) -> Tensor:
     return resample(x, axis.number, positions, nearby=axis.grows)
 
 
-def _interpolate(
+def _interpolation(
     x: Tensor, axis: _Axis, transform: str, radius: int, a: float, antialias: bool, exclude: bool
-) -> Tensor:
+) -> Samples:
     reach = larger(radius, ceil_div(radius * axis.below, axis.above)) if antialias else radius
     taps = iota(2 * reach, 1 - reach).unsqueeze(1)
 
@@ -170,7 +179,14 @@ def _interpolate(
     if antialias or exclude:
         total = reduce_sum(weights, [0])
         weights = elementwise(lambda w, all_: w / where(all_ == 0, 1, all_), weights, total)
-    return resample(x, axis.number, positions, weights, nearby=axis.grows)
+    return Samples(axis.number, positions, weights)
+
+
+def _is_deep(x: Tensor, axes: Sequence[_Axis]) -> bool:
+    """Whether each pixel is whole vectors, so that one pass is best, with no image in between."""
+    inner = (layout_of(x) or [-1])[-1]
+    is_whole = inner >= 0 and all(axis.number != inner for axis in axes)
+    return is_whole and hint(x.shape[inner]) >= max(current().target.lanes(FLOAT32), 2)
 
 
 @operator("Resize")
@@ -221,13 +237,16 @@ def resize(
         changes = [axis for axis in changes if axis.factor != 1]
     out, radius, innermost = x, _RADII[mode], x.memory_order[-1]
     repeats = []
+    options = transform, radius, cubic_coeff_a, bool(antialias), bool(exclude_outside)
+    if radius == 1 and not antialias and len(changes) == 2 and _is_deep(x, changes):
+        out = resample_axes(x, [_interpolation(x, axis, *options) for axis in changes])
     # Shrinking comes first, and then the innermost axis, which costs the most for each output.
     for axis in sorted(
-        changes, key=lambda axis: (axis.grows, (axis.number != innermost) == axis.grows)
+        changes if out is x else (),
+        key=lambda axis: (axis.grows, (axis.number != innermost) == axis.grows),
     ):
         if radius:
-            options = cubic_coeff_a, bool(antialias), bool(exclude_outside)
-            out = _interpolate(out, axis, transform, radius, *options)
+            out = resample_axes(out, [_interpolation(out, axis, *options)], nearby=axis.grows)
         elif axis.factor and (transform, nearest_mode) in _REPEATING and axis.number != innermost:
             repeats.append(axis)
         else:

@@ -10,7 +10,7 @@ from lanewise.dtypes import INT64
 from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise, iota, reshape
 from lanewise.graph.dims import Size, product, same
-from lanewise.graph.operands import result
+from lanewise.graph.operands import reread, result
 from lanewise.graph.plan import empty, launch
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Int, Value, is_nan, maximum, nan_maximum, where
@@ -76,9 +76,8 @@ def _pool(x: Tensor, window: Window, identity: float, pair: _Pair, reduce: Reduc
             shape = [window.output[a - 2] if a in axes else size for a, size in enumerate(x.shape)]
             out = empty(x.dtype, shape, order)
             moves = [slides[a] if a in axes else kernels.Slide(pools=False) for a in order[:-1]]
-            launch(
-                kernels.pool, result(out.permute(order)), x.permute(order), moves, pair, identity
-            )
+            operands = result(out.permute(order)), reread(x.permute(order))
+            launch(kernels.pool, *operands, moves, pair, identity)
             x = out
     if inner not in slides:
         return x

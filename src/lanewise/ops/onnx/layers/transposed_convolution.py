@@ -13,7 +13,7 @@ from typing import NamedTuple
 from lanewise.dtypes import INT32, DType
 from lanewise.errors import LimitError, quote
 from lanewise.graph.compute import copy, pad, reshape
-from lanewise.graph.dims import Size, ceil_div, same
+from lanewise.graph.dims import Size, ceil_div, hint, same
 from lanewise.graph.known import constant
 from lanewise.graph.plan import current, empty
 from lanewise.graph.tensor import Tensor
@@ -25,6 +25,9 @@ from lanewise.ops.rows import at_most
 from lanewise.ops.windows import Window, channels_last, per_axis
 
 _MOST_CONVOLUTIONS = 4096  # each takes time to plan; without dilation there are 2 for an axis
+
+_MOST_SINGLE_PHASES = 16
+_MANY_MAPS = 8  # enough to fill a vector without those of other phases
 
 
 class _Phases(NamedTuple):
@@ -41,6 +44,12 @@ class _Phases(NamedTuple):
     @property
     def longest_lag(self) -> int:
         return self.lag + (self.taps - 1) * self.gap
+
+    def singly(self) -> list["_Phases"]:
+        return [
+            self._replace(first=self.first + n, width=1, first_tap=self.first_tap + n)
+            for n in range(self.width)
+        ]
 
 
 def _phases(length: int, stride: int, dilation: int) -> list[_Phases]:
@@ -133,6 +142,9 @@ def _transposed(
     axes = [*map(_phases, map(int, w.shape[2:]), strides, dilations)]
     if math.prod(map(len, axes)) > _MOST_CONVOLUTIONS:
         raise LimitError(f"its phases need more than {_MOST_CONVOLUTIONS} convolutions")
+    if zeros and math.prod(strides) <= _MOST_SINGLE_PHASES and hint(maps) >= _MANY_MAPS:
+        # With a product for each phase, what narrows the sums becomes its epilogue.
+        axes = [[phase for run in runs for phase in run.singly()] for runs in axes]
     lowest: list[Size] = []
     blocks: list[Size] = []  # of `stride` positions
     for phases, stride, (first, length) in zip(axes, strides, kept, strict=True):
