@@ -5,13 +5,14 @@ call came first. Costs are counted in multiply-adds of the plain product.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from lanewise.dtypes import FLOAT32, Array
 from lanewise.graph.compute import cast, copy
-from lanewise.graph.dims import Dim, same
+from lanewise.graph.dims import Dim, Size, ceil_div, product, same
 from lanewise.graph.known import array, derive, is_constant
 from lanewise.graph.operands import mutable, result, source
 from lanewise.graph.plan import current, empty, launch, threads
@@ -86,9 +87,13 @@ def _tiling(window: Window, points: int, channels: int, tile: Tile, caches: Cach
     return replace(group, block=min(max(groups, _FEWEST_GROUPS), _MOST_GROUPS) * tile.rows)
 
 
+def _tiles(tiling: Tiling, output: Sequence[Size]) -> Size:
+    lengths = zip(tiling.axes, output, strict=True)
+    return product([ceil_div(n, a.outputs * a.dilation) * a.dilation for a, n in lengths])
+
+
 def _cost(tiling: Tiling, window: Window, maps: int) -> float:
-    lengths = zip(tiling.axes, _usual_output(window), strict=True)
-    tiles = math.prod(-(-n // (a.outputs * a.dilation)) * a.dilation for a, n in lengths)
+    tiles = int(_tiles(tiling, _usual_output(window)))
     per_weight = _PRODUCT_COST * tiles + current().target.tuning.products_per_read
     transforms = _TRANSFORM_COST * tiles * (tiling.depth + maps)
     return tiling.points * (tiling.depth * maps * per_weight + transforms)
@@ -140,5 +145,6 @@ def by_winograd(x: Tensor, w: Tensor, window: Window) -> Tensor | None:
     workspace = empty(FLOAT32, (threads(), tiling.size))
     borders = tuple(before for before, _ in window.pads)
     operands = source(pixels), weights, result(out), mutable(workspace), borders
-    launch(winograd, *operands, tiling=tiling, flops=2 * out.size * (w.size // maps))
+    flops = 2 * x.shape[0] * _tiles(tiling, window.output) * tiling.points * tiling.depth * maps
+    launch(winograd, *operands, tiling=tiling, flops=flops)
     return out.move_axis(-1, 1)

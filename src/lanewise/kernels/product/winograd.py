@@ -102,6 +102,34 @@ class Weights(NamedTuple):
     least_evenness: View  # a scalar, as `evenness.Gate` has them
 
 
+def _read_pixel(
+    x: Fused, index: Sequence[Int], into: Pointer, gains: View, squares: Variable, lanes: int
+) -> Value:
+    """Copy a pixel's channels, and add to the `squares`. Gives their mass, in `lanes` parts."""
+    mass = Variable(-0.0, FLOAT32, squares.lanes)  # unlike 0, it need not be added
+    for span in spans(0, gains.shape[0], squares.lanes):
+        into[span] = value = x[*index, span]
+        size = span.keep(abs(value) * gains[span], 0)
+        mass += size
+        squares.set(fma(size, size, squares))
+    return fold_lanes(mass.get(), Value.__add__, lanes)
+
+
+def _lightest_window(masses: Pointer, tiling: Tiling) -> Value:
+    """From the masses of a tile's pixels, each a vector of parts."""
+    extents, lanes = [axis.extent for axis in tiling.axes], tiling.tile.dot.lanes
+    lightest = Variable(math.inf, FLOAT32)
+    transform(
+        tiling.axes,
+        Axis.windows,
+        extents,
+        lambda at: masses[Span(flat(at, extents) * lanes, lanes)],
+        lambda _, window: lightest.set(minimum(lightest, fold_lanes(window, Value.__add__))),
+        lanes,
+    )
+    return lightest.get()
+
+
 def _read_tile(
     x: Fused,
     image: Int,
@@ -117,45 +145,31 @@ def _read_tile(
     # Several registers at a time, so that the sums do not wait for each other.
     width = next((n * lanes for n in (4, 2) if channels % (n * lanes) == 0), lanes)
     masses = scratch(FLOAT32, math.prod(extents) * lanes)
-    whole_mass, energy = Variable(0, FLOAT32, lanes), Variable(0, FLOAT32, width)
+    mass, squares = Variable(0, FLOAT32, lanes), Variable(0, FLOAT32, width)
     for part in grid([axis.parts for axis in axes]):
         for point in grid(tiling.point_shape):
             place = [p * axis.taps + i for axis, p, i in zip(axes, part, point, strict=True)]
-            pixel = [c + n * a.dilation for a, c, n in zip(axes, corner, place, strict=True)]
+            pixel = [c + i * a.dilation for a, c, i in zip(axes, corner, place, strict=True)]
             inside, reached = as_value(True), as_value(True)
             for position, size, stop in zip(pixel, x.shape[1:-1], stops, strict=True):
                 inside &= as_value(position >= 0) & (position < size)
                 reached &= position < stop
-            line, slot = (
-                into + tiling.offset(point, part),
-                Span(flat(place, extents) * lanes, lanes),
-            )
+            values = into + tiling.offset(point, part)
+            slot = Span(flat(place, extents) * lanes, lanes)
             for has_values in either(inside):
                 if has_values:
-                    mass = Variable(-0.0, FLOAT32, width)  # unlike 0, it need not be added
-                    for span in spans(0, channels, width):
-                        line[span] = value = x[image, *pixel, span]
-                        size = span.keep(abs(value) * weights.gains[span], 0)
-                        mass += size
-                        energy.set(fma(size, size, energy))
-                    masses[slot] = folded = fold_lanes(mass.get(), Value.__add__, lanes)
-                    whole_mass += folded
+                    read = _read_pixel(x, [image, *pixel], values, weights.gains, squares, lanes)
+                    masses[slot] = read
+                    mass += read
                 else:
                     for span in spans(0, channels, width):
-                        line[span] = 0
+                        values[span] = 0
                     masses[slot] = where(reached, as_value(0, FLOAT32), math.inf)
-    lightest = Variable(math.inf, FLOAT32)
-    transform(
-        axes,
-        Axis.windows,
-        extents,
-        lambda at: masses[Span(flat(at, extents) * lanes, lanes)],
-        lambda _, window: lightest.set(minimum(lightest, fold_lanes(window, Value.__add__))),
-        lanes,
-    )
-    total, squares = (fold_lanes(v.get(), Value.__add__) for v in (whole_mass, energy))
+    totals = [fold_lanes(total.get(), Value.__add__) for total in (mass, squares)]
     share = math.prod(axis.length / (axis.points * axis.parts) for axis in axes)
-    return is_even(lightest.get(), total, squares, weights.least_evenness[()], share)
+    return is_even(
+        _lightest_window(masses, tiling), totals[0], totals[1], weights.least_evenness[()], share
+    )
 
 
 def _spread_tile(values: Pointer, tiling: Tiling) -> None:
@@ -241,7 +255,7 @@ def _write_tile(
     for index in grid(present):
         pixel = [c + i * axis.dilation for axis, c, i in zip(axes, corner, index, strict=True)]
         line = sums + flat(index, tiling.output_shape) * tile.width
-        for span in spans(0, width, lanes):
+        for span in tile.spans() if full else spans(0, width, lanes):
             out[image, *pixel, span.at(column + span.start)] = line[Span(span.start, lanes)]
 
 
