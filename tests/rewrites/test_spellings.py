@@ -20,8 +20,6 @@ CONSTANTS = {
     "classes": np.arange(7, dtype=np.float32),
     "shuffled": np.float32([1, 0, 2, 3, 4, 5, 6]),
     "table": np.arange(35, dtype=np.float32).reshape(7, 5),
-    "narrow": np.cos(np.arange(72, dtype=np.float32)).reshape(24, 3),
-    "broad": np.cos(np.arange(4800, dtype=np.float32)).reshape(24, 200),
     "heads": np.array([0, 0, 2, 12]),
     "length": np.float32(19),
     "share": np.float32(1 / 24),
@@ -196,13 +194,6 @@ CASES = {
         ["y = com.microsoft.FusedMatMul<transB=1, transBatchA=1, transBatchB=1>(x, k)"],
     ),
     "one_hot_product": ([ONE_HOT.format("classes")], [ONE_HOT.format("shuffled")]),
-    "shared_input": (
-        ["a = MatMul(x, narrow) n = Neg(narrow) b = MatMul(x, n) c = Relu(b) y = Add(a, c)"],
-        [
-            "a = MatMul(x, narrow) b = MatMul(k, narrow) y = Add(a, b)",
-            "a = MatMul(x, broad) n = Neg(broad) b = MatMul(x, n) c = Relu(b) y = Add(a, c)",
-        ],
-    ),
 }
 
 

@@ -89,6 +89,10 @@ def _events(content, feeds):
     return events
 
 
+def steps(content, feeds):
+    return len(_events(content, feeds))
+
+
 def flops(content, feeds):
     return sum(event.flops for event in _events(content, feeds))
 

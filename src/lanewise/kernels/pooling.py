@@ -54,7 +54,7 @@ def pool(
     """`slides` has an entry for each axis but the last."""
     *outer, width = out.shape
     dtype, sizes = x.dtype.compute, [slide.size for slide in slides]
-    lanes = min(target().lanes(view.dtype) for view in (x, *x.views, *out.views))
+    lanes = min(target().lanes(dtype), *(target().lanes(v.dtype) for v in (*x.views, *out.views)))
 
     def spread(tap: Sequence[Int]) -> list[Int]:
         return [number * slide.dilation for number, slide in zip(tap, slides, strict=True)]

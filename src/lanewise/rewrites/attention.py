@@ -179,7 +179,7 @@ def _fused(
     queries = [f for f in (columns if turned else rows) if f not in present(v, in_v)]
     query = max(queries, key=lambda factor: hint(factor.size), default=None)
     batch = [factor for factor in in_out if factor is not query and factor not in width]
-    (by_key,), (by_depth,), (by_width,) = (each or [None] for each in (key, depth, width))
+    by_key, by_depth, by_width = (next(iter(each), None) for each in (key, depth, width))
 
     def operand(x: Edge, axes: list[Axis], *matrix: Factor | None) -> Edge:
         return arranged(x, axes, [*batch, *matrix])

@@ -5,6 +5,7 @@ from lanewise.rewrites import (
     attention,
     common,
     dilation,
+    joining,
     meanings,
     normalisation,
     products,
@@ -56,7 +57,7 @@ RULES = [
     selection.selected_earlier,
     selection.selected_queries,
     weights.tied_table,
-    products.shared_input,
+    joining.shared_input,
     quantized.dequantized_for_each_reader,
 ]
 

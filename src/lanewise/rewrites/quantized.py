@@ -19,7 +19,7 @@ from lanewise.rewrites.matcher import op, rule
 _DEEPEST = (1 << 31) // 255**2  # more products than this could overflow an int32
 _MOST_NESTED = 32  # concatenations
 _DEQUANTIZE = "DequantizeLinear", "com.microsoft.DequantizeLinear"
-_QUANTIZE = "QuantizeLinear", "com.microsoft.QuantizeLinear"
+QUANTIZE = "QuantizeLinear", "com.microsoft.QuantizeLinear"
 DEQUANTIZED = op(_DEQUANTIZE).such_that(
     lambda edge: (
         edge.producer and edge.tensor.dtype is edge.producer.inputs[1].tensor.dtype is FLOAT32
@@ -103,7 +103,7 @@ def moved_codes(root: Operation, real: Edge) -> list[Edge] | None:
     return [reapply(real.producer, part) for part in moved]
 
 
-@rule(op(_QUANTIZE, op("Concat").unshared))
+@rule(op(QUANTIZE, op("Concat").unshared))
 def concatenated_codes(root: Operation) -> Edge | None:
     def quantized(part: Edge, room: int = _MOST_NESTED) -> Edge:
         if room and part.producer and part.operator == "Concat" and len(part.readers) == 1:
@@ -113,7 +113,7 @@ def concatenated_codes(root: Operation) -> Edge | None:
     return quantized(root.inputs[0]) if Codes.of(root.output).axis is None else None
 
 
-@rule(op(_QUANTIZE, DEQUANTIZED.named("real"), precision=0))
+@rule(op(QUANTIZE, DEQUANTIZED.named("real"), precision=0))
 def unchanged_codes(root: Operation, real: Edge) -> Edge | None:
     before, after = Codes.of(real), Codes.of(root.output)
     dtype = before.values.tensor.dtype
