@@ -20,4 +20,5 @@ def test_version_1():
     assert (options.intra_op_num_threads, options.memory_limit) == (1, 1 << 30)
     assert options.get_session_config_entry("key") == "value"
     assert options.graph_optimization_level == lw.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    assert options.precision == "float32"
     assert repr(options)  # every field has a value, also those that came later

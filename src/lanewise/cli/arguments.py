@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from lanewise.formats import files
-from lanewise.runtime.settings import Settings
+from lanewise.runtime import settings
 from lanewise.session.loaded import LoadedModel
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, TFLite or Circle file.")]
@@ -28,8 +28,11 @@ Dimensions = Annotated[
     ),
 ]
 Threads = Annotated[int, Option("--threads", "-t", min=0, help="0 takes all that are available.")]
+Precision = Annotated[
+    settings.Precision, Option(help="With fast, products are only as accurate as in float16.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def load(path: Path, threads: int) -> LoadedModel:
-    return LoadedModel(files.load(path), Settings(threads))
+def load(path: Path, threads: int, precision: str = "float32") -> LoadedModel:
+    return LoadedModel(files.load(path), settings.Settings(threads, precision=precision))

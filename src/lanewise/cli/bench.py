@@ -8,6 +8,8 @@ from rich.filesize import decimal
 from typer import Option
 
 from lanewise.cli import arguments, inputs, output, peers
+from lanewise.cli.compare import cost_of_fast
+from lanewise.errors import quote
 from lanewise.profiling import contestant
 from lanewise.profiling.report import duration
 
@@ -57,20 +59,32 @@ def bench(
     against: Annotated[peers.Peer | None, Option(help="Also time this installed runtime.")] = None,
     seconds: Annotated[float, Option(min=0, help="How long to time each runtime.")] = 2.0,
     threads: arguments.Threads = 0,
+    precision: arguments.Precision = "float32",
     as_json: arguments.Json = False,
 ) -> None:
     """Measure a model's latency, throughput, start-up and memory.
 
     Inputs that are not given are generated. Start-up is with the compile cache as it is now.
+    With --precision fast, both precisions are timed, and their outputs are compared.
     """
     with output.working("Reading"):
         loaded = arguments.load(model, threads)
         feeds, threads = inputs.complete(loaded.model, items, dimensions), loaded.settings.threads
-        runtimes = ["lanewise", *([peers.peer_for(loaded.model, against)] if against else [])]
+        ours = ["lanewise", *([peers.FAST] if precision == "fast" else [])]
+        runtimes = [*ours, *([peers.peer_for(loaded.model, against)] if against else [])]
     figures = _race(runtimes, (model, feeds, threads), seconds)
-    report = {"inputs": output.shapes_of(feeds), "threads": threads, "runtimes": figures}
+    report: dict[str, Any] = {
+        "inputs": output.shapes_of(feeds),
+        "threads": threads,
+        "runtimes": figures,
+    }
+    medians = {runtime: figure["p50_seconds"] for runtime, figure in figures.items()}
     if against:
-        report["speedup"] = figures[against]["p50_seconds"] / figures["lanewise"]["p50_seconds"]
+        report["speedup"] = medians[against] / medians[ours[-1]]
+    if precision == "fast":
+        with output.working("Comparing"):  # after the race, whose start-up it would warm
+            errors = {d.tensor: d.relative for d in cost_of_fast(loaded, feeds)}
+        report["fast"] = {"speedup": medians["lanewise"] / medians[peers.FAST], "errors": errors}
     if as_json:
         output.show_json(report)
         return
@@ -82,5 +96,11 @@ def bench(
         for key, (title, text) in _FIGURES.items()
     )
     output.show_table(["", *(f">{runtime}" for runtime in runtimes)], rows)
+    if precision == "fast":
+        output.show(
+            f"Fast precision runs at {report['fast']['speedup']:.2f}x the speed of float32."
+        )
+        for name, error in errors.items():
+            output.show(f"It moves {quote(name)} by up to {error:.2g} of its largest magnitude.")
     if against:
         output.show(f"Lanewise runs at {report['speedup']:.2f}x the speed of {against}.")

@@ -13,9 +13,11 @@ from lanewise.cli.run import flattened
 from lanewise.dtypes import Array
 from lanewise.errors import quote
 from lanewise.profiling.contestant import new_process
+from lanewise.runtime.settings import Settings
 from lanewise.session.loaded import LoadedModel
 
 DIFFERENT = 3  # the exit status
+_TOLERANCES = {"float32": 1e-4, "fast": 1e-2}
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,14 @@ def _differences(
     return differences
 
 
+def cost_of_fast(loaded: LoadedModel, feeds: Any) -> list[Difference]:
+    """How far each output moves from that of `loaded`, with a precision of "fast"."""
+    names = [port.name for port in loaded.model.graph.outputs]
+    exact = dict(zip(names, loaded.run(names, feeds), strict=True))
+    fast = LoadedModel(loaded.model, Settings(loaded.settings.threads, precision="fast"))
+    return _differences(fast, feeds, exact, names, _TOLERANCES["fast"])
+
+
 def _peer_tensors(peer: peers.Peer, loaded: LoadedModel, path: Path, feeds: Any) -> dict[str, Any]:
     names = {*loaded.tensor_names(), *(port.name for port in loaded.model.graph.outputs)}
     with new_process() as process:
@@ -85,17 +95,24 @@ def compare(
         peers.Peer | None, Option(help="By default, the one that reads the model's format.")
     ] = None,
     tolerance: Annotated[
-        float, Option(min=0, help="For floats, as a share of a tensor's largest magnitude.")
-    ] = 1e-4,
+        float | None,
+        Option(
+            min=0,
+            help="For floats, as a share of a tensor's largest magnitude. "
+            "By default 1e-4, or 1e-2 with --precision fast.",
+        ),
+    ] = None,
     threads: arguments.Threads = 0,
+    precision: arguments.Precision = "float32",
     as_json: arguments.Json = False,
 ) -> None:
     """Name the first tensor at which onnxruntime or LiteRT differs.
 
     Inputs that are not given are generated. Exits with 3 if an output differs.
     """
+    tolerance = _TOLERANCES[precision] if tolerance is None else tolerance
     with output.working("Comparing"):
-        loaded = arguments.load(model, threads)
+        loaded = arguments.load(model, threads, precision)
         peer = peers.peer_for(loaded.model, against)
         feeds = inputs.complete(loaded.model, items, dimensions)
         loaded.run(None, feeds)  # a wrong input gets Lanewise's message, not the peer's
@@ -111,6 +128,7 @@ def compare(
         output.show_json(
             {
                 "against": peer,
+                "precision": precision,
                 "agree": agree,
                 "tensors_compared": len(tensors),
                 "first_difference": first and asdict(first),

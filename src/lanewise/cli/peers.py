@@ -17,8 +17,10 @@ from lanewise.model.graph import Model
 Peer = Literal["onnxruntime", "litert"]
 Feeds = Mapping[str, Any]
 Result = TypeVar("Result")
+FAST = "lanewise-fast"  # with that precision
 _MODULES = {
     "lanewise": "lanewise",
+    FAST: "lanewise",
     "onnxruntime": "onnxruntime",
     "litert": "ai_edge_litert.interpreter",
 }
@@ -61,6 +63,8 @@ def preload(runtime: str) -> None:
 def _options(runtime: str, threads: int) -> Any:
     options = _module(runtime).SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
+    if runtime == FAST:
+        options.precision = "fast"
     return options
 
 

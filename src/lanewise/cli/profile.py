@@ -21,6 +21,7 @@ def profile(
     ] = None,
     seconds: Annotated[float, Option(min=0, help="How long to repeat the run.")] = 1.0,
     threads: arguments.Threads = 0,
+    precision: arguments.Precision = "float32",
     as_json: arguments.Json = False,
 ) -> None:
     """Show where a model's time goes, against this machine's peak.
@@ -28,7 +29,7 @@ def profile(
     Nodes that were fused into one step share its row. Inputs that are not given are generated.
     """
     with output.working("Profiling"):
-        loaded = arguments.load(model, threads)
+        loaded = arguments.load(model, threads, precision)
         feeds = inputs.complete(loaded.model, items, dimensions)
         events = recorder.typical_run(loaded.settings, lambda: loaded.run(None, feeds), seconds)
         if trace:

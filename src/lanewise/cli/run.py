@@ -143,13 +143,14 @@ def run(
     ] = "0",
     std: Annotated[str, Option(metavar="R,G,B", help="See --mean.")] = "1",
     threads: arguments.Threads = 0,
+    precision: arguments.Precision = "float32",
     as_json: arguments.Json = False,
 ) -> None:
     """Run a model on files, and show or save its outputs."""
     if out and out.suffix.lower() != ".npz":
         raise BadParameter(f"--out must end in .npz, but it is {quote(out)}")
     with output.working():
-        loaded = arguments.load(model, threads)
+        loaded = arguments.load(model, threads, precision)
         feeds = inputs.read(loaded.model, items, images.Scaling(_numbers(mean), _numbers(std)))
         names = fetch or [port.name for port in loaded.model.graph.outputs]
         results = zip(names, loaded.run(names, feeds), strict=True)

@@ -14,7 +14,7 @@ from lanewise.errors import InvalidInputError, InvalidModelError, UnsupportedErr
 from lanewise.formats import files
 from lanewise.interpreter.entry import Details, Entry, scalar_type
 from lanewise.model.state import State
-from lanewise.runtime.settings import Settings
+from lanewise.runtime.settings import Precision, Settings
 
 
 class SignatureRunner:
@@ -72,7 +72,7 @@ class Interpreter:
     """Runs a TFLite or Circle model. Use each interpreter from one thread at a time.
 
     The arguments are LiteRT's, in its order. Those after `num_threads` choose between its kernels,
-    and have no effect here. `memory_limit` is as in `SessionOptions`.
+    and have no effect here. `memory_limit` and `precision` are as in `SessionOptions`.
     """
 
     def __init__(
@@ -90,6 +90,7 @@ class Interpreter:
         experimental_force_delegate_node_profiling: bool = False,
         *,
         memory_limit: int = 0,
+        precision: Precision = "float32",
         **experimental: object,
     ) -> None:
         if unknown := [name for name in experimental if not name.startswith("experimental_")]:
@@ -104,7 +105,8 @@ class Interpreter:
         self.experimental_compress_quantization_zero_points = (
             experimental_compress_quantization_zero_points
         )
-        self._settings = Settings(0 if num_threads == -1 else num_threads or 0, memory_limit)
+        threads = 0 if num_threads == -1 else num_threads or 0
+        self._settings = Settings(threads, memory_limit, precision=precision)
         self._opened = files.Flatbuffer(*files.content_of(source))
         self._file = self._opened.file
         self._entries: dict[int, Entry] = {}

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from lanewise.jit import pool, stacks
 from lanewise.runtime import output_pool
 from lanewise.runtime.native import Setting
 
-PRECISIONS = "float32", "fast"
+Precision = Literal["float32", "fast"]
 _CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # The top of a stack that no call is using, or 0. Each leads to the next, and the GIL guards them.
 _idle_stack = np.zeros(1, np.int64)
@@ -120,7 +121,7 @@ class Settings:
 
 
 def checked_precision(value: object) -> str:
-    if not isinstance(value, str) or value not in PRECISIONS:
+    if not isinstance(value, str) or value not in get_args(Precision):
         raise InvalidInputError(f"precision must be 'float32' or 'fast', but it is {value!r}")
     return value
 

@@ -53,7 +53,9 @@ class InferenceSession:
         self._source = _lasting(path_or_bytes)
         source = self._source if isinstance(self._source, bytes) else path_or_bytes
         model = with_dimensions(files.load(source), options._dimensions)
-        settings = Settings(options.intra_op_num_threads, options.memory_limit)
+        settings = Settings(
+            options.intra_op_num_threads, options.memory_limit, precision=options.precision
+        )
         self._loaded = LoadedModel(model, settings)
         self._calls = self._loaded.calls
         self._recorder = Recorder(settings) if options.enable_profiling else None

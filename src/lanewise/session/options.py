@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lanewise.errors import InvalidInputError, LanewiseError, UnsupportedError, quote
+from lanewise.runtime.settings import Precision, checked_precision
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -49,6 +50,7 @@ class SessionOptions(_Options):
 
     intra_op_num_threads: int = 0
     memory_limit: int = 0  # bytes, for one run's intermediate tensors and outputs
+    precision: Precision = "float32"  # "fast" allows products with the accuracy of float16
     enable_profiling: bool = False
     profile_file_prefix: str = "lanewise_profile_"
 
@@ -63,6 +65,15 @@ class SessionOptions(_Options):
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
     _dimensions: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        checked_precision(self.precision)
+
+    def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
+        """A field that is younger than the pickle gets its default."""
+        SessionOptions.__init__(self)
+        for name, value in ((state[0] or {}) | state[1]).items():
+            setattr(self, name, value)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         if key == "session.model_external_initializers_file_folder_path":
