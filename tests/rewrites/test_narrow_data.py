@@ -196,6 +196,16 @@ def test_pooling_nothing_but_the_border_gives_no_code():
     assert y.tolist() == [[[-np.inf]]]
 
 
+def test_filters_that_winograds_method_takes_stay_floats(rng):
+    text = """g (float[1, 64, 24, 24] x) => (float[] y) {
+        wide = DequantizeLinear(w, step) y = Conv<pads=[1,1,1,1]>(x, wide) }"""
+    weights = rng.integers(-127, 128, (64, 64, 3, 3)).astype(np.int8)
+    content = model(text, 21, w=weights, step=np.float32(3e-4))
+    feeds = {"x": rng.standard_normal((1, 64, 24, 24), np.float32)}
+    how = {"applies": False, "thorough": False, "tolerance": 1e-4}
+    check_rewrite(content, feeds, "convolution_with_codes", **how)
+
+
 def test_concatenations_may_nest_deeply():
     joins = " ".join(f"t{n + 1} = Concat<axis=0>(t{n})" for n in range(1200))
     text = f"g (float[3] t0) => (uint8[] y) {{ {joins} y = QuantizeLinear(t1200, half) }}"

@@ -11,6 +11,7 @@ from lanewise.graph.compute import elementwise
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value
 from lanewise.kernels.product.packed import GROUP
+from lanewise.kernels.product.winograd import winograd
 from lanewise.ops.axes import independent, of_product
 from lanewise.ops.lengths import lengthened
 from lanewise.ops.microsoft.block_quantized import matmul_n_bits
@@ -112,7 +113,9 @@ def convolution_with_narrow_floats(root: Operation, x: Edge, w: Edge) -> Edge:
 
 @rule(op("Conv", tensor("x"), _CODES))
 def convolution_with_codes(root: Operation, x: Edge, wide: Edge) -> Edge | None:
-    if not (found := _weights_and_scales(wide, 0)):
+    """Winograd's method needs floats, and is up to three times as fast, so it keeps them."""
+    by_winograd = any(step.function is winograd for step in root.steps)
+    if by_winograd or not (found := _weights_and_scales(wide, 0)):
         return None
     out = apply("Conv", x, found[0], **root.attributes)
     for operator, each in zip(("Mul", "Add"), (found[1], *root.inputs[2:]), strict=False):
