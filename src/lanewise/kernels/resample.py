@@ -1,8 +1,8 @@
 """Weighted sums of looked-up elements: the kernel of Resize, GridSample and DeformConv."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from lanewise.dtypes import INT32
 from lanewise.jit import (
@@ -66,12 +66,33 @@ def _permuted(vector: Value, order: Value) -> Value:
     )
 
 
+# For a span, each tap's position and weight.
+_Lookup: TypeAlias = Callable[[Span], Iterable[tuple[Value, Value | None]]]
+
+
 class Sampling(NamedTuple):
     """How one axis is sampled. Without weights there is one tap."""
 
     positions: Taps
     weights: Taps | None
     taps: Int
+
+    def lookup(self, row: list[Int]) -> _Lookup:
+        """A few taps that hold for a whole row are loaded now, and others for each span."""
+        positions, weights, taps = self
+        few = range(taps) if isinstance(taps, int) and taps <= _UNROLLED_TAPS else None
+
+        def load(tap: Int, span: Span) -> tuple[Value, Value | None]:
+            varies = not is_static(positions.first.strides[-1], 0)
+            position = positions.at(tap, (*row, span) if varies else row)
+            return position, weights.at(tap, (*row, span)) if weights else None
+
+        if few and all(is_static(t.first.strides[-1], 0) for t in (positions, weights) if t):
+            loaded = [load(tap, Span(0, 1)) for tap in few]
+            return lambda span: [
+                (p, w if w is None else w.broadcast(span.width)) for p, w in loaded
+            ]
+        return lambda span: (load(tap, span) for tap in few or loop(taps))
 
 
 def resample(out: Fused, x: Fused, samplings: Sequence[Sampling], *, nearby: bool) -> None:
@@ -86,33 +107,30 @@ def resample(out: Fused, x: Fused, samplings: Sequence[Sampling], *, nearby: boo
     lanes = min(target().lanes(wide), target().lanes(INT32 if along_line else wide))
     nearby &= target().has("avx2") and x.dtype.compute.bits == wide.bits == 32
 
-    def fetch(taps: list[Int], row: list[Int], span: Span) -> Value:
+    def fetch(at: list[Value], row: list[Int], span: Span) -> Value:
         if not along_line:
-            pairs = zip(samplings, taps, strict=True)
-            at = [each.positions.at(tap, row).astype(target().index) for each, tap in pairs]
-            return x.starting_at(at)[*[0] * len(at), *row, span]
-        (lines,), positions = x.views, samplings[0].positions.at(taps[0], (*row, span))
+            return x.starting_at([a.astype(target().index) for a in at])[*[0] * len(at), *row, span]
+        (lines,), (positions,) = x.views, at
         line, length, step = lines.at([0, *row]), lines.shape[0], lines.strides[0]
         if is_static(lines.strides[-1], 0):
             return _pick(line, length, step, span.keep(positions, positions[0]), nearby)
         across = span.keep(span.positions(), 0) * lines.strides[-1]
         return line.gather(positions.astype(target().index) * step + across)
 
-    def summed(chosen: list[Int], row: list[Int], span: Span) -> Value:
-        """Over the first axes, given the taps of the last."""
-        if len(chosen) == len(samplings):
-            return fetch(chosen, row, span)
-        _, weights, taps = samplings[-1 - len(chosen)]
-        if weights is None:
-            return summed([0, *chosen], row, span)
+    def summed(axes: list[_Lookup], at: list[Value], row: list[Int], span: Span) -> Value:
+        """Over the first axes, given the positions along the last."""
+        if not axes:
+            return fetch(at, row, span)
         total = Variable(as_value(0, wide), lanes=span.width)
-        few = isinstance(taps, int) and taps <= _UNROLLED_TAPS
-        for tap in range(taps) if few else loop(taps):  # type: ignore[arg-type]
-            weight, value = weights.at(tap, (*row, span)), summed([tap, *chosen], row, span)
+        for position, weight in axes[-1](span):
+            value = summed(axes[:-1], [position, *at], row, span)
+            if weight is None:
+                return value
             total.set(where(weight == 0, total, fma(weight, value.astype(wide), total)))
         return total.get()
 
     cost = math.prod(each.taps for each in samplings) * (4 if along_line else 2)
     for row, start, stop in row_chunks(outer, width, _CHUNK, cost):
+        lookups = [each.lookup(row) for each in samplings]
         for span in spans(start, stop, lanes):
-            out[*row, span] = summed([], row, span)
+            out[*row, span] = summed(lookups, [], row, span)

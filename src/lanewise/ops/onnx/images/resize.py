@@ -182,11 +182,16 @@ def _interpolation(
     return Samples(axis.number, positions, weights)
 
 
-def _is_deep(x: Tensor, axes: Sequence[_Axis]) -> bool:
-    """Whether each pixel is whole vectors, so that one pass is best, with no image in between."""
+def _takes_one_pass(x: Tensor, axes: Sequence[_Axis]) -> bool:
+    """For pixels of whole vectors. Growing is a little faster in two passes, but between them
+    an image of codes would lie in memory as floats."""
     inner = (layout_of(x) or [-1])[-1]
-    is_whole = inner >= 0 and all(axis.number != inner for axis in axes)
-    return is_whole and hint(x.shape[inner]) >= max(current().target.lanes(FLOAT32), 2)
+    if inner < 0 or any(axis.number == inner for axis in axes):
+        return False
+    sources = (t for step in x.buffer.writers for t in step.reads if t.buffer.varies)
+    is_widened = max((t.dtype.bits for t in sources), default=x.dtype.bits) < x.dtype.bits
+    is_deep = hint(x.shape[inner]) >= max(current().target.lanes(FLOAT32), 2)
+    return is_deep and (is_widened or not any(axis.grows for axis in axes))
 
 
 @operator("Resize")
@@ -238,7 +243,7 @@ def resize(
     out, radius, innermost = x, _RADII[mode], x.memory_order[-1]
     repeats = []
     options = transform, radius, cubic_coeff_a, bool(antialias), bool(exclude_outside)
-    if radius == 1 and not antialias and len(changes) == 2 and _is_deep(x, changes):
+    if radius == 1 and not antialias and len(changes) == 2 and _takes_one_pass(x, changes):
         out = resample_axes(x, [_interpolation(x, axis, *options) for axis in changes])
     # Shrinking comes first, and then the innermost axis, which costs the most for each output.
     for axis in sorted(
