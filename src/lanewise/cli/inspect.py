@@ -159,7 +159,9 @@ def inspect(
                 report = {"graph": [_step_row(*step) for step in enumerate(steps)]}
             elif assembly < len(steps):
                 kernel = steps[assembly].kernel
-                report = {"assembly": llvm.assembly(kernel.text, kernel.target.machine)}
+                texts = (part.text for part in (kernel, *kernel.parts))
+                listings = (llvm.assembly(text, kernel.target.machine) for text in texts)
+                report = {"assembly": "".join(listings)}
             else:
                 raise BadParameter(f"--assembly is {assembly}, but there are {len(steps)} steps")
     if as_json:

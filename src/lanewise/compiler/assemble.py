@@ -166,9 +166,7 @@ def assemble(
 
     kernels: dict[Source, int] = {}
     launches = []
-    for step in steps:
-        any_size = once and step.function.__module__.endswith("elementwise")
-        source, words = bind(step, target, any_size=any_size)
+    for step, (source, words) in zip(steps, bind(steps, target, once=once), strict=True):
         figures = code.size(step.flops), code.size(_bytes_moved(step))
         kernel = kernels.setdefault(source, len(kernels))
         launches.append(Launch(kernel, tuple(map(word, words)), step.label, *figures))

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 import types
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +13,21 @@ import numpy as np
 
 from lanewise import extensions
 from lanewise.dtypes import DType
-from lanewise.graph.dims import Dim, Size, key_of
+from lanewise.graph.dims import Dim, Size, hint, key_of, same
 from lanewise.graph.operands import Mutable, Operand, Term, ordered, rebuild
 from lanewise.graph.plan import Step
-from lanewise.graph.tensor import COUNTER, Tensor
+from lanewise.graph.tensor import COUNTER, Shape, Tensor
 from lanewise.jit import Pointer
 from lanewise.jit.kernel import trace_kernel
+from lanewise.jit.memory import SMALL_STRIDE
 from lanewise.jit.module import Source
 from lanewise.jit.targets import Target
+from lanewise.kernels.sizes import RULES, OpenAxes
 from lanewise.kernels.views import Counter, Fused, SpanAware, View
 
+Bound = tuple[Source, list[Tensor | Size]]
+
+_MANY_STEPS, _MUCH_WORK = 8, 50_000_000  # operations: half a millisecond or more
 _MOST_KERNELS = 1024
 _traced: dict[object, Source] = {}
 
@@ -32,6 +39,9 @@ class _Word:
     position: int
     dtype: DType | None = None
     constant: bool = False
+
+
+_Sizes = tuple[_Word | int, ...]
 
 
 @dataclass(frozen=True)
@@ -78,30 +88,42 @@ def _identity(thing: Any) -> object:
 
 
 class _Binder:
-    def __init__(self, *, any_size: bool) -> None:
+    def __init__(self) -> None:
         self.words: list[Tensor | Size] = []
         self._sizes: dict[object, _Word] = {}
-        self._any_size = any_size
 
-    def _word(self, size: Size) -> _Word:
-        if key_of(size) not in self._sizes:
-            self._sizes[key_of(size)] = _Word(len(self.words))
-            self.words.append(size)
-        return self._sizes[key_of(size)]
+    def _new_word(self, size: Size) -> _Word:
+        self.words.append(size)
+        return _Word(len(self.words) - 1)
 
     def _size(self, size: Size) -> _Word | int:
-        symbolic = isinstance(size, Dim) or (self._any_size and abs(size) > 1)
-        return self._word(size) if symbolic else int(size)
+        if not isinstance(size, Dim):
+            return int(size)
+        if key_of(size) not in self._sizes:
+            self._sizes[key_of(size)] = self._new_word(size)
+        return self._sizes[key_of(size)]
 
-    def _view(self, tensor: Tensor) -> _Build:
-        layout = tuple(map(self._size, tensor.shape)), tuple(map(self._size, tensor.strides))
+    def _shape(self, shape: Shape, axes: Collection[int]) -> _Sizes:
+        """Each open size has a word of its own, so that equal ones make no kernel of their own."""
+        return tuple(self._new_word(n) if a in axes else self._size(n) for a, n in enumerate(shape))
+
+    def _stride(self, tensor: Tensor, axis: int, is_open: bool) -> _Word | int:
+        stride = tensor.strides[axis]
+        # An axis of length 1 has lost the stride that it has at other lengths, unless that is 0.
+        is_lost = same(tensor.shape[axis], 1) and tensor.buffer.constant is None
+        is_near = not (isinstance(stride, Dim) or abs(stride) > SMALL_STRIDE or is_lost)
+        return self._new_word(stride) if is_open and not is_near else self._size(stride)
+
+    def _view(self, tensor: Tensor, shape: _Sizes, axes: Collection[int]) -> _Build:
+        strides = tuple(self._stride(tensor, axis, axis in axes) for axis in range(tensor.rank))
         if tensor.buffer is COUNTER:
-            return _Build(Counter, (*layout, self._size(tensor.offset)))
+            start = self._new_word(tensor.offset) if axes else self._size(tensor.offset)
+            return _Build(Counter, (shape, strides, start))
         self.words.append(tensor)
         pointer = _Word(len(self.words) - 1, tensor.dtype, tensor.buffer.constant is not None)
-        return _Build(View, (*layout, pointer))
+        return _Build(View, (shape, strides, pointer))
 
-    def _fused(self, operand: Operand) -> _Build:
+    def _fused(self, operand: Operand, axes: Collection[int]) -> _Build:
         leaves = {leaf.key: leaf for leaf in operand.leaves}
         position = {id(leaf): list(leaves).index(leaf.key) for leaf in operand.leaves}
         parts = ordered(operand.expression)
@@ -109,24 +131,48 @@ class _Binder:
         terms = [part for part in parts if isinstance(part, Term)]
         position |= {id(t): n for n, t in enumerate(terms, len(leaves) + (None in parts))}
         code = [(t.function, tuple(position[id(a)] for a in t.arguments), t.dtype) for t in terms]
-        shape, target = tuple(map(self._size, operand.shape)), operand.target
-        views = tuple(map(self._view, leaves.values()))
-        return _Build(
-            Fused, (shape, operand.dtype, views, tuple(code), target and self._view(target))
-        )
+        shape, target = self._shape(operand.shape, axes), operand.target
+        views = tuple(self._view(leaf, shape, axes) for leaf in leaves.values())
+        written = target and self._view(target, shape, axes)
+        return _Build(Fused, (shape, operand.dtype, views, tuple(code), written))
 
-    def __call__(self, item: Any) -> Any:
+    def __call__(self, item: Any, axes: Collection[int]) -> Any:
         if isinstance(item, Operand):
-            return self._fused(item)
+            return self._fused(item, axes)
         if isinstance(item, Tensor | Mutable):
-            return self._view(item if isinstance(item, Tensor) else item.tensor)
-        return self._word(item) if isinstance(item, Dim) else item
+            tensor = item if isinstance(item, Tensor) else item.tensor
+            return self._view(tensor, self._shape(tensor.shape, axes), axes)
+        return self._size(item) if isinstance(item, Dim) else item
 
 
-def bind(step: Step, target: Target, *, any_size: bool) -> tuple[Source, list[Tensor | Size]]:
-    """The step's kernel and arguments. With `any_size`, even fixed sizes are arguments."""
-    binder = _Binder(any_size=any_size)
-    template = rebuild((step.arguments, step.keywords), binder)
+def _shares_kernels(steps: Sequence[Step]) -> bool:
+    """Constants save a kernel some nanoseconds, which count in a brief program of fixed sizes."""
+    is_fixed = all(tensor.is_static for step in steps for tensor in step.writes)
+    is_long = len(steps) >= _MANY_STEPS and sum(hint(step.flops) for step in steps) >= _MUCH_WORK
+    return is_long or not is_fixed
+
+
+def bind(steps: Sequence[Step], target: Target, *, once: bool) -> list[Bound]:
+    """Each step's kernel and arguments. What runs only `once` shares all the kernels it can."""
+    is_open = target.threaded and (once or _shares_kernels(steps))
+
+    def open_axes(step: Step) -> OpenAxes:
+        rule = RULES.get(step.function)
+        return rule(*step.arguments, **step.keywords) if rule and is_open else {}
+
+    return [_bind(step, target, open_axes(step)) for step in steps]
+
+
+def _bind(step: Step, target: Target, open_axes: OpenAxes) -> Bound:
+    binder = _Binder()
+
+    def bound(name: int | str, argument: Any) -> Any:
+        return rebuild(argument, functools.partial(binder, axes=open_axes.get(name, ())))
+
+    template = (
+        tuple(itertools.starmap(bound, enumerate(step.arguments))),
+        {name: bound(name, argument) for name, argument in step.keywords.items()},
+    )
     key = _identity((step.function, template)), target
 
     def body(words: Pointer) -> None:

@@ -13,6 +13,8 @@ from lanewise.jit import Value
 from lanewise.jit.memory import SMALL_STRIDE
 from lanewise.kernels import elementwise as kernels
 
+_SMALL_CONSTANT = 1 << 20  # elements
+
 Input: TypeAlias = Tensor | Dim | int
 
 
@@ -37,7 +39,9 @@ def fill(out: Operand) -> None:
     for leaf in out.leaves:
         unit = [axis for axis, stride in enumerate(leaf.strides[:-1]) if same(stride, 1)]
         near = isinstance(leaf.strides[-1], int) and abs(leaf.strides[-1]) <= SMALL_STRIDE
-        if unit and leaf.buffer is not COUNTER and not near:
+        # A small constant is turned once, in less time than it takes to compile a better way.
+        is_folded = not target.buffer.varies and hint(target.size) < _SMALL_CONSTANT
+        if unit and leaf.buffer is not COUNTER and not near and not is_folded:
             launch(kernels.transposing, out.viewed(lambda t: t.move_axis(unit[0], -2)))
             return
     launch(kernels.elementwise, out)

@@ -36,6 +36,7 @@ from lanewise.jit.lanes import (
 )
 from lanewise.jit.memory import Pointer, Span, Variable, copy_elements, is_static, scratch, table
 from lanewise.jit.module import target
+from lanewise.jit.shared import shared
 from lanewise.jit.storage import rounded
 from lanewise.jit.values import (
     Int,
@@ -87,6 +88,7 @@ __all__ = [
     "require",
     "rounded",
     "scratch",
+    "shared",
     "shuffle",
     "spans",
     "split",

@@ -26,11 +26,12 @@ _latest: deque[llvm.Library] = deque(maxlen=512)
 class Compiled(Source):
     """A kernel without its text, which is long: the cache has its object code under `key`."""
 
-    key: str
+    key: str = ""
 
     @classmethod
     def of(cls, source: Source) -> "Compiled":
-        return cls(source.entry, "", source.target, source.messages, source.imports, key_of(source))
+        lists = source.messages, source.imports, tuple(map(cls.of, source.parts))
+        return cls(source.entry, "", source.target, *lists, key_of(source))
 
 
 def key_of(source: Source) -> str:
@@ -48,7 +49,8 @@ def host_key() -> str:
 def stack_bytes(source: Source) -> int:
     """Those of its scratch arrays and vector variables."""
     slots = _SLOT.findall(source.text)
-    return sum(int(count) * int(bits or _BITS[name]) for count, bits, name in slots) // 8
+    own = sum(int(count) * int(bits or _BITS[name]) for count, bits, name in slots) // 8
+    return own + max(map(stack_bytes, source.parts), default=0)
 
 
 def object_code(source: Source) -> bytes:
@@ -76,14 +78,17 @@ def is_loaded(source: Source) -> bool:
     return key_of(source) in _libraries
 
 
-def load(source: Source, symbols: Mapping[str, int] | None = None) -> llvm.Library:
-    """The compiled entry. Imports come from `symbols`, or else from CPython."""
+def load(
+    source: Source, symbols: Mapping[str, int] | None = None, code: bytes = b""
+) -> llvm.Library:
+    """The compiled entry. Imports come from its parts, from `symbols`, or else from CPython."""
     library = _libraries.get(key := key_of(source))
     if library is None:
-        imports = {
-            name: (symbols or {}).get(name) or python_symbol(name) for name in source.imports
-        }
-        library = _libraries[key] = llvm.Library(object_code(source), source.entry, imports)
+        parts = {part.entry: load(part) for part in source.parts}
+        known = {name: part.address for name, part in parts.items()} | dict(symbols or {})
+        imports = {name: known.get(name) or python_symbol(name) for name in source.imports}
+        code = code or object_code(source)
+        library = _libraries[key] = llvm.Library(code, source.entry, imports, [*parts.values()])
         _latest.append(library)
     return library
 

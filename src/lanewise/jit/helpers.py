@@ -12,17 +12,18 @@ _MOST_HELPERS = 7  # more would mostly wait for the longest kernel, and each kee
 
 @contextlib.contextmanager
 def compiling(sources: Iterable[Source]) -> Iterator[None]:
-    """Other threads load these while the block runs, and this one joins them at its end.
+    """Loads these. Other threads compile while the block runs, and this one joins them at its end.
 
-    There are as many as the pool has workers, or one. A failure is left for `compiler.load`.
+    There are as many as the pool has workers, or one. What fails there is tried again here.
     """
-    missing = (source for source in sources if source.text and not compiler.is_loaded(source))
-    waiting = sorted(missing, key=lambda source: len(source.text))  # the longest are taken first
+    every = dict.fromkeys(each for source in sources for each in (*source.parts, source))
+    codes = {source: b"" for source in every if source.text and not compiler.is_loaded(source)}
+    waiting = sorted(codes, key=lambda source: len(source.text))  # the longest are taken first
 
     def work() -> None:
         with contextlib.suppress(IndexError, LanewiseError):
-            while True:
-                compiler.load(waiting.pop())
+            while source := waiting.pop():
+                codes[source] = compiler.object_code(source)
 
     count = min(max(pool.workers(), 1), len(waiting) - 1, _MOST_HELPERS)
     helpers = [stacks.LargeThread(target=work, name="lanewise compiler") for _ in range(count)]
@@ -36,3 +37,5 @@ def compiling(sources: Iterable[Source]) -> Iterator[None]:
         waiting.clear()
         for helper in filter(stacks.LargeThread.is_alive, helpers):
             helper.join()
+    for source, code in codes.items():
+        compiler.load(source, code=code)

@@ -5,7 +5,7 @@ import ctypes
 import itertools
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -143,7 +143,10 @@ def _engine() -> Any:
 class Library:
     """Object code linked into this process, for as long as this object lives."""
 
-    def __init__(self, code: bytes, entry: str, imports: Mapping[str, int]) -> None:
+    def __init__(
+        self, code: bytes, entry: str, imports: Mapping[str, int], called: Sequence["Library"] = ()
+    ) -> None:
+        self._called = called
         builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in imports.items():
             builder.import_symbol(name, address)

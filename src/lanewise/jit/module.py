@@ -20,6 +20,7 @@ class Source:
     target: Target
     messages: tuple[str, ...]
     imports: tuple[str, ...]
+    parts: tuple[Source, ...] = ()  # the shared functions among its imports
 
 
 class Function:
@@ -51,6 +52,7 @@ class Module:
         self.declarations: dict[str, str] = {}
         self.messages: list[str] = []
         self.imports: list[str] = []
+        self.parts: dict[str, Source] = {}
         self.open_functions: list[Function] = []
         self._definitions: list[str] = []
         self._numbers = itertools.count()
@@ -78,7 +80,8 @@ class Module:
             attributes += ' "no-stack-arg-probe"'
         parts = [*self.declarations.values(), *self._definitions]
         text = "\n".join([*parts, f"attributes #0 = {{ {attributes} }}"])
-        return Source(self.entry, text, self.target, tuple(self.messages), tuple(self.imports))
+        lists = tuple(self.messages), tuple(self.imports), tuple(self.parts.values())
+        return Source(self.entry, text, self.target, *lists)
 
 
 _current: ContextVar[Module] = ContextVar("module")

@@ -1,6 +1,7 @@
 """The kernel behind every elementwise operator and every copy."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from lanewise.jit import (
     Int,
@@ -20,9 +21,11 @@ from lanewise.jit import (
     transpose,
 )
 from lanewise.kernels.chunks import row_chunks
+from lanewise.kernels.sizes import OpenAxes, open_sizes
 from lanewise.kernels.views import Fused, View
 
 _CHUNK = 4096  # elements of a long row that one task takes
+_SHORT_ROW = 64
 
 
 def _lanes(out: Fused) -> int:
@@ -34,6 +37,14 @@ def _cost(out: Fused) -> int:
     return len(out.leaves) + len(out.instructions)
 
 
+def _open_axes(out: Any) -> OpenAxes:
+    """A short row stays a constant, and so does its tail, unless the step runs only once."""
+    *outer, length = out.shape
+    is_short = isinstance(length, int) and length <= _SHORT_ROW and out.target.buffer.varies
+    return {0: range(len(outer) + (not is_short))}
+
+
+@open_sizes(_open_axes)
 def elementwise(out: Fused) -> None:
     """Fill `out`'s target from its leaves."""
     assert out.target is not None
@@ -43,6 +54,7 @@ def elementwise(out: Fused) -> None:
             out.target[*row, span] = out[*row, span]
 
 
+@open_sizes(lambda out, group: {0: range(len(out.shape) - 1)})
 def interleaving(out: Fused, group: int) -> None:
     """The same for a dense target with a very short last axis: lanes run along the one before."""
     assert out.target is not None
@@ -57,6 +69,7 @@ def interleaving(out: Fused, group: int) -> None:
             out.target.at([*row, span]).store(whole, shuffle(joined, joined, order))
 
 
+@open_sizes(lambda out: {0: range(len(out.shape) - 2)})
 def transposing(out: Fused) -> None:
     """The same, where some leaves are contiguous along the last axis but one.
 

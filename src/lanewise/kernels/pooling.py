@@ -19,6 +19,7 @@ from lanewise.jit import (
     spans,
     target,
 )
+from lanewise.kernels.sizes import open_sizes
 from lanewise.kernels.views import Fused
 
 _UNROLLED_TAPS = 9
@@ -44,6 +45,7 @@ class Slide(NamedTuple):
         )
 
 
+@open_sizes(lambda *_: {0: [0], 1: [0]})
 def pool(
     out: Fused,
     x: Fused,

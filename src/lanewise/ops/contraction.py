@@ -83,6 +83,8 @@ def _lower(
     right = right.restride(
         (*panels.shape[:batch_rank], right.shape[-1]), (*panels.strides[:batch_rank], 1)
     )
+    columns, tile = out.shape[-1], how.get("tile") or how["slicing"].tile
+    how["whole_panels"] = same(columns % tile.width, 0)
     launch(kernel, left, right, out, batch_rank=batch_rank, depth_rank=len(depth[0]), **how)
 
 
@@ -95,7 +97,8 @@ def _method(
     if not is_constant(right):
         tile = plain_tile(right, dot, rows)
         panels = packed_in_each_call(right, batch_rank, tile)
-        return blocked.product, steps, panels, {"tile": tile, "streamed": False}
+        how = {"tile": tile, "streamed": False, "right_varies": isinstance(panels.shape[-1], Dim)}
+        return blocked.product, steps, panels, how
     run, pairing = int(run), None
     if dot.total is FLOAT32 and current().optimise:
         dot = replace(dot, right=narrowest(right))

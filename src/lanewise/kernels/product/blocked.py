@@ -4,20 +4,21 @@ A task is one block of rows by one panel of columns. It takes the depth a slice 
 passes each slice of the panel by all of the block's tiles while the cache holds it.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from lanewise.dtypes import INT64
 from lanewise.jit import (
     Int,
-    Odometer,
     Pointer,
     Span,
-    Value,
     as_value,
     ceil_div,
     either,
+    is_static,
     loop,
     minimum,
     parallel,
@@ -26,22 +27,23 @@ from lanewise.jit import (
     target,
     volume,
     when,
-    where,
     worker,
 )
 from lanewise.jit.pool import MOST_THREADS
 from lanewise.kernels.product.prefetching import (
-    Streamed,
+    ResultLines,
     outgrows_cache,
-    prefetch_results,
-    prefetch_rows,
 )
+from lanewise.kernels.product.row_block import Fetching, Streams, add_slice, positions, rows_of
 from lanewise.kernels.product.slices import FLOAT_TERMS, Slice, is_one_slice, slices
 from lanewise.kernels.product.tile import PRODUCTS_PER_OPERATION, Tile
+from lanewise.kernels.sizes import OpenAxes, open_sizes
 from lanewise.kernels.views import Fused, Strided, View
 
 _TALL_BLOCK = 32  # tiles, where the right operand is large: each block reads all of it
 _LOW_BLOCK = 6  # where it stays in the cache, so that the block's own rows do too
+# With fewer fixed rows, or steps of depth, a kernel gains from knowing its sizes.
+_FEW_ROWS, _FEW_STEPS = 12, 16
 _SMALL_STACK_SUMS = 128  # that wait for the epilogue on a microcontroller
 _STREAMED_READ_ROWS, _CACHED_READ_ROWS = 8, 2  # reading a panel takes as long as this many rows
 
@@ -101,90 +103,41 @@ class HeldBlocks:
             yield
 
 
-@dataclass(frozen=True)
-class _Task:
-    left: View
-    right: View
-    out: Fused
-    tile: Tile
-    streamed: bool
-    row_shape: tuple[Int, ...]
-    depth: Strided
-    panel_steps: Int
-    batch: Sequence[Int]
-    first: Int  # row
-    stop: Int
-    panel: Int
-    sums: Pointer  # [row - first, column of the panel]
-
-    def add(self, piece: Slice, *, alone: bool) -> None:
-        """Add a slice of the depth, which may be all of it, to the sums."""
-        tile, rows = self.tile, volume(self.row_shape)
-        depth, walker = (
-            Strided(piece.shape, self.depth.strides),
-            Odometer(self.row_shape, self.first),
-        )
-        offset, weights = self.depth.locate(piece.corner)[0], self._weights(piece)
-        for row in loop(self.first, self.stop, tile.rows):
-            for large in either(outgrows_cache(rows * self.out.shape[-1])):
-                if large:
-                    self._prefetch(piece, row, walker)
-            for height in tile.fitting(rows, self.stop - row):
-                pointers = []
-                for number in range(1, height + 1):
-                    pointers.append(self.left.at([*self.batch, *walker.index]) + offset)
-                    more = isinstance(rows, int) or row + number < rows
-                    walker.advance(where(more, 1, 0))
-                into = self.sums + (row - self.first) * tile.width
-                for totals in self._multiply(weights, row - self.first, pointers, depth):
-                    tile.store(totals, into, add=not alone and as_value(piece.start > 0))
-
-    def _multiply(
-        self, weights: Streamed | Pointer, row: Int, rows: Sequence[Pointer], depth: Strided
-    ) -> Iterator[list[list[Value]]]:
-        """A tile's sums, once for each branch."""
-        if isinstance(weights, Pointer):
-            yield self.tile.multiply(rows, depth, weights)
-            return
-        may_share = weights.copy is not None and len(rows) == self.tile.rows
-        for shares in either(may_share and weights.many):
-            yield weights.multiply(row, rows, depth, among_many=shares)
-
-    def _weights(self, piece: Slice) -> Streamed | Pointer:
-        tile, panels = self.tile, self.right.at(self.batch)
-        before = (self.panel * self.panel_steps + piece.start) * tile.dot.depth
-        if not self.streamed:
-            return panels + before * tile.width
-        start, apart = panels + before * tile.dot.lanes, self.right.shape[-1] // tile.vectors
-        stream = Streamed(tile, start, apart, volume(piece.shape), self.stop - self.first)
-        return stream if target().tuning.widens_for_free else stream.widened(FLOAT_TERMS)
-
-    def _prefetch(self, piece: Slice, row: Int, walker: Odometer) -> None:
-        """The results during the last slice, and the rows when they are first read."""
-        with when(piece.start + volume(piece.shape) == volume(self.depth.shape)):
-            prefetch_results(
-                self.out, self.batch, self.first, row - self.first, self.panel, self.tile
-            )
-        with when(as_value(self.panel == 0) & (piece.start == 0)):
-            prefetch_rows(self.left, [*self.batch, *walker.index], self.tile)
-
-
 def write_sums(
-    out: Fused, sums: Pointer, tile: Tile, batch: Sequence[Int], first: Int, stop: Int, panel: Int
+    out: Fused,
+    sums: Pointer,
+    tile: Tile,
+    batch: Sequence[Int],
+    first: Int,
+    stop: Int,
+    panel: Int,
+    whole_panels: bool,
 ) -> None:
     """Pass a task's sums through the epilogue."""
     width, start = tile.width, panel * tile.width
     columns, lanes = out.shape[-1], min(width, target().lanes(sums.dtype))
-    even = isinstance(columns, int) and columns % width == 0
     whole = [Span(n, lanes) for n in range(0, width, lanes)]
-    for full in either(even or start + width <= columns):
-        walker = Odometer(out.shape[len(batch) : -1], first)
+    for full in either(whole_panels or start + width <= columns):
         rest = columns % width if isinstance(columns, int) else columns - start
-        for row in loop(stop - first):
-            index, line = [*batch, *walker.index], sums + row * width
+        for row, place in positions(out.shape[len(batch) : -1], first, stop - first):
+            index, line = [*batch, *place], sums + row * width
             for span in whole if full else spans(0, rest, lanes):
                 out[*index, span.at(start + span.start)] = line[Span(span.start, lanes)]
-            walker.advance()
+
+
+def _open_axes(
+    left: Any, _: Any, out: Any, batch_rank: int, depth_rank: int, **__: Any
+) -> OpenAxes:
+    """The rows and columns and, if it has one axis, the depth."""
+    rows = left.shape[batch_rank:-depth_rank]
+    depth = left.shape[-depth_rank:]
+    is_fixed = all(isinstance(size, int) for size in left.shape)
+    if is_fixed and (math.prod(rows) < _FEW_ROWS or math.prod(depth) <= _FEW_STEPS):
+        return {}
+    batch = [axis for axis in range(batch_rank) if not is_static(left.shape[axis], 1)]
+    lefts = range(batch_rank, batch_rank + len(rows) + (depth_rank == 1))
+    outs = range(batch_rank, len(out.shape))
+    return {0: [*batch, *lefts], 1: [*batch, batch_rank], 2: [*batch, *outs]}
 
 
 def _slices(depth: Sequence[Int], tile: Tile) -> Iterator[tuple[Slice, bool]]:
@@ -199,6 +152,7 @@ def _slices(depth: Sequence[Int], tile: Tile) -> Iterator[tuple[Slice, bool]]:
         yield from ((piece, False) for piece in slices(depth, most))
 
 
+@open_sizes(_open_axes)
 def product(
     left: View,
     right: View,
@@ -208,6 +162,8 @@ def product(
     depth_rank: int,
     tile: Tile,
     streamed: bool,
+    whole_panels: bool,
+    right_varies: bool = False,
     spare_steps: int = 0,
 ) -> None:
     """out[batch, rows, n] = sum over depth of left[batch, rows, depth] * right[batch, depth, n].
@@ -215,17 +171,34 @@ def product(
     The last axis of `right` holds its panels, and the last of `left` counts steps of the dot.
     `left` may hold the rows in fewer axes than `out`. Each panel ends in `spare_steps` unused ones.
     """
-    row_shape = left.shape[batch_rank:-depth_rank]
+    layout = Strided(left.shape[batch_rank:-depth_rank], left.strides[batch_rank:-depth_rank])
     depth = Strided(left.shape[-depth_rank:], left.strides[-depth_rank:])
-    rows = volume(row_shape)
-    blocks = Blocks.of(rows, tile, streamed or not isinstance(right.shape[-1], int))
+    blocks = Blocks.of(volume(layout.shape), tile, streamed or right_varies)
+    is_fixed = isinstance(blocks.rows, int)
     steps, panels = volume(depth.shape), tile.panels(out.shape[-1])
-    operands = left, right, out, tile, streamed, row_shape, depth, steps + spare_steps
     cost = blocks.cost(steps, streamed=streamed)
+    is_large = outgrows_cache(volume(out.shape[batch_rank:]))
     for *batch, block, panel in parallel([*out.shape[:batch_rank], blocks.count, panels], cost):
         first, stop = blocks.bounds(block)
         sums = scratch(tile.dot.total, blocks.most_rows * tile.width)
-        task = _Task(*operands, batch, first, stop, panel, sums)
+        rows = rows_of(layout, first, stop - first, blocks.most_rows, tile, is_fixed)
+        lines = ResultLines.of(out, batch, first, panel, tile)
         for piece, alone in _slices(depth.shape, tile):
-            task.add(piece, alone=alone)
-        write_sums(out, sums, tile, batch, first, stop, panel)
+            before = (panel * (steps + spare_steps) + piece.start) * tile.dot.depth
+            start = right.at(batch) + before * (tile.dot.lanes if streamed else tile.width)
+            # The results are fetched during the last slice, and the rows when they are first read.
+            fetching = lines and Fetching(
+                lines.only(piece.start + volume(piece.shape) == steps),
+                as_value(is_large) & (panel == 0) & (piece.start == 0),
+            )
+            add_slice(
+                left.at(batch) + depth.locate(piece.corner)[0],
+                rows,
+                Strided(piece.shape, depth.strides),
+                Streams(start, right.shape[-1] // tile.vectors) if streamed else start,
+                tile,
+                sums,
+                not alone and piece.start > 0,
+                fetching,
+            )
+        write_sums(out, sums, tile, batch, first, stop, panel, whole_panels)

@@ -21,6 +21,7 @@ from lanewise.kernels.chunks import row_chunks
 from lanewise.kernels.product.dots import add_pairs, pair_lanes
 from lanewise.kernels.product.prefetching import outgrows_cache
 from lanewise.kernels.product.slices import FLOAT_TERMS, terms
+from lanewise.kernels.sizes import open_sizes
 from lanewise.kernels.views import Fused, View
 
 _UNROLLED_TAPS = 7
@@ -28,6 +29,7 @@ _LEAST_RUN = 5  # pixels that share each weight, even with few registers
 _STRETCH = 256  # pixels of a row that one task takes
 
 
+@open_sizes(lambda _, __, out: dict.fromkeys((0, 2), range(len(out.shape) - 2)))
 def depthwise(windows: View, weights: View, out: Fused) -> None:
     """out[pixel, c] = the sum over taps of windows[pixel, taps, c] * weights[taps, c]."""
     *outer, width, channels = out.shape

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from lanewise.dtypes import FLOAT32
+from lanewise.dtypes import ADDRESS, FLOAT32, UINT8
 from lanewise.jit import (
     Int,
     Pointer,
     Span,
     Value,
     Variable,
+    as_value,
     ceil_div,
+    constant,
+    either,
     grid,
     is_static,
     loop,
@@ -18,6 +21,7 @@ from lanewise.jit import (
     scratch,
     target,
     unravel,
+    volume,
     when,
     where,
 )
@@ -117,24 +121,59 @@ class Streamed:
         return fetch
 
 
-def prefetch_results(
-    out: Fused, batch: Sequence[Int], first: Int, row: Int, panel: Int, tile: Tile
-) -> None:
-    """Fetch what the epilogue will touch for the tile that is `row` rows below row `first`."""
-    corner = [*batch, *unravel(first, out.shape[len(batch) : -1]), panel * tile.width]
-    for view in out.views:
-        if is_static(view.strides[-1], 1) and not is_static(view.strides[-2], 0):
-            for number in range(tile.rows):
-                line = view.at(corner) + (row + number) * view.strides[-2]
-                for offset in range(0, tile.width, _caches().line // view.dtype.itemsize):
-                    (line + offset).prefetch()
+@dataclass(frozen=True)
+class ResultLines:
+    """The cache lines that a task's epilogue will touch in its first row."""
+
+    addresses: Pointer
+    strides: Pointer  # in bytes, to the next row
+    count: Int
+
+    @classmethod
+    def of(
+        cls, out: Fused, batch: Sequence[Int], first: Int, panel: Int, tile: Tile
+    ) -> "ResultLines | None":
+        """There are none where the result stays in the cache."""
+        shape = out.shape[len(batch) :]
+        if (is_large := outgrows_cache(volume(shape))) is False:
+            return None
+        lines = [
+            (view, column)
+            for view in out.views
+            if is_static(view.strides[-1], 1) and not is_static(view.strides[-2], 0)
+            for column in range(0, tile.width, _caches().line // view.dtype.itemsize)
+        ]
+        addresses, strides = (scratch(dtype, len(lines)) for dtype in (ADDRESS, target().index))
+        with when(is_large):
+            corner = [*batch, *unravel(first, shape[:-1]), panel * tile.width]
+            for number, (view, column) in enumerate(lines):
+                addresses[number] = (view.at(corner) + column).address
+                strides[number] = view.strides[-2] * view.dtype.itemsize
+        return cls(addresses, strides, where(is_large, len(lines), 0))
+
+    @classmethod
+    def none(cls) -> "ResultLines":
+        nowhere = constant(0, ADDRESS)
+        return cls(Pointer(nowhere, ADDRESS), Pointer(nowhere, target().index), as_value(0))
+
+    def only(self, condition: Value | bool) -> "ResultLines":
+        return replace(self, count=where(condition, self.count, 0))
+
+    def prefetch(self, row: Int, tile: Tile) -> None:
+        """For the tile that is `row` rows below the task's first."""
+        for number in loop(self.count):
+            start, stride = self.addresses.follow(number, UINT8), self.strides[number]
+            start += row * stride
+            for _ in range(tile.rows):
+                start.prefetch()
+                start += stride
 
 
-def prefetch_rows(left: View, index: Sequence[Int], tile: Tile) -> None:
+def prefetch_rows(first: Pointer, stride: Int, depth: Strided, tile: Tile) -> None:
     """Fetch the rows of the tile after next, if they are too short for the processor to follow."""
-    stride, caches = left.strides[len(index) - 1], _caches()
-    if isinstance(stride, int) and 0 < stride * left.dtype.itemsize <= caches.followed_row:
-        for tap in grid(left.shape[len(index) : -1]):
-            start = left.at([*index, *tap]) + 2 * tile.rows * stride
-            for offset in loop(0, tile.rows * stride, caches.line // left.dtype.itemsize):
+    caches, size = _caches(), first.dtype.itemsize
+    for is_short in either(stride * size <= caches.followed_row):
+        for tap in grid(depth.shape[:-1]) if is_short else ():
+            start = first + (depth.locate(tap)[0] + 2 * tile.rows * stride)
+            for offset in loop(0, tile.rows * stride, caches.line // size):
                 (start + offset).prefetch()

@@ -5,8 +5,8 @@ slice of a row at a time, and keeps it for the block's other panels.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 from lanewise.dtypes import FLOAT32
 from lanewise.jit import (
@@ -14,21 +14,22 @@ from lanewise.jit import (
     Odometer,
     Pointer,
     Value,
-    either,
+    as_value,
     fma,
     grid,
     loop,
     minimum,
     parallel,
     scratch,
+    shared,
     volume,
-    when,
     where,
     worker,
 )
 from lanewise.kernels.product.blocked import Blocks, HeldBlocks, write_sums
-from lanewise.kernels.product.prefetching import Streamed, outgrows_cache, prefetch_results
+from lanewise.kernels.product.prefetching import ResultLines, Streamed
 from lanewise.kernels.product.tile import Tile
+from lanewise.kernels.sizes import OpenAxes, open_sizes
 from lanewise.kernels.views import Fused, View
 
 # What is noted of each slice of a row: its sums' factor, and what `paired` needs.
@@ -112,6 +113,13 @@ def _encode_block(
         walker.advance()
 
 
+def _open_axes(left: Any, _: Any, out: Any, depth_rank: int, **how: Any) -> OpenAxes:
+    rows = range(1, len(left.shape) - depth_rank)
+    outs = range(1, len(out.shape))
+    return {0: rows, 1: [1], 2: outs, "coding": range(2), "workspace": range(2)}
+
+
+@open_sizes(_open_axes)
 def recoded_product(
     left: View,
     right: View,
@@ -123,6 +131,7 @@ def recoded_product(
     workspace: View,
     slicing: Slicing,
     block_tiles: int,
+    whole_panels: bool,
 ) -> None:
     """As `blocked.product`, for a batch of one, streamed panels, and a `left` that counts terms."""
     assert batch_rank == 1
@@ -140,21 +149,32 @@ def recoded_product(
             place = row_shape, first, stop - first, values, notes
             _encode_block(left, *place, coding, slicing, blocks.most_rows)
         sums = scratch(FLOAT32, blocks.most_rows * tile.width)
+        results = ResultLines.of(out, [0], first, panel, tile)
         for number in loop(slices):
             start = right.pointer + (panel * slices + number) * (slicing.length * tile.dot.lanes)
             weights = Streamed(tile, start, right.shape[-1] // tile.vectors, steps, stop - first)
-            weights = weights.widened(steps)
-            for row in loop(0, stop - first, tile.rows):
-                for large in either(outgrows_cache(rows * out.shape[-1])):
-                    if large:
-                        with when(number == slices - 1):
-                            prefetch_results(out, [0], first, row, panel, tile)
-                line, remaining = number * blocks.most_rows + row, stop - first - row
-                recoded = values + line * slicing.stride, notes + line * NOTES
-                piece = Piece(number, panel, weights, row, *recoded, slicing)
-                for totals in coding.multiply(piece, tile.fitting(rows, remaining)):
-                    _add(totals, piece, sums + row * tile.width)
-        write_sums(out, sums, tile, [0], first, stop, panel)
+            line = number * blocks.most_rows
+            recoded = values + line * slicing.stride, notes + line * NOTES
+            top = Piece(as_value(number), as_value(panel), weights, 0, *recoded, slicing)
+            last = results and results.only(number == slices - 1)
+            shared(_add_slice)(top, coding, sums, last, rows)
+        write_sums(out, sums, tile, [0], first, stop, panel, whole_panels)
+
+
+def _add_slice(
+    top: Piece, coding: Coding, sums: Pointer, results: ResultLines | None, all_rows: Int
+) -> None:
+    """Of a whole block, given the piece of its first tile."""
+    tile, stride = top.slicing.tile, top.slicing.stride
+    assert isinstance(top.weights.steps, int)
+    weights = top.weights.widened(top.weights.steps)
+    for row in loop(0, weights.rows, tile.rows):
+        if results:
+            results.prefetch(row, tile)
+        values, notes = top.values + row * stride, top.notes + row * NOTES
+        piece = replace(top, weights=weights, row=row, values=values, notes=notes)
+        for totals in coding.multiply(piece, tile.fitting(all_rows, weights.rows - row)):
+            _add(totals, piece, sums + row * tile.width)
 
 
 def _add(totals: Sequence[Sequence[Value]], piece: Piece, into: Pointer) -> None:

@@ -14,7 +14,6 @@ from lanewise.jit import (
     grid,
     loop,
     when,
-    where,
 )
 from lanewise.jit.targets import Target
 from lanewise.kernels.product.dots import Dot
@@ -110,13 +109,11 @@ class Tile:
             each_step()
         return [[total.get() for total in row] for row in totals]
 
-    def store(
-        self, totals: Sequence[Sequence[Value]], into: Pointer, *, add: Value | bool = False
-    ) -> None:
+    def store(self, totals: Sequence[Sequence[Value]], into: Pointer, *, add: bool = False) -> None:
         """As rows of `width`. With `add`, on top of what is there."""
         for number, vectors in enumerate(totals):
             for span, total in zip(self.spans(number * self.width), vectors, strict=True):
-                into[span] = total if add is False else total + where(add, into[span], 0)
+                into[span] = total + into[span] if add else total
 
     def fitting(self, rows: Int, remaining: Int) -> Iterator[int]:
         """Branch to the lowest height that covers what remains of `rows`.

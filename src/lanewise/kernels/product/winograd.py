@@ -31,7 +31,6 @@ from lanewise.jit import (
     parallel,
     scratch,
     spans,
-    unravel,
     volume,
     when,
     where,
@@ -39,10 +38,11 @@ from lanewise.jit import (
 )
 from lanewise.kernels.product.blocked import Blocks, HeldBlocks
 from lanewise.kernels.product.evenness import is_even
-from lanewise.kernels.product.prefetching import Streamed
+from lanewise.kernels.product.row_block import Streams, add_slice, rows_of
 from lanewise.kernels.product.slices import FLOAT_TERMS, slices
 from lanewise.kernels.product.tile import PRODUCTS_PER_OPERATION, Tile
 from lanewise.kernels.product.transforms import Axis, flat, transform
+from lanewise.kernels.sizes import open_sizes
 from lanewise.kernels.views import Fused, Strided, View
 
 
@@ -191,21 +191,24 @@ def _spread_tile(values: Pointer, tiling: Tiling) -> None:
 
 
 def _multiply_points(
-    values: Pointer, count: Int, weights: View, panel: Int, sums: Pointer, tiling: Tiling
+    values: Pointer,
+    count: Int,
+    weights: View,
+    panel: Int,
+    sums: Pointer,
+    tiling: Tiling,
+    inline: bool,
 ) -> None:
     """Each point of `count` tiles times its matrix."""
     tile, (row, point_stride, sums_stride) = tiling.tile, tiling.strides
+    rows = rows_of(Strided((count,), (row,)), 0, count, tiling.block, tile, inline)
     for point in loop(tiling.points):
         for piece in slices([tiling.depth], FLOAT_TERMS):
             matrix = weights.at([0, panel, point, piece.start])
-            stream = Streamed(tile, matrix, weights.strides[0], piece.shape[0], count)
-            for start in loop(0, count, tile.rows):
-                for height in tile.fitting(count, count - start):
-                    lines = [minimum(start + n, count - 1) for n in range(height)]
-                    rows = [values + (point * point_stride + n * row + piece.start) for n in lines]
-                    totals = stream.multiply(start, rows, Strided(piece.shape, (1,)))
-                    into = sums + (point * sums_stride + start * tile.width)
-                    tile.store(totals, into, add=piece.start > 0)
+            left = values + (point * point_stride + piece.start)
+            streams, depth = Streams(matrix, weights.strides[0]), Strided(piece.shape, (1,))
+            into = sums + point * sums_stride
+            add_slice(left, rows, depth, streams, tile, into, piece.start > 0)
 
 
 def _collect_tile(sums: Pointer, into: Pointer, tiling: Tiling) -> None:
@@ -226,20 +229,17 @@ def _collect_tile(sums: Pointer, into: Pointer, tiling: Tiling) -> None:
 def _plain_tile(values: Pointer, weights: View, panel: Int, into: Pointer, tiling: Tiling) -> None:
     """The same from a tile that was not transformed. `into` has room for a register tile more."""
     axes, tile, count = tiling.axes, tiling.tile, math.prod(tiling.output_shape)
-    height = -(-count // -(-count // tile.rows))
-    for first in loop(0, count, height):
-        numbers = [minimum(first + n, count - 1) for n in range(height)]
-        rows = [values + tiling.offset(unravel(n, tiling.output_shape), []) for n in numbers]
-        for position in grid([axis.length for axis in axes]):
-            tap = [k % axis.taps for k, axis in zip(position, axes, strict=True)]
-            part = [k // axis.taps for k, axis in zip(position, axes, strict=True)]
-            for piece in slices([tiling.channels], FLOAT_TERMS):
-                offset = tiling.offset(tap, part) + piece.start
-                matrix = weights.at([panel, *position, piece.start])
-                totals = tile.multiply(
-                    [r + offset for r in rows], Strided(piece.shape, (1,)), matrix
-                )
-                tile.store(totals, into + first * tile.width, add=sum(position, piece.start) > 0)
+    shape = tuple(map(as_value, tiling.output_shape))
+    units = [[int(a == b) for b in range(len(axes))] for a in range(len(axes))]
+    strides = tuple(tiling.offset(unit, []) for unit in units)
+    rows = rows_of(Strided(shape, strides), 0, count, count, tile, inline=False)
+    for position in grid([axis.length for axis in axes]):
+        tap = [k % axis.taps for k, axis in zip(position, axes, strict=True)]
+        part = [k // axis.taps for k, axis in zip(position, axes, strict=True)]
+        for piece in slices([tiling.channels], FLOAT_TERMS):
+            left = values + (tiling.offset(tap, part) + piece.start)
+            matrix, depth = weights.at([panel, *position, piece.start]), Strided(piece.shape, (1,))
+            add_slice(left, rows, depth, matrix, tile, into, sum(position, piece.start) > 0)
 
 
 def _write_tile(
@@ -259,6 +259,7 @@ def _write_tile(
             out[image, *pixel, span.at(column + span.start)] = line[Span(span.start, lanes)]
 
 
+@open_sizes(lambda *_, **__: {0: [0], 2: [0]})
 def winograd(
     x: Fused,
     weights: Weights,
@@ -277,7 +278,7 @@ def winograd(
         for axis, size, border in zip(axes, sizes, borders, strict=True)
     ]
     blocks = Blocks(volume(shape), tile, tiling.block // tile.rows, even=True)
-    held = HeldBlocks(workspace.shape[0])
+    held, is_fixed = HeldBlocks(workspace.shape[0]), isinstance(blocks.rows, int)
     cost = tiling.points * tiling.block * tiling.depth * tile.width // PRODUCTS_PER_OPERATION
     for block, panel in parallel([blocks.count, tile.panels(columns)], cost):
         first, stop = blocks.bounds(block)
@@ -303,7 +304,7 @@ def winograd(
                     evens[tiling.block] = True
                     _spread_tile(into, tiling)
         with when(evens[tiling.block]):
-            _multiply_points(values, count, weights.transformed, panel, sums, tiling)
+            _multiply_points(values, count, weights.transformed, panel, sums, tiling, is_fixed)
         finished = scratch(FLOAT32, (math.prod(tiling.output_shape) + tile.rows) * tile.width)
         for number, image, corner in tiles():
             for was_spread in either(evens[number]):
