@@ -75,7 +75,8 @@ def profile(options: argparse.Namespace) -> None:
             call = functools.partial(loaded.run, None, feeds)
             events = recorder.typical_run(loaded.settings, call, options.seconds)
             rows = report.rows(events, threads, options.profile)
-            console.print(f"{name}:{case}", report.table(rows, threads, options.top), "")
+            table = report.table(rows, report.peaks(events, threads), threads, options.top)
+            console.print(f"{name}:{case}", table, "")
 
 
 def main() -> None:

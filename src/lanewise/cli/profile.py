@@ -38,9 +38,10 @@ def profile(
             with output.replacing(trace) as partial:
                 partial.write_text(recorder.trace(one_run), "utf-8")
         threads = loaded.settings.threads
-        rows = report.rows(events, threads, by)
+        rows, rates = report.rows(events, threads, by), report.peaks(events, threads)
         peaks = {
             "peak_flops_per_second": peak.flops_per_second(threads),
+            "peak_flops_per_second_by_arithmetic": rates,
             "peak_bytes_per_second": peak.bytes_per_second(threads),
         }
     if as_json:
@@ -48,4 +49,4 @@ def profile(
         output.show_json({**setting, **peaks, "rows": [asdict(row) for row in rows]})
     else:
         output.show(f"{model.name} on {output.shapes_text(output.shapes_of(feeds))}")
-        output.show(report.table(rows, threads, top))
+        output.show(report.table(rows, rates, threads, top))

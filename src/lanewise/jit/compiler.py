@@ -31,7 +31,7 @@ class Compiled(Source):
     @classmethod
     def of(cls, source: Source) -> "Compiled":
         lists = source.messages, source.imports, tuple(map(cls.of, source.parts))
-        return cls(source.entry, "", source.target, *lists, key_of(source))
+        return cls(source.entry, "", source.target, *lists, source.arithmetic, key_of(source))
 
 
 def key_of(source: Source) -> str:

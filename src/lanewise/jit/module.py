@@ -21,6 +21,7 @@ class Source:
     messages: tuple[str, ...]
     imports: tuple[str, ...]
     parts: tuple[Source, ...] = ()  # the shared functions among its imports
+    arithmetic: str = ""  # of its products, for a profile
 
 
 class Function:
@@ -53,6 +54,7 @@ class Module:
         self.messages: list[str] = []
         self.imports: list[str] = []
         self.parts: dict[str, Source] = {}
+        self.arithmetic = ""
         self.open_functions: list[Function] = []
         self._definitions: list[str] = []
         self._numbers = itertools.count()
@@ -81,7 +83,8 @@ class Module:
         parts = [*self.declarations.values(), *self._definitions]
         text = "\n".join([*parts, f"attributes #0 = {{ {attributes} }}"])
         lists = tuple(self.messages), tuple(self.imports), tuple(self.parts.values())
-        return Source(self.entry, text, self.target, *lists)
+        arithmetic = self.arithmetic or max((p.arithmetic for p in self.parts.values()), default="")
+        return Source(self.entry, text, self.target, *lists, arithmetic)
 
 
 _current: ContextVar[Module] = ContextVar("module")

@@ -3,37 +3,42 @@
 import functools
 import operator
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from lanewise.dtypes import FLOAT32
+from lanewise.dtypes import FLOAT32, INT8, INT16, INT32, UINT8
 from lanewise.graph.operands import mutable
 from lanewise.graph.plan import empty, launch
 from lanewise.graph.tensor import Tensor
-from lanewise.jit import Int, Span, Variable, fma, fold_lanes, loop, parallel, target
+from lanewise.jit import Int, Span, Value, Variable, fold_lanes, loop, parallel, scratch, target
 from lanewise.jit.targets import host
-from lanewise.kernels.views import View
+from lanewise.kernels.product import dots
+from lanewise.kernels.product.dots import Arithmetic
+from lanewise.kernels.product.paired import Paired
+from lanewise.kernels.product.tile import Tile
+from lanewise.kernels.views import Strided, View
 from lanewise.model.constants import aligned_zeros
 from lanewise.runtime.planner import compiled
 from lanewise.runtime.settings import Settings
 
-_CHAINS = 12  # independent sums: enough to hide an instruction's latency, and they fit in registers
-_REPEATS = 1 << 18
+_TERMS = 1536  # of a tile's rows, which overlap so that they stay in the first-level cache
+_REPEATS = 128
 LARGEST_BYTES = 1 << 28  # more than any cache holds
 
 
-def _store_total(out: View, row: Int, sums: list[Variable]) -> None:
+def _store_total(out: View, row: Int, sums: Sequence[Value]) -> None:
     out[row] = fold_lanes(functools.reduce(operator.add, sums), operator.add)
 
 
-def _multiply_add(x: View, out: View) -> None:
-    lanes = target().lanes(FLOAT32)
-    for (row,) in parallel(out.shape, _REPEATS):
-        sums = [Variable(x[row, Span(n * lanes, lanes)]) for n in range(_CHAINS)]
-        factor = x[row, Span(0, lanes)]
-        for _ in loop(_REPEATS):
-            for total in sums:
-                total.set(fma(total, factor, factor))
-        _store_total(out, row, sums)
+def _multiply(x: View, out: View, *, tile: Tile) -> None:
+    """One register tile, with the same weights at every step."""
+    dot = tile.dot
+    for (row,) in parallel(out.shape, _REPEATS * _TERMS):
+        sums = scratch(dot.total, tile.rows * tile.width)
+        rows = [x.at(row).view(dot.left) + n * dot.depth for n in range(tile.rows)]
+        depth = Strided((_REPEATS, _TERMS // dot.depth), (0, dot.depth))
+        tile.store(tile.multiply(rows, depth, x.at(row).view(dot.right), panel_stride=0), sums)
+        vectors = (sums[Span(n, dot.lanes)] for n in range(0, tile.rows * tile.width, dot.lanes))
+        _store_total(out, row, list(vectors))
 
 
 def _read(x: View, out: View) -> None:
@@ -60,11 +65,27 @@ def _best_seconds(kernel: Callable[[View, View], None], threads: int, length: in
     return min(timeit.repeat(call, number=1, repeat=6))
 
 
+def _tile(arithmetic: Arithmetic) -> Tile:
+    on = host()
+    match arithmetic:
+        case Arithmetic.PAIRED:
+            (rows, vectors), *_ = on.tuning.paired_tiles
+            return Tile(Paired(FLOAT32, FLOAT32, FLOAT32, on.lanes(FLOAT32)), vectors, rows)
+        case Arithmetic.INT16:
+            dot = dots.pairs(on, INT16)
+        case Arithmetic.INT8:
+            dot = dots.fastest(on, UINT8, INT8, INT32)
+        case Arithmetic.FLOAT32:
+            dot = dots.plain(on, FLOAT32, FLOAT32, FLOAT32)
+    return Tile.for_columns(on, dot, None)
+
+
 @functools.cache
-def flops_per_second(threads: int) -> float:
-    """In float32."""
-    length = _CHAINS * host().lanes(FLOAT32)
-    return 2 * threads * length * _REPEATS / _best_seconds(_multiply_add, threads, length)
+def flops_per_second(threads: int, arithmetic: Arithmetic = Arithmetic.FLOAT32) -> float:
+    """Two for each term of a sum."""
+    tile = _tile(arithmetic)
+    seconds = _best_seconds(functools.partial(_multiply, tile=tile), threads, 2 * _TERMS)
+    return 2 * threads * tile.rows * tile.width * _TERMS * _REPEATS / seconds
 
 
 @functools.cache

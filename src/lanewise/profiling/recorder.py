@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from lanewise.compiler.program import Program
 from lanewise.jit.module import Source
+from lanewise.kernels.product.dots import Arithmetic
 from lanewise.runtime.native import Setting
 from lanewise.runtime.settings import Settings
 
@@ -39,6 +40,10 @@ class Event(NamedTuple):
     @property
     def kernel(self) -> Source:
         return self.program.kernels[self.program.steps[self.step].kernel]
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic(self.kernel.arithmetic or Arithmetic.FLOAT32)
 
     @property
     def kernel_name(self) -> str:

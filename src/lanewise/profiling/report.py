@@ -1,14 +1,18 @@
 """A profile as rows of figures, and as a table."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from rich import box
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
+from lanewise.kernels.product.dots import Arithmetic
 from lanewise.profiling import peak
 from lanewise.profiling.recorder import Event
 
@@ -34,7 +38,13 @@ class Row:
 
 def _floor(event: Event, threads: int) -> float:
     reading = event.bytes_moved / peak.bytes_per_second(threads, event.bytes_moved)
-    return max(event.flops / peak.flops_per_second(threads), reading)
+    return max(event.flops / peak.flops_per_second(threads, event.arithmetic), reading)
+
+
+def peaks(events: Sequence[Event], threads: int) -> dict[Arithmetic, float]:
+    """The most FLOP/s in float32, and in each other arithmetic that these steps use."""
+    used = {Arithmetic.FLOAT32, *(event.arithmetic for event in events)}
+    return {kind: peak.flops_per_second(threads, kind) for kind in Arithmetic if kind in used}
 
 
 def rows(events: Sequence[Event], threads: int, by: Grouping) -> list[Row]:
@@ -57,20 +67,40 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:.{3 if seconds * scale < 999 else 4}g} {unit}"
 
 
-def table(profile: Sequence[Row], threads: int, most: int) -> Table:
+@dataclass(frozen=True)
+class _OneLine:
+    """A name that loses its middle where it does not fit: both its ends tell nodes apart."""
+
+    text: str
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement(1, cell_len(self.text))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        text, room = self.text, options.max_width
+        if len(text) > room:
+            head = room // 3
+            text = f"{text[:head]}…{text[len(text) - (room - head - 1) :]}"
+        yield Text(text, no_wrap=True, overflow="ellipsis")
+
+
+def table(
+    profile: Sequence[Row], rates: Mapping[Arithmetic, float], threads: int, most: int
+) -> Table:
+    """`rates` are the `peaks`."""
     steps, seconds = sum(row.steps for row in profile), sum(row.seconds for row in profile)
+    limits = [f"{rate / 1e9:.0f} GFLOP/s in {kind}" for kind, rate in rates.items()]
     caption = (
         f"{duration(seconds)} in {steps} steps. Peak on {threads} thread{'s' * (threads > 1)}: "
-        f"{peak.flops_per_second(threads) / 1e9:.0f} GFLOP/s in float32, "
-        f"{peak.bytes_per_second(threads) / 1e9:.0f} GB/s from memory."
+        f"{', '.join(limits)}, {peak.bytes_per_second(threads) / 1e9:.0f} GB/s from memory."
     )
-    shown = Table(box=box.SIMPLE_HEAD, caption=caption, show_edge=False)
-    shown.add_column(overflow="fold")
+    shown = Table(box=box.SIMPLE_HEAD, caption=caption, show_edge=False, padding=(0, 0, 0, 1))
+    shown.add_column()
     for heading in ("Steps", "Time", "Share", "GFLOP/s", "GB/s", "Of peak"):
         shown.add_column(heading, justify="right", no_wrap=True)
     for row in profile[:most]:
         shown.add_row(
-            Text(row.name),
+            _OneLine(row.name.replace(' node "', ' "', 1)),
             str(row.steps),
             duration(row.seconds),
             f"{row.share:.1%}",

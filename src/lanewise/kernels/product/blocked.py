@@ -187,10 +187,11 @@ def product(
             before = (panel * (steps + spare_steps) + piece.start) * tile.dot.depth
             start = right.at(batch) + before * (tile.dot.lanes if streamed else tile.width)
             # The results are fetched during the last slice, and the rows when they are first read.
-            fetching = lines and Fetching(
-                lines.only(piece.start + volume(piece.shape) == steps),
-                as_value(is_large) & (panel == 0) & (piece.start == 0),
-            )
+            fetching = None
+            if lines:  # the results during the last slice, and the rows when they are first read
+                is_last = piece.start + volume(piece.shape) == steps
+                is_first = as_value(is_large) & (panel == 0) & (piece.start == 0)
+                fetching = Fetching(lines.only(is_last), is_first)
             add_slice(
                 left.at(batch) + depth.locate(piece.corner)[0],
                 rows,

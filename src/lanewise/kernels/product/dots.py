@@ -2,11 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum
 
 from lanewise.dtypes import INT8, INT16, INT32, UINT8, UINT32, DType, integer
 from lanewise.jit import Pointer, Span, Value, Variable, call, concat, constant, fma, target
 from lanewise.jit.memory import opaque
 from lanewise.jit.targets import Target
+
+
+class Arithmetic(StrEnum):
+    """The kinds of step that have a peak rate of their own."""
+
+    FLOAT32 = "float32"
+    PAIRED = "paired float32"
+    INT16 = "int16"
+    INT8 = "int8"
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,12 @@ class Dot:
         tuple[int, int], ...
     ] = ()  # if set, the tiles (rows, vectors) for many rows and one
     unroll: int = 1  # steps in one turn of a loop, where the loop's own instructions count
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        if self.depth == 1:  # one product a lane, in whatever dtype
+            return Arithmetic.FLOAT32
+        return Arithmetic.INT8 if self.right is INT8 else Arithmetic.INT16
 
     def here(self) -> "Dot":
         """The same step for the kernel being traced: constants are folded on the host."""

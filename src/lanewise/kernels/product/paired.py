@@ -33,7 +33,7 @@ from lanewise.jit import (
     table,
     where,
 )
-from lanewise.kernels.product.dots import Dot
+from lanewise.kernels.product.dots import Arithmetic, Dot
 from lanewise.kernels.product.evenness import NEGLIGIBLE, WEAK_SHARE
 from lanewise.kernels.product.recoded import CORRECTION, EVENNESS, FACTOR, Piece, Slicing
 from lanewise.kernels.views import Strided, View
@@ -53,6 +53,10 @@ class Paired(Dot):
     """Its right operand is laid out as for the plain step: one term after the other."""
 
     depth: int = PERIOD
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic.PAIRED
 
     def advance(
         self, totals: Sequence[Sequence[Variable]], rows: Sequence[Pointer], at: Sequence[Pointer]

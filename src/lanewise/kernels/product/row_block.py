@@ -134,7 +134,7 @@ def rows_of(layout: Strided, first: Int, count: Int, most: int, tile: Tile, inli
         return InlineRows(layout, first, count)
     offsets = scratch(target().index, most + tile.rows + target().lanes(target().index))
     layout = Strided(_values(*layout.shape), _values(*layout.strides))
-    shared(_list_offsets)(layout, *_values(first, count), offsets, tile.rows - 1)
+    shared(_list_offsets)(layout, as_value(first), as_value(count), offsets, tile.rows - 1)
     return ListedRows(offsets, *_values(count, layout.strides[-1]))
 
 

@@ -15,8 +15,9 @@ from lanewise.jit import (
     loop,
     when,
 )
+from lanewise.jit.module import current
 from lanewise.jit.targets import Target
-from lanewise.kernels.product.dots import Dot
+from lanewise.kernels.product.dots import Arithmetic, Dot
 from lanewise.kernels.views import Strided
 
 PRODUCTS_PER_OPERATION = 8  # of a tile, in the units in which `parallel` counts work
@@ -95,6 +96,8 @@ class Tile:
         next one's. `each_step` adds code to the loop, such as prefetches.
         """
         dot, zero = self.dot.here(), [[0] * self.vectors] * len(rows)
+        if dot.arithmetic is not Arithmetic.FLOAT32:
+            current().arithmetic = dot.arithmetic.value
         totals = [[Variable(x, dot.total, dot.lanes) for x in row] for row in initial or zero]
         group = dot.lanes * dot.depth
         if panel_stride is None:
