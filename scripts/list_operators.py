@@ -14,7 +14,7 @@ HEADING = "## All operators\n"
 
 def current_page() -> str:
     domains = defaultdict(list)
-    supported = {*registry.operators(), "Constant", "If"}  # the reader and the planner take those
+    supported = {*registry.operators(), *registry.CONTROL_FLOW, "Constant"}
     for name in sorted(supported):
         domain, _, operator = name.rpartition(".")
         domains[domain or "ai.onnx"].append(operator)

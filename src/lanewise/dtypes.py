@@ -79,8 +79,8 @@ class DType:
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is STRING:
-            return np.dtype([("string", np.int64)])
+        if self in (STRING, UNROUNDED):
+            return np.dtype([(self.name, f"i{self.itemsize}")])
         if self.compute is not self and self is not FLOAT16:
             importlib.import_module("ml_dtypes")  # registers the names with NumPy
         return np.dtype(self.name)
@@ -105,8 +105,11 @@ FLOAT6_E3M2 = DType("float6_e3m2fn", "float", 6, 2, "none")
 FLOAT4_E2M1 = DType("float4_e2m1fn", "float", 4, 1, "none")
 ADDRESS = DType("address", "address", 64)
 
-# A string is held as a 64-bit code; see `graph.strings`.
+# A string is held as a 64-bit code; see `model.strings`.
 STRING = DType("string", "string", 64)
+
+# A float16 value that is still held as float32, on its way from one block to another.
+UNROUNDED = DType("unrounded", "float", 32, 23)
 
 # fmt: off
 _ONNX_CODES = (
@@ -132,7 +135,8 @@ def integer(bits: int, *, signed: bool = True) -> DType:
 
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     if dtype.name not in BY_NAME:
-        if dtype == STRING.numpy:
-            return STRING
+        for marked in (STRING, UNROUNDED):
+            if dtype == marked.numpy:
+                return marked
         raise UnsupportedError(f"arrays of dtype {dtype.name} are not supported")
     return BY_NAME[dtype.name]

@@ -21,7 +21,7 @@ from lanewise.runtime.settings import Settings
 
 def program(compiled):
     """The one that was planned last."""
-    return compiled.programs[0][2]
+    return compiled.programs[0].program
 
 
 def steps(compiled):
@@ -236,7 +236,7 @@ def test_shape_arithmetic_stays_in_one_program():
     for shape, programs in [((2, 3, 6), 1), ((4, 5, 6), 1), ((1, 1, 6), 2)]:
         x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
         y, twice = staged.run(x)
-        assert [len(stage.programs) for stage in staged.functions.values()] == [programs]
+        assert (len(staged.function.programs), len(staged.blocks.programs)) == (programs, 1)
         np.testing.assert_array_equal(y, x.reshape(len(x), -1))
         np.testing.assert_array_equal(twice, np.multiply(shape, 2))
 
@@ -306,8 +306,9 @@ def test_a_layout_lasts_from_stage_to_stage(rng):
         x = rng.normal(0, 9, shape).astype(np.float32)
         (y,) = staged.run(x, np.array(2.5, np.float32))
         np.testing.assert_array_equal(y, np.ceil(-x)[:3])
-    programs = [p for f in staged.functions.values() for p in f.programs]
-    assert not any("transposing" in k.entry for linked in programs for k in linked[2].kernels)
+    programs = [p for block in staged.blocks.programs.values() for p in block.linked]
+    assert len(staged.blocks.programs) > 1
+    assert not any("transposing" in k.entry for linked in programs for k in linked.program.kernels)
 
 
 def test_a_product_leaves_transposing_its_result_to_a_step_of_its_own(rng):

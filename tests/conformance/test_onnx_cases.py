@@ -44,7 +44,7 @@ def check(case, ways):
 @pytest.mark.parametrize(
     "ways", [[symbolic], pytest.param(WAYS, marks=pytest.mark.slow)], ids=["symbolic", "every way"]
 )
-@pytest.mark.parametrize("name", ["onnx-cases.json"])
+@pytest.mark.parametrize("name", ["onnx-cases.json", "faults/cases.json"])
 def test_every_case(name, ways):
     for case in json.loads(shared_file(name).read_text()):
         try:

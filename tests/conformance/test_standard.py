@@ -18,7 +18,6 @@ import pytest
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun
 from support.plans import assert_plans_agree
 
 import lanewise as lw
@@ -33,19 +32,8 @@ SIGNAL_TOLERANCE = {"test_dft": 1e-3, "test_stft": 1e-3}
 RANDOM = ("test_bernoulli",)
 DRAWS = re.compile("bernoulli|random|training_dropout")
 PARTS, STRIDE, PLANNED = 16, 3, 4
-# The LogSoftmax ones expect more accuracy than their own graphs have, and the other expects the
-# errors of a softmax that is summed in float16. They are judged by evaluating their graphs.
-MISJUDGED = re.compile(
-    r"test_(logsoftmax_small_log_probability_.*|attention_4d_causal_fp16)_expanded(_ver18)?$"
-)
-
-
-class Softmax(OpRun):
-    """For the standard's evaluator: computed in float64, and rounded once."""
-
-    def _run(self, x, axis):
-        weights = np.exp(x.astype(float) - x.max(axis, keepdims=True))
-        return ((weights / weights.sum(axis, keepdims=True)).astype(x.dtype),)
+# These expect more accuracy than their own graphs have, so they are judged by evaluating those.
+MISJUDGED = re.compile(r"test_logsoftmax_small_log_probability_(?!float16).*_expanded(_ver18)?$")
 
 
 @functools.cache
@@ -101,7 +89,7 @@ def run(case):
     for inputs, outputs in case.data_sets:
         if MISJUDGED.match(case.name):
             feeds = {port.name: x for port, x in zip(case.model.graph.input, inputs, strict=True)}
-            outputs = ReferenceEvaluator(case.model, new_ops=[Softmax]).run(None, feeds)
+            outputs = ReferenceEvaluator(case.model).run(None, feeds)
         got = list(prepared.run(plain(list(inputs))))
         if case.name.startswith(RANDOM):
             assert (got[0].dtype, got[0].shape) == (outputs[0].dtype, outputs[0].shape)

@@ -7,7 +7,7 @@ from support.helpers import peer
 import lanewise as lw
 from benchmarks import zoo
 from lanewise.cli.peers import onnxruntime_tensors
-from lanewise.runtime import native
+from lanewise.runtime import linking
 
 pytestmark = pytest.mark.slow
 
@@ -15,8 +15,10 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def plans(monkeypatch):
     """The programs that have been made."""
-    made, link = [], native.link
-    monkeypatch.setattr(native, "link", lambda *given: made.append(given) or link(*given))
+    made, link = [], linking.link
+    monkeypatch.setattr(
+        linking, "link", lambda *given, **how: made.append(given) or link(*given, **how)
+    )
     return made
 
 

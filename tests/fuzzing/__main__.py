@@ -6,7 +6,7 @@ from pathlib import Path
 from fuzzing import campaign
 
 parser = argparse.ArgumentParser("python -m fuzzing", description=__doc__)
-parser.add_argument("kind", choices=["graphs", "onnx", "tflite"])
+parser.add_argument("kind", choices=["graphs", "control", "onnx", "tflite"])
 parser.add_argument("start", type=int)
 parser.add_argument("stop", type=int, nargs="?", help="without it, run one case in this process")
 parser.add_argument("--seeds", type=Path, help="see fuzzing/collect.py")

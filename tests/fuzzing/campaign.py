@@ -13,10 +13,9 @@ import warnings
 from pathlib import Path
 
 import lanewise as lw
-from fuzzing import graphs, guards, onnx_mutants, seeds, tflite_mutants
-from lanewise.graph import interrupts
+from fuzzing import control, graphs, guards, onnx_mutants, seeds, tflite_mutants
 from lanewise.ops import registry
-from lanewise.runtime import settings
+from lanewise.runtime import interrupts, settings
 
 MEMORY_LIMIT = 1 << 24
 CAP_BYTES, CAP_SECONDS, LOOP_SECONDS = 1 << 30, 10, 0.3
@@ -39,6 +38,7 @@ def outcome(case, number):
             raise lw.LimitError("the loop was stopped")
 
     guards.state.at_end = number % 4 > 0
+    guards.state.cells.clear()
     try:
         with interrupts.checking(stop_endless_loops), warnings.catch_warnings(action="error"):
             # A changed shape is meant to get this warning.
@@ -89,8 +89,8 @@ def prepare(kind, folder=None):
     settings.available_memory = lambda: MEMORY_LIMIT
     settings.available_threads = lambda: 2
     registry.operators()
-    if kind == "graphs":
-        return graphs.run
+    if kind in ("graphs", "control"):
+        return graphs.run if kind == "graphs" else control.run
     mutants = onnx_mutants if kind == "onnx" else tflite_mutants
     return functools.partial(mutants.run, seeds.load(kind, folder))
 

@@ -14,18 +14,22 @@ import numpy as np
 
 from lanewise.compiler import assemble
 from lanewise.compiler.program import Operation, Slot
+from lanewise.dtypes import INT64
 from lanewise.formats import files
 from lanewise.graph.dims import hint
-from lanewise.jit import compiler
-from lanewise.runtime import native
+from lanewise.jit import compiler, when
+from lanewise.jit.foreign import evaluate
+from lanewise.runtime import cpython, heap, linking, running
+from lanewise.runtime.heap import Cell
 
 PAGE = mmap.PAGESIZE
 ROOM, ROOMS = 1 << 18, 256  # in the arena, each buffer has a room of its own, after a guard page
+MOST_CELLS = 2000  # guarded at once; `state.cells` is cleared between models
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 # Which end of each buffer touches its guard, and whether rooms replace the real arena's layout.
-state = types.SimpleNamespace(at_end=True, rooms=True, junk=0x7B)
+state = types.SimpleNamespace(at_end=True, rooms=True, junk=0x7B, cells=[], loaded=[])
 
 
 def _pages(size):
@@ -60,33 +64,52 @@ def _new_array(kind, dtype, rank, shape, *rest):
     return _empty(shape[:rank], dtype)
 
 
+@ctypes.CFUNCTYPE(_word, _word)
+def _new_elements(size):
+    """For a tensor that outlives its block. Without rooms, it lies in its cell and may grow."""
+    if not (state.rooms and 0 < size <= ROOM and len(state.cells) < MOST_CELLS):
+        return 0
+    state.cells.append(_empty((size,), np.dtype(np.uint8)))
+    return state.cells[-1].ctypes.data
+
+
 def _guard_outputs():
-    load_fixed = compiler.load_fixed
+    load_fixed, allocate, can_grow = compiler.load_fixed, heap.allocate, heap.can_grow
+    hooks = {"new_array": _new_array, "new_elements": _new_elements}
 
     def load(trace, symbols):
-        if "new_array" in symbols:
-            symbols = symbols | {"new_array": ctypes.cast(_new_array, ctypes.c_void_p).value}
-            return load_fixed(traced_with_guards, symbols)
-        return load_fixed(trace, symbols)
+        if "new_array" not in symbols:
+            return load_fixed(trace, symbols)
+        hooked = {name: ctypes.cast(hook, ctypes.c_void_p).value for name, hook in hooks.items()}
+        state.loaded.append(compiler.load(trace(), symbols | hooked))
+        return state.loaded[-1].address
 
-    def traced_with_guards():
-        return native._trace()
+    def guarded_cell(memory, rank, size):
+        cell = allocate(memory, rank, size)
+        with when((address := evaluate(INT64, "new_elements", size)) != 0):
+            cell[Cell.ADDRESS] = address
+        return cell
 
-    compiler.load_fixed = load
-    native._ALIGNED_BYTES = 1 << 62  # so every output comes from `new_array`
-    native._method.cache_clear()
+    def is_inside(cell):
+        distance = cell[Cell.ADDRESS] - cpython.word_of(cell)
+        return (distance > 0) & (distance < 1 << cell[Cell.POWER])
+
+    compiler.load_fixed, heap.allocate = load, guarded_cell
+    heap.can_grow = lambda cell, size: can_grow(cell, size) & is_inside(cell)
+    running.ALIGNED_BYTES = 1 << 62  # so every output comes from `new_array`
+    cpython._method.cache_clear()
 
 
 def _guard_weights():
-    link = native.link
+    link = linking.link
 
-    def guarded_link(program, tag=None):
+    def guarded_link(program, **how):
         copies = [
             (s, types.SimpleNamespace(memory=guarded(c.memory))) for s, c in program.constants
         ]
-        return link(dataclasses.replace(program, constants=tuple(copies)), tag)
+        return link(dataclasses.replace(program, constants=tuple(copies)), **how)
 
-    native.link = guarded_link
+    linking.link = guarded_link
 
 
 def _guard_arena():

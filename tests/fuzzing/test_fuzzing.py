@@ -22,9 +22,11 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the fuzzers for
     ("kind", "start", "stop"),
     [
         ("graphs", 0, 8),
+        ("control", 0, 6),
         ("onnx", 0, 160),
         ("tflite", 0, 80),
         pytest.param("graphs", 8, 60, marks=pytest.mark.slow),
+        pytest.param("control", 6, 40, marks=pytest.mark.slow),
         pytest.param("onnx", 160, 640, marks=pytest.mark.slow),
         pytest.param("tflite", 80, 400, marks=pytest.mark.slow),
     ],

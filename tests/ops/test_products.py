@@ -165,7 +165,7 @@ def test_winograd_at_any_size(kernel, dilations, channels, maps, dtype, error, r
             compiled.call(x)[0], exact, rtol=0, atol=error * abs(exact).max()
         )
     (linked,) = compiled.programs
-    assert "lanewise_winograd" in [kernel.entry for kernel in linked[2].kernels]
+    assert "lanewise_winograd" in [kernel.entry for kernel in linked.program.kernels]
 
 
 def test_same_padding_with_a_kernel_shorter_than_the_stride():

@@ -88,7 +88,7 @@ def test_a_tied_table_is_held_once(paired, narrow, monkeypatch, rng):
         rows, scores = compiled.call(ids)
         np.testing.assert_array_equal(rows, table[ids])
         assert_sums(scores, np.matmul, rows, table.T, limit=1e-6)
-    held = {c.key: c.nbytes for linked in compiled.programs for _, c in linked[2].constants}
+    held = {c.key: c.nbytes for linked in compiled.programs for _, c in linked.program.constants}
     assert sum(held.values()) < 1.2 * table.astype(narrow).nbytes
 
 

@@ -93,4 +93,4 @@ def test_a_scatter_into_a_dead_tensor_does_not_copy_it():
         4,
         7,
     ]
-    assert len(compiled.programs[0][2].steps) == 2
+    assert len(compiled.programs[0].program.steps) == 2

@@ -37,6 +37,11 @@ BRANCH = "b () => (float16[] {0}) {{ {0}r = Sqrt(t) {0} = Div(x, {0}r) }}"
         f"s = MatMul(x, x) u = Unsqueeze(s, axes) t = Concat<axis=0>(u) {NORM}",
         "s = Mul(x, x) t = ReduceSum(s) f = Cast<to=1>(t) g = Sqrt(f) r = Cast<to=10>(g) "
         "y = Div(x, r)",
+        # Where one program ends and the next begins
+        "s = Mul(x, x) t = ReduceSum(s) p = NonZero(x) i = Squeeze(p, axes) v = Gather(x, i) "
+        "r = Sqrt(t) y = Div(v, r)",
+        "s = Mul(x, x) t = ReduceSum(s) m = ReduceMax(x) c = Less(m, t) "
+        f"y = If<then_branch = {BRANCH.format('a')}, else_branch = {BRANCH.format('b')}>(c)",
     ],
 )
 def test_float16_does_not_overflow_between_operators(body):

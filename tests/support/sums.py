@@ -113,8 +113,8 @@ def scattered(x, w, group, strides, dilations, pads, output_padding):
 
 
 def kernels_of(compiled):
-    return {kernel.entry for linked in compiled.programs for kernel in linked[2].kernels}
+    return {kernel.entry for linked in compiled.programs for kernel in linked.program.kernels}
 
 
 def constant_bytes(compiled):
-    return sum(value.nbytes for _, value in compiled.programs[0][2].constants)
+    return sum(value.nbytes for _, value in compiled.programs[0].program.constants)

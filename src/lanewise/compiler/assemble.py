@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from lanewise.compiler.binding import bind
-from lanewise.compiler.program import Input, Launch, Operation, Output, Program, Slot
-from lanewise.dtypes import BY_NAME
+from lanewise.compiler.program import Input, Launch, Operation, Output, Placement, Program, Slot
+from lanewise.dtypes import BY_NAME, DType
 from lanewise.errors import LimitError
 from lanewise.graph import arena
 from lanewise.graph.dims import Dim, Size, Terms, ceil_div, hint, product, same
@@ -135,14 +136,43 @@ def _bytes_moved(step: Step) -> Size:
     return sum(min(t.size, t.buffer.size, key=hint) * t.dtype.itemsize for t in tensors)
 
 
+class Result(NamedTuple):
+    """A tensor that leaves a program: a view of an input, or else a whole buffer of its own."""
+
+    tensor: Tensor
+    placement: Placement = Placement.NEW
+    source: int = 0  # a register
+    reused: Size = 0  # elements
+    dtype: DType | None = None  # as other programs see it, if that differs
+
+
+def _output(code: _Code, result: Result) -> Output:
+    tensor, width = result.tensor, result.tensor.dtype.itemsize
+    # NumPy also refuses an empty array whose other dimensions overflow.
+    code.size(product([n for n in tensor.shape if not same(n, 0)]) * width)
+    is_view = result.placement in (Placement.SAME, Placement.VIEW)
+    return Output(
+        (result.dtype or tensor.dtype).name,
+        tuple(map(code.size, tensor.shape)),
+        tuple(code.size(stride * width) for stride in tensor.strides),
+        code.size((tensor.offset + result.reused) * width),
+        Slot.ZERO if is_view else code.size(tensor.size * width),
+        code.new(),
+        tensor.is_contiguous,
+        int(result.placement),
+        result.source,
+    )
+
+
 def assemble(
-    inputs: Sequence[Input], steps: Sequence[Step], outputs: Sequence[Tensor], *, once: bool = False
+    inputs: Sequence[Input], steps: Sequence[Step], results: Sequence[Result], *, once: bool = False
 ) -> Program:
-    """Each output is a whole, contiguous buffer. `once` puts shared kernels before speed."""
+    """`once` puts shared kernels before speed."""
     code, target = _Code(inputs), current().target
     if not once:
         code.guards()
-    bases = {tensor.buffer: code.new() for tensor in outputs}
+    outputs = [_output(code, result) for result in results]
+    bases = {result.tensor.buffer: out.slot for result, out in zip(results, outputs, strict=True)}
     constants: dict[Constant, int] = {}
     uses: dict[Buffer, list[int]] = {}
     for position, step in enumerate(steps):
@@ -170,16 +200,10 @@ def assemble(
         figures = code.size(step.flops), code.size(_bytes_moved(step))
         kernel = kernels.setdefault(source, len(kernels))
         launches.append(Launch(kernel, tuple(map(word, words)), step.label, *figures))
-    results = [
-        Output(t.dtype.name, tuple(map(code.size, t.shape)), bases[t.buffer]) for t in outputs
-    ]
-    output_bytes = [code.size(tensor.size * tensor.dtype.itemsize) for tensor in outputs]
-    for tensor in outputs:  # NumPy also refuses an empty array whose other dimensions overflow
-        code.size(product([n for n in tensor.shape if not same(n, 0)]) * tensor.dtype.itemsize)
-    total_bytes = code.fold(Operation.ADD, [arena_bytes, *output_bytes])
+    total_bytes = code.fold(Operation.ADD, [arena_bytes, *(out.size for out in outputs)])
     return Program(
         tuple(inputs),
-        tuple(results),
+        tuple(outputs),
         tuple(code.slots),
         tuple(code.code),
         tuple((slot, constant) for constant, slot in constants.items()),

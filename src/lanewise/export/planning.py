@@ -4,21 +4,19 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import NoReturn
 
 import numpy as np
 
-from lanewise.compiler.lower import StagePlanner
-from lanewise.compiler.program import Program
-from lanewise.compiler.stages import Pattern, Stage
-from lanewise.dtypes import BY_NAME, STRING, DType
+from lanewise.compiler.lifetimes import Flow
+from lanewise.compiler.program import Block, Held, Program
+from lanewise.compiler.trace import BlockTracer
+from lanewise.dtypes import BY_NAME, STRING, Array, DType
 from lanewise.errors import InvalidInputError, LimitError, UnsupportedError, quote
-from lanewise.graph.tensor import Tensor
 from lanewise.jit.targets import Target
 from lanewise.model.constants import Constant
-from lanewise.model.graph import Graph, Model, Port
+from lanewise.model.graph import Model, Port
 from lanewise.ops import registry
-from lanewise.runtime.planner import Argument, Declared, Planner
+from lanewise.runtime.planner import new_planner
 from lanewise.runtime.settings import Settings, available_memory
 
 _WHY = "an exported model is one native program with fixed shapes"
@@ -47,19 +45,6 @@ class Planned:
     inputs: tuple[Parameter, ...]
     outputs: tuple[Parameter, ...]
     variables: tuple[Constant, ...]  # their initial values
-
-
-def _refuse_reading(_offset: int) -> NoReturn:
-    raise UnsupportedError(f"it needs an input's values in advance, but {_WHY}")
-
-
-class _BlindPlanner(Planner):
-    """There is no call to take an input's values from, and no guard to check them later."""
-
-    def input(self, argument: Argument, declared: Declared | None = None) -> Tensor:
-        tensor = super().input(argument, declared)
-        tensor.buffer.example = _refuse_reading
-        return tensor
 
 
 def _parameter(model: Model, name: str, dtype: DType, shape: tuple[int, ...]) -> Parameter:
@@ -105,15 +90,11 @@ def _inputs(model: Model, dimensions: Mapping[str, int]) -> tuple[Parameter, ...
     return tuple(inputs)
 
 
-def _example(parameter: Parameter) -> Argument:
+def _example(parameter: Parameter) -> Array:
     if parameter.bytes > available_memory():
         name, shape = quote(parameter.name), list(parameter.shape)
         raise LimitError(f"input {name} of the shape {shape} does not fit in memory")
     return np.zeros(parameter.shape, parameter.dtype.numpy)
-
-
-def _no_subprogram(_body: Graph) -> NoReturn:
-    raise UnsupportedError(f"it runs a subgraph from Python, but {_WHY}")
 
 
 def plan(model: Model, target: Target, dimensions: Mapping[str, int]) -> Planned:
@@ -123,18 +104,17 @@ def plan(model: Model, target: Target, dimensions: Mapping[str, int]) -> Planned
     variables = {v.name: model.constants[v.name] for v in model.variables}
     fed = [*inputs, *(Parameter(name, v.dtype, v.shape) for name, v in variables.items())]
     graph = model.stepping([Port(p.name, p.dtype, p.shape) for p in inputs], model.graph.outputs)
-    planner = _BlindPlanner(Settings(threads=1), {}, target)
-    planner.plan.subprogram = _no_subprogram
-    stage = Stage(tuple((p.name, Pattern(p.shape)) for p in fed))
+    planner = new_planner(Settings(threads=1), {}, target)
+    planner.constants, planner.is_blind = model.constants, True
+    held = [Held(_example(parameter)) for parameter in fed]
     with planner.plan.active():
-        program, then = StagePlanner(planner, graph, model.constants, stage).plan(
-            [_example(parameter) for parameter in fed]
-        )
-    if then is not None:
-        if then.stage is None:
-            raise UnsupportedError(f"an output is a sequence or an optional, but {_WHY}")
-        needs = "runs in Python" if then.host else "needs computed values for a shape or a branch"
-        raise UnsupportedError(f"{then.label}: it {needs}, but {_WHY}")
+        flow = Flow(graph, model.constants)
+        program = BlockTracer(planner, flow, Block(), held.__getitem__, {}).plan()
+    if (ending := program.ending).results:
+        raise UnsupportedError(f"an output is a sequence or an optional, but {_WHY}")
+    if ending.exits:
+        needs = "runs in Python" if ending.host else "needs computed values for a shape or a branch"
+        raise UnsupportedError(f"{ending.label}: it {needs}, but {_WHY}")
     outputs = [
         _parameter(model, port.name, BY_NAME[out.dtype], tuple(program.slots[s] for s in out.shape))
         for port, out in zip(graph.outputs, program.outputs, strict=True)

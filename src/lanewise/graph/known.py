@@ -1,7 +1,7 @@
 """What planning knows about the elements of tensors: constants, and sizes held in tensors.
 
 An operator that needs elements calls `read`. Where they are only known at run time, the program
-ends there (`Pause`), and the operator is planned again in a next stage that has the answer.
+ends there (`Pause`), and the operator is planned again in a next block that has the answer.
 """
 
 import functools
@@ -19,13 +19,13 @@ from lanewise.errors import InvalidInputError, LimitError
 from lanewise.graph.dims import Dim, Size, hint
 from lanewise.graph.operands import result
 from lanewise.graph.plan import current, empty, launch
-from lanewise.graph.tensor import Buffer, Tensor, dense_strides
+from lanewise.graph.tensor import Buffer, Ragged, Tensor, dense_strides
 from lanewise.kernels.elementwise import write_scalars
 from lanewise.model.constants import Constant
 from lanewise.model.limits import MOST_PLANNING_ELEMENTS, check_memory
 
 # What operators take and give: a tensor, a sequence of them, or an optional that is absent.
-Item: TypeAlias = Tensor | list["Item"] | None
+Item: TypeAlias = Tensor | list["Item"] | Ragged | None
 
 _MOST_SIZES = 64  # larger tensors are data, not shapes
 _MODEST = 1 << 31  # values beyond this are not kept symbolic, so that sizes cannot overflow
@@ -64,7 +64,7 @@ def is_constant(x: Tensor) -> bool:
 def _constant_behind(x: Tensor) -> Constant:
     allow(int(x.size) * x.dtype.itemsize)  # a broadcast view may be copied
     if x.buffer.constant is None:
-        (folded,) = current().evaluate([x.buffer])
+        (folded,) = current().compiler.evaluate([x.buffer])
         x.buffer.constant = current().constants.setdefault(folded.key, folded)
     return x.buffer.constant
 
@@ -109,13 +109,13 @@ def derive(
 
 def from_sizes(sizes: Any, dtype: DType = INT64) -> Tensor:
     """A tensor of sizes, from one of them or from nested lists."""
-    elements = np.array(sizes, object)
-    if not any(isinstance(size, Dim) for size in elements.flat):
-        return constant(elements, dtype)
-    out = empty(dtype, (elements.size,))
-    launch(write_scalars, result(out), tuple(elements.flat))
-    out.buffer.sizes = elements.reshape(-1)
-    return out.restride(elements.shape, dense_strides(elements.shape))
+    listed = np.array(sizes, object)
+    if not any(isinstance(size, Dim) for size in listed.flat):
+        return constant(listed, dtype)
+    out = empty(dtype, (listed.size,))
+    launch(write_scalars, result(out), tuple(listed.flat))
+    out.buffer.sizes = listed.reshape(-1)
+    return out.restride(listed.shape, dense_strides(listed.shape))
 
 
 def _holds_sizes(x: Tensor) -> bool:
@@ -147,17 +147,18 @@ def _read_input(x: Tensor) -> Array:
     assert x.buffer.example is not None
     signed = x.view(integer(8 * x.dtype.itemsize))
     strides, shape = [int(s) for s in x.strides], [int(n) for n in x.shape]
-    elements = np.empty(shape, object)
+    loaded = np.empty(shape, object)
     for index in np.ndindex(*shape):
-        offset = int(x.offset) + sum(i * s for i, s in zip(index, strides, strict=True))
-        elements[index] = input_element(signed, index, x.buffer.example(offset))
+        offset = hint(x.offset) + sum(i * s for i, s in zip(index, strides, strict=True))
+        loaded[index] = input_element(signed, index, x.buffer.example(offset))
     if x.dtype.kind == "int" and x.dtype.bits >= 8:
-        return elements
+        return loaded
     # Any other type is pinned to its bits.
-    return np.array(np.vectorize(int, [signed.dtype.numpy])(elements).view(x.dtype.numpy), object)
+    return np.array(np.vectorize(int, [signed.dtype.numpy])(loaded).view(x.dtype.numpy), object)
 
 
-def _elements(x: Tensor) -> Array:
+def elements(x: Tensor) -> Array:
+    """Like `read`, for a tensor that is at hand."""
     buffer = x.buffer
     if x.is_empty:
         return np.empty([int(size) for size in x.shape], object)
@@ -183,7 +184,17 @@ def read(x: Tensor) -> Array:
     if x.dtype is STRING:
         raise InvalidInputError(f"it needs numbers, but got {x}")
     current().questions += 1
-    return _elements(x if x.is_empty or _is_knowable(x) else _ask(Pause(x)))
+    return elements(x if x.is_empty or _is_knowable(x) else _ask(Pause(x)))
+
+
+def require_at_hand(*items: Item) -> None:
+    """End the block before this node, unless `elements` can read these inputs of it.
+
+    In the next block any input can be read, and a sequence is `Ragged`.
+    """
+    tensors = (item.table if isinstance(item, Ragged) else item for item in items)
+    if not all(isinstance(x, Tensor) and _is_knowable(x) for x in tensors):
+        raise Pause([])
 
 
 def on_host(function: Callable[..., list[Any]], *items: Item) -> list[Any]:
@@ -218,17 +229,17 @@ def with_sizes(out: Tensor, rule: Callable[..., Any], *inputs: Tensor) -> Tensor
     if not (all(map(_holds_sizes, (out, *inputs))) and all(map(_is_knowable, inputs))):
         return out
 
-    def elements() -> Array:
+    def made() -> Array:
         shape = [int(size) for size in out.shape]
-        computed = np.broadcast_to(np.array(rule(*map(_elements, inputs)), object), shape)
+        computed = np.broadcast_to(np.array(rule(*map(elements, inputs)), object), shape)
         return np.array(
             np.frompyfunc(lambda size: _wrapped(size, out.dtype), 1, 1)(computed), object
         )
 
     if all(map(_is_known, inputs)):
-        return from_sizes(elements(), out.dtype)
+        return from_sizes(made(), out.dtype)
     if out.is_contiguous and out.buffer.size == out.size:
-        out.buffer.sizes = functools.cache(lambda: elements().reshape(-1))
+        out.buffer.sizes = functools.cache(lambda: made().reshape(-1))
     return out
 
 
@@ -248,5 +259,5 @@ def _wrapped(size: Size, dtype: DType) -> Size:
 def sizes_at_hand(x: Tensor) -> tuple[Size, ...] | None:
     """The elements of a shape-like tensor, if they are known without a guard."""
     if _holds_sizes(x) and _is_known(x) and x.dtype.kind == "int" and not x.is_empty:
-        return tuple(_elements(x).flat)
+        return tuple(elements(x).flat)
     return None

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from lanewise.dtypes import DType
 from lanewise.graph.dims import Dim, Size, Symbols, product, settled
@@ -17,7 +17,7 @@ from lanewise.graph.tensor import Buffer, Tensor, dense_strides
 from lanewise.jit.pool import MOST_THREADS
 from lanewise.jit.targets import Target
 from lanewise.model.constants import Constant
-from lanewise.model.graph import Graph
+from lanewise.model.graph import Node
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,13 +58,23 @@ class Step:
         )
 
 
+class Compiler(Protocol):
+    """All that operators and steps may ask of the layers above them."""
+
+    def evaluate(self, buffers: Sequence[Buffer]) -> list[Constant]:
+        """The contents of buffers that never vary."""
+
+    def trace(
+        self, nodes: Sequence[Node], values: dict[str, Any], names: Sequence[str]
+    ) -> list[Any]:
+        """Plan the nodes of a subgraph here, adding to `values`, and give the named ones."""
+
+
 @dataclass(eq=False)
 class Plan:
     target: Target
     constants: MutableMapping[str, Constant]  # shared between a model's plans
-    # The runtime's services: to compute buffers that never vary, and to run a subgraph.
-    evaluate: Callable[[Sequence[Buffer]], list[Constant]]
-    subprogram: Callable[[Graph], Callable[..., list[Any]]] | None = None
+    compiler: Compiler
     optimise: bool = True
     specialise: bool = False  # a new plan is cheap, so choices of speed may record guards
     precision: str = "float32"  # or "fast", which allows products in int16
@@ -72,7 +82,7 @@ class Plan:
     symbols: Symbols = field(default_factory=Symbols)
     steps: list[Step] = field(default_factory=list)
     label: str = ""
-    # What the node being planned has asked to know so far, and what earlier stages found out.
+    # What the node being planned has asked to know so far, and what earlier blocks found out.
     questions: int = 0
     answers: dict[int, Any] = field(default_factory=dict)
 

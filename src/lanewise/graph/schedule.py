@@ -55,7 +55,7 @@ def _fold(steps: Sequence[Step], outputs: Collection[Buffer]) -> None:
     reads = (t.buffer for step in steps if step.varies or not step.writes for t in step.reads)
     foldable = [b for b in dict.fromkeys(reads) if b.writers and not b.varies and not b.constant]
     if foldable:
-        for buffer, value in zip(foldable, current().evaluate(foldable), strict=True):
+        for buffer, value in zip(foldable, current().compiler.evaluate(foldable), strict=True):
             buffer.constant = current().constants.setdefault(value.key, value)
 
 

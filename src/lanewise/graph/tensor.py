@@ -192,6 +192,14 @@ class Tensor:
         return self.restride(shape, strides[::-1]) if len(remaining) == 1 else None
 
 
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """A sequence of tensors whose count and shapes are data; see `model.sequences`."""
+
+    data: Tensor
+    table: Tensor
+
+
 def merge_axes(tensors: Sequence[Tensor], start: int = 0, stop: int | None = None) -> list[Tensor]:
     """Tensors of one shape, with `start:stop` in as few axes as their strides allow (1 or more)."""
     stop = tensors[0].rank if stop is None else stop

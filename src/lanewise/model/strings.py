@@ -15,14 +15,24 @@ import numpy as np
 
 from lanewise.dtypes import STRING, Array
 from lanewise.errors import InvalidInputError, InvalidModelError, UnsupportedError, quote
+from lanewise.model.limits import check_memory
 
-_tables: ContextVar[ChainMap[int, str]] = ContextVar("strings")
+_ENTRY_BYTES = 100  # what Python needs for a string, beside its text
+
+
+class _Table(ChainMap[int, str]):
+    held, limit = 0, 1 << 62  # bytes
+
+
+_tables: ContextVar[_Table] = ContextVar("strings")
 
 
 @contextmanager
-def table(of_model: dict[int, str]) -> Iterator[None]:
+def table(of_model: dict[int, str], memory_limit: int = 1 << 62) -> Iterator[None]:
     """The scope of one run: strings that are encoded in it are forgotten at its end."""
-    token = _tables.set(ChainMap({}, of_model, {0: ""}))
+    known = _Table({}, of_model, {0: ""})
+    known.limit = memory_limit
+    token = _tables.set(known)
     try:
         yield
     finally:
@@ -46,8 +56,10 @@ def encode(values: Any, *, lasting: bool = False) -> Array:
         code = int.from_bytes(digest, signed=True) if text else 0  # padding is the empty string
         if known.get(code, text) != text:
             raise UnsupportedError(f"{quote(text)} and {quote(known[code])} have the same digest")
+        known.held += (len(text) + _ENTRY_BYTES) * (code not in known.maps[lasting])
         known.maps[lasting][code] = text
         codes.append(code)
+    check_memory(known.held, known.limit, "keeping the strings of this run")
     return np.array(codes, np.int64).reshape(texts.shape).view(STRING.numpy)
 
 

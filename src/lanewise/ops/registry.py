@@ -17,10 +17,11 @@ from typing import Any, TypeVar, Union, get_args, get_origin
 
 from lanewise import extensions, ops
 from lanewise.errors import InvalidModelError, LimitError, UnsupportedError, printable
+from lanewise.graph import sequences
 from lanewise.graph.dims import LARGEST_SIZE, hint
 from lanewise.graph.known import Item
 from lanewise.graph.operands import flatten
-from lanewise.graph.tensor import Tensor
+from lanewise.graph.tensor import Ragged, Tensor
 from lanewise.model.graph import Graph, Node
 from lanewise.model.limits import MOST_RANK
 from lanewise.ops.attributes import check_call
@@ -28,13 +29,14 @@ from lanewise.ops.attributes import check_call
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 
-_KINDS = {Tensor: "a tensor", list: "a sequence", NoneType: "missing"}
+_KINDS = {Tensor: "a tensor", list: "a sequence", Ragged: "a sequence", NoneType: "missing"}
+CONTROL_FLOW = "If", "Loop", "Scan", "SequenceMap"  # the compiler turns these into blocks
 
 
 def _kinds_of(annotation: Any) -> frozenset[type]:
-    """What a parameter takes. One without an annotation takes any item."""
+    """What a parameter takes. One without an annotation takes any item, with sequences as lists."""
     if annotation in (inspect.Parameter.empty, Any):
-        return frozenset(_KINDS)
+        return frozenset(_KINDS) - {Ragged}
     if get_origin(annotation) in (Union, UnionType):
         return frozenset().union(*map(_kinds_of, get_args(annotation)))
     kind = get_origin(annotation) or annotation
@@ -55,12 +57,14 @@ class Operator:
         parameters = inspect.signature(self.lower, eval_str=True).parameters.values()
         return [_kinds_of(p.annotation) for p in parameters if p.kind < p.KEYWORD_ONLY]
 
-    def check_kinds(self, inputs: Sequence[Item]) -> None:
+    def admitted(self, position: int, item: Item) -> Item:
         """Refuse a tensor, sequence or absent input where its annotation allows none."""
-        for position, item in enumerate(inputs):
-            kind = Tensor if isinstance(item, Tensor) else NoneType if item is None else list
-            if kind not in self._kinds[min(position, len(self._kinds) - 1)]:
-                raise InvalidModelError(f"input {position} is {_KINDS[kind]}, which it cannot take")
+        kinds = self._kinds[min(position, len(self._kinds) - 1)]
+        if isinstance(item, Ragged) and list in kinds and Ragged not in kinds:
+            return [*sequences.as_list(item)]
+        if (kind := Tensor if isinstance(item, Tensor) else type(item)) not in kinds:
+            raise InvalidModelError(f"input {position} is {_KINDS[kind]}, which it cannot take")
+        return item
 
     @cached_property
     def counts_outputs(self) -> bool:
@@ -113,7 +117,7 @@ def call(
     _check_size(inputs)
     if isinstance(named, str):
         found = find(named)
-        found.check_kinds(inputs)
+        inputs = [found.admitted(*pair) for pair in enumerate(inputs)]
         extra = {"outputs": outputs} if found.counts_outputs else {}
         made = found.lower(*inputs, **{**attributes, **extra})
     else:
@@ -125,7 +129,7 @@ def call(
 
 def check(graph: Graph) -> None:
     """Refuse a graph with unknown operators, all listed, or with nodes that fit no operator."""
-    nodes = [node for node in graph.all_nodes() if node.operator != "If"]
+    nodes = [node for node in graph.all_nodes() if node.operator not in CONTROL_FLOW]
     if unknown := sorted({node.operator for node in nodes} - operators().keys()):
         raise UnsupportedError(f"unsupported operators: {printable(', '.join(unknown))}")
     for node in nodes:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from lanewise.compiler.program import Program
 from lanewise.jit.module import Source
 from lanewise.kernels.product.dots import Arithmetic
-from lanewise.runtime.native import Setting
-from lanewise.runtime.settings import Settings
+from lanewise.runtime.linking import Linked
+from lanewise.runtime.settings import Setting, Settings
 
 MOST_EVENTS = 1_000_000
 _Observer = ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
@@ -67,10 +67,10 @@ class Recorder:
     def stop(self) -> None:
         self._settings.words[Setting.OBSERVER] = 0
 
-    def _observe(self, linked: Any, done: int, slots: Any) -> None:
+    def _observe(self, linked: Linked, done: int, slots: Any) -> None:
         end, thread = time.perf_counter(), threading.get_ident()
         if done and len(self.events) < MOST_EVENTS:
-            program: Program = linked[2]
+            program = linked.program
             launch, start = program.steps[done - 1], self._starts[thread]
             figures = slots[launch.flops], slots[launch.bytes_moved], slots[program.arena_bytes]
             self.events.append(Event(program, done - 1, start, end - start, *figures, thread))

@@ -2,16 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from lanewise.compiler.program import Program
 from lanewise.dtypes import Array, from_numpy
 from lanewise.errors import InvalidInputError
 from lanewise.jit import float_modes, forks, stacks
-from lanewise.model.limits import over_memory
 from lanewise.runtime import native
+from lanewise.runtime.linking import Linked
 from lanewise.runtime.settings import Settings
 
 MOST_PROGRAMS = 64
@@ -32,8 +31,18 @@ def _keep_numbers(arguments: Sequence[Any]) -> Sequence[Any]:
     return [a if type(a) in (int, float) else as_native(a) for a in arguments]
 
 
+def planning(settings: Settings, work: Callable[[], None]) -> None:
+    """All planning goes through here: one at a time for each model, and not across a fork."""
+
+    def guarded() -> None:
+        with _planning.inside(), settings.planning, float_modes.standard():
+            work()
+
+    stacks.with_large_stack(guarded)
+
+
 class Function:
-    """`call(*arguments)` gives the list of outputs, and after them the program's tag if it has one.
+    """`call(*arguments)` gives the list of outputs.
 
     `plan(*arguments)` makes a linked program. `prepare` checks and converts arguments; it
     only sees calls that no program takes as they are.
@@ -41,29 +50,18 @@ class Function:
 
     def __init__(
         self,
-        plan: Callable[..., native.Linked],
+        plan: Callable[..., Linked],
         settings: Settings,
         prepare: Callable[[Sequence[Any]], Sequence[Any]] = _keep_numbers,
         arenas: list[Array] | None = None,
     ) -> None:
-        self.programs: list[native.Linked] = []
+        self.programs: list[Linked] = []
+        programs, arenas = self.programs, [] if arenas is None else arenas
+        attempt = native.builtin(settings, programs, arenas)
 
-        def on_failure(linked: Any, step: int, status: int, *details: int) -> NoReturn:
-            if step == native.OVER_MEMORY_LIMIT:
-                raise over_memory(details[0], settings.memory_limit)
-            program: Program = linked[2]
-            launch = program.steps[step]
-            message = program.kernels[launch.kernel].messages[status - 1].format(*details)
-            raise InvalidInputError(f"{launch.label}: {message}")
-
-        programs = self.programs
-        shared = (settings.words, programs, [] if arenas is None else arenas)
-        attempt = native.builtin((*shared, None, on_failure))
-
-        def add_program(arguments: Sequence[Any], newest: list[native.Linked]) -> None:
-            with _planning.inside(), settings.planning, float_modes.standard():
-                if not programs or (newest and programs[0] is newest[0]):
-                    programs[:] = [plan(*arguments), *programs[: MOST_PROGRAMS - 1]]
+        def add_program(arguments: Sequence[Any], newest: list[Linked]) -> None:
+            if not programs or (newest and programs[0] is newest[0]):
+                programs[:] = [plan(*arguments), *programs[: MOST_PROGRAMS - 1]]
 
         def on_miss(*given: Any) -> Any:
             arguments = prepare(given)
@@ -71,7 +69,7 @@ class Function:
                 newest = programs[:1]
                 if (outputs := attempt(*arguments)) is not None:
                     return outputs
-                stacks.with_large_stack(functools.partial(add_program, arguments, newest))
+                planning(settings, functools.partial(add_program, arguments, newest))
             raise InvalidInputError("the inputs keep changing while they are being read")
 
-        self.call: Callable[..., list[Any]] = native.builtin((*shared, on_miss, on_failure))
+        self.call: Callable[..., list[Any]] = native.builtin(settings, programs, arenas, on_miss)

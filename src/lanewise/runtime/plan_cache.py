@@ -1,22 +1,34 @@
-"""The plan cache: the programs of one stage of one model, as earlier processes left them.
+"""The plan cache: the programs of one block of one model, as earlier processes left them.
 
 An index lists each program's guards. The native loop tries those, and only a program that fits the
 call is read, with its weights.
 """
 
 import contextlib
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from lanewise import cache, extensions
-from lanewise.compiler.program import Input, Launch, Operation, Output, Program, Slot
-from lanewise.compiler.stages import Continuation, Pattern, Stage
+from lanewise.compiler.program import (
+    Block,
+    Ending,
+    Exit,
+    Expected,
+    HostCall,
+    Input,
+    Launch,
+    Operation,
+    Output,
+    Program,
+    Registers,
+    Slot,
+)
 from lanewise.graph.randomness import RandomKeys
+from lanewise.jit import compiler
 from lanewise.jit.compiler import Compiled
 from lanewise.jit.targets import Target
 from lanewise.model import serialise
-from lanewise.runtime import native
+from lanewise.runtime import linking, native
 from lanewise.runtime.function import MOST_PROGRAMS
 from lanewise.runtime.resources import Resources
 
@@ -27,14 +39,16 @@ _RECORDS = (
     Launch,
     Compiled,
     Target,
-    Continuation,
-    Stage,
-    Pattern,
+    Ending,
+    Exit,
+    Block,
+    Expected,
+    HostCall,
     RandomKeys,
 )
 
 
-def _guards_of(program: Program) -> Program:
+def guards_of(program: Program) -> Program:
     """A program that takes the same calls, and does nothing."""
     guards = [n for n, line in enumerate(program.code, 1) if line[0] >= Operation.REQUIRE_EQUAL]
     code = program.code[: max(guards, default=0)]
@@ -44,10 +58,11 @@ def _guards_of(program: Program) -> Program:
 
 
 class PlanCache:
-    def __init__(self, resources: Resources, graph_key: str, stage: Stage) -> None:
+    def __init__(self, resources: Resources, graph_key: str, block: Block) -> None:
         self._resources = resources
-        choices = resources.settings.optimise, resources.settings.specialise
-        self._key = cache.digest(resources.key, graph_key, stage, choices)
+        settings = resources.settings
+        choices = settings.optimise, settings.specialise, settings.precision
+        self._key = cache.digest(resources.key, graph_key, block, choices)
         # Each is tried once: a call that passes its guards may still overflow its sizes.
         self._tried: set[str] = set()
 
@@ -60,34 +75,37 @@ class PlanCache:
         content = cache.read(key)
         return content and serialise.decode(content, _RECORDS, self._resources.restored)
 
-    def take(self, arguments: Sequence[Any]) -> native.Linked | None:
-        """A stored program that fits these arguments, with its weights and kernels loaded."""
-        if not self._is_usable:
-            return None
-        index = self._read(self._key) or {}
-        probes = [
-            native.link(guards, key) for key, guards in index.items() if key not in self._tried
-        ]
-        if fitting := native.builtin((self._resources.settings.words, probes, [], None, None))(
-            *arguments
-        ):
-            self._tried.add(key := fitting[0])
-            with contextlib.suppress(cache.MissingError):
-                if stored := self._read(key):
-                    program, then = stored
-                    self._resources.place(program)
-                    return native.link(program, then)
+    def _fits(self, guards: Program, registers: Registers) -> bool:
+        held = (registers(spec.register) for spec in guards.inputs)
+        probe = native.builtin(self._resources.settings, [linking.link(guards)], [])
+        return probe(*(each and each.array for each in held)) is not None
+
+    def take(self, registers: Registers) -> Program | None:
+        """A stored program that fits these registers, with its weights and kernels loaded."""
+        index = self._read(self._key) if self._is_usable else None
+        for key, guards in (index or {}).items():
+            if key not in self._tried and self._fits(guards, registers):
+                self._tried.add(key)
+                with contextlib.suppress(cache.MissingError):
+                    if program := self._read(key):
+                        self._resources.place(program)
+                        for kernel in program.kernels:
+                            compiler.load(kernel)
+                        return cast("Program", program)
+                break
         return None
 
-    def put(self, program: Program, then: Continuation | None) -> None:
+    def put(self, program: Program) -> None:
         """Store a program, unless a function of this process follows it."""
-        if not self._is_usable or (then and then.host and type(then.host) not in _RECORDS):
+        host = program.ending.host
+        if not self._is_usable or (host and type(host.function) not in _RECORDS):
             return
-        guards = _guards_of(program)
+        guards = guards_of(program)
         key = cache.digest(self._key, self._encoded(guards))
+        self._tried.add(key)
         self._resources.store([value for _, value in program.constants])
         brief = replace(program, kernels=tuple(map(Compiled.of, program.kernels)))
-        cache.write(key, self._encoded((brief, then)))
+        cache.write(key, self._encoded(brief))
         # If two processes do this at once, one's program is lost, and planned again some day.
         index = [(key, guards), *(self._read(self._key) or {}).items()]
         cache.write(self._key, self._encoded(dict(index[:MOST_PROGRAMS])))

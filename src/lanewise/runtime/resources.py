@@ -42,6 +42,8 @@ class Resources:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.constants, self.settings = model.constants, settings
         self.arenas: list[Array] = []
+        self.heaps: list[Array] = []  # see `heap`; these too are the ones that no call is using
+        self.generators: dict[str, object] = {}  # of its random nodes
         # Packed and folded weights, for as long as some program uses them.
         self.derived: weakref.WeakValueDictionary[str, Constant] = weakref.WeakValueDictionary()
         self._own = {value.key: value for value in model.constants.values()}

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
+from enum import IntEnum
 from functools import cache
 from pathlib import Path
 from typing import Literal, get_args
@@ -15,13 +16,44 @@ import numpy as np
 from lanewise.dtypes import UINT8
 from lanewise.errors import InvalidInputError
 from lanewise.jit import pool, stacks
-from lanewise.runtime import output_pool
-from lanewise.runtime.native import Setting
+from lanewise.runtime import failures, interrupts, output_pool
 
 Precision = Literal["float32", "fast"]
 _CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # The top of a stack that no call is using, or 0. Each leads to the next, and the GIL guards them.
 _idle_stack = np.zeros(1, np.int64)
+
+
+class Setting(IntEnum):
+    """The words that the native loops read."""
+
+    THREADS = 0
+    MEMORY_LIMIT = 1
+    FORK = 2
+    OBSERVER = 3  # 0, or `void (object linked, int64 steps done, int64 *slots)`
+    IDLE_STACK = 4  # the address of the word that starts the list of idle stacks
+    ARRAY_TYPE = 5  # from here on, Python objects
+    INT_TYPE = 6
+    FLOAT_TYPE = 7
+    BYTE_DTYPE = 8
+    NONE = 9
+    TAKE_FROM_POOL = 10
+    NEW_STACK = 11
+    POLL = 12
+    RAISE = 13
+
+
+_OBJECTS = {
+    Setting.ARRAY_TYPE: np.ndarray,
+    Setting.INT_TYPE: int,
+    Setting.FLOAT_TYPE: float,
+    Setting.BYTE_DTYPE: UINT8.numpy,
+    Setting.NONE: None,
+    Setting.TAKE_FROM_POOL: output_pool.take,
+    Setting.NEW_STACK: stacks.new_stack,
+    Setting.POLL: interrupts.poll,
+    Setting.RAISE: failures.raise_for,
+}
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
@@ -91,8 +123,7 @@ class Settings:
     ) -> None:
         self.precision = checked_precision(precision)
         self.words = np.zeros(len(Setting), np.int64)
-        objects = np.ndarray, int, float, UINT8.numpy, None, output_pool.take, stacks.new_stack
-        self.words[Setting.ARRAY_TYPE :] = [*map(id, objects)]
+        self.words[[*_OBJECTS]] = [*map(id, _OBJECTS.values())]
         self.words[Setting.IDLE_STACK] = _idle_stack.ctypes.data
         self.words[Setting.FORK] = pool.fork_address()
         self.words[Setting.MEMORY_LIMIT] = (

@@ -12,8 +12,8 @@ from typing import Any
 
 from lanewise.errors import InvalidInputError, quote
 from lanewise.formats import files
-from lanewise.graph import interrupts
 from lanewise.profiling.recorder import Recorder, trace
+from lanewise.runtime import interrupts
 from lanewise.runtime.settings import Settings
 from lanewise.session.environment import PROVIDER
 from lanewise.session.loaded import LoadedModel, with_dimensions

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -41,6 +42,7 @@ class LoadedModel:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model, self.settings = model, settings
         self.calls: dict[tuple[str | None, ...], Call] = {}
+        self._ordered: dict[tuple[tuple[Port, ...], ...], Call] = {}
         self.state: State = {}
         self._resources = Resources(model, settings)
         self._changing_calls, self._stepping = forks.Turns(), forks.Turns()
@@ -55,7 +57,7 @@ class LoadedModel:
         signature = (*wanted, None, *inputs)
         call = self.calls.get(signature)
         if call is None:
-            call = self._new_call(self._outputs(wanted), self._inputs(list(inputs)))
+            call = self._in_any_order(self._outputs(wanted), list(inputs))
             with self._changing_calls.lock:
                 if len(self.calls) >= MOST_SIGNATURES:
                     del self.calls[next(iter(self.calls))]
@@ -76,7 +78,8 @@ class LoadedModel:
         if missing := [name for name in needed if name not in fed]:
             subject = f"input {_listed(missing)} is" if len(missing) == 1 else ""
             raise InvalidInputError(f"{subject or f'inputs {_listed(missing)} are'} missing")
-        return tuple(ports[name] for name in fed)
+        given = set(fed)
+        return tuple(port for name, port in ports.items() if name in given)
 
     def _outputs(self, wanted: Sequence[str]) -> tuple[Port, ...]:
         graph = self.model.graph
@@ -87,6 +90,20 @@ class LoadedModel:
             hint = f"try {quote(close[0])}" if close else f"its outputs are {_listed(declared)}"
             raise InvalidInputError(f"the model has no tensor {quote(name)}; {hint}")
         return tuple(declared.get(name) or Port(name) for name in wanted) or graph.outputs
+
+    def _in_any_order(self, outputs: tuple[Port, ...], fed: Sequence[str]) -> Call:
+        """Plans take their inputs in the model's order, so that another makes no new plan."""
+        inputs = self._inputs(fed)
+        call = self._ordered.get((outputs, inputs)) or self._new_call(outputs, inputs)
+        with self._changing_calls.lock:
+            if len(self._ordered) >= MOST_SIGNATURES:
+                del self._ordered[next(iter(self._ordered))]
+            ordered = self._ordered.setdefault((outputs, inputs), call)
+        places = {name: place for place, name in enumerate(fed)}
+        if [*places] == [port.name for port in inputs]:
+            return ordered
+        reordered = operator.itemgetter(*(places[port.name] for port in inputs))
+        return lambda *values: ordered(*reordered(values))
 
     def _new_call(self, outputs: tuple[Port, ...], inputs: tuple[Port, ...]) -> Call:
         graph = self.model.stepping(inputs, outputs)
@@ -108,13 +125,13 @@ class LoadedModel:
         absent = tuple(port for port in self.model.graph.inputs if port not in inputs)
         graph = Graph((*inputs, *absent), outputs, self.model.graph.nodes)
         prepare = functools.partial(feeds.checked, inputs)
-        texts = self.model.strings
+        texts, limit = self.model.strings, self._resources.allowance
         if texts is None and not any(port.containers for port in graph.inputs):
             return Runner(graph, self._resources, prepare).run
         run_items, nothing = Runner(graph, self._resources).run_items, [None] * len(absent)
 
         def call(*values: Any) -> Any:
-            with strings.table({} if texts is None else texts):
+            with strings.table({} if texts is None else texts, limit):
                 return strings.decoded(run_items(*prepare(values), *nothing))
 
         return call

@@ -115,7 +115,7 @@ def bernoulli(chances: Tensor, *, dtype: int = 0, seed: float | None = None) -> 
 def multinomial(
     logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
 ) -> Tensor:
-    chosen, generator = from_onnx(dtype), randomness.generator(seed)
+    chosen = from_onnx(dtype)
     floating(logits)
     expect(logits.rank == 2 and logits.shape[1] > 0, f"it needs [batch, classes], but got {logits}")
     expect(chosen in (INT32, INT64), f"dtype must be int32 or int64, but it is {chosen}")
@@ -125,7 +125,10 @@ def multinomial(
 
     def sample(rows: Array) -> list[Array]:
         check_memory((len(rows) + 2) * sample_size * 8, allowance)
-        picks = np.empty((len(rows), sample_size), chosen.numpy)
+        picks, generator = (
+            np.empty((len(rows), sample_size), chosen.numpy),
+            randomness.generator(seed),
+        )
         for row, into in zip(rows, picks, strict=True):
             expect(math.isfinite(row.max()), f"the largest logit of a row is {row.max()}")
             weights = np.exp(row - row.max())
@@ -150,7 +153,10 @@ def dropout(
     expect(0 <= share < 1, f"ratio must be from 0 to below 1, but it is {share}")
     if not share:
         return x, known.constant(1, x.dtype if mask_like_data else BOOL).broadcast_to(x.shape)
-    # The generator of the standard's own examples, so that a seed gives their masks.
-    generator = randomness.generator(None) if seed is None else np.random.RandomState(seed % 2**32)
-    (kept,) = in_each_run(lambda shape: [generator.random(shape) >= share], shape_of(x))
+
+    def mask(shape: Array) -> list[Array]:
+        # The generator of the standard's own examples, so that a seed gives their masks.
+        return [randomness.generator(seed, legacy=True).random(shape) >= share]
+
+    (kept,) = in_each_run(mask, shape_of(x))
     return elementwise(lambda v, k: where(k, v / (1 - share), 0), x, kept, dtype=floating(x)), kept

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from lanewise.dtypes import BOOL, FLOAT64, INT64, DType, from_onnx
 from lanewise.errors import InvalidModelError, quote
-from lanewise.graph import known
 from lanewise.graph.compute import Input, cast, concatenate, elementwise, iota, reshape
 from lanewise.graph.dims import Size
 from lanewise.graph.plan import current
@@ -182,7 +181,7 @@ def attention(
     return tuple(results)
 
 
-@operator("ai.onnx.preview.FlexAttention", pure=False)
+@operator("ai.onnx.preview.FlexAttention")
 def flex_attention(
     q: Tensor,
     k: Tensor,
@@ -202,10 +201,10 @@ def flex_attention(
         around[name] = [next(rest) for _ in range(graph.captures)]
 
     def modified(name: str, x: Tensor) -> Tensor:
-        subprogram = current().subprogram
-        if name not in modifiers or subprogram is None:
+        if not (graph := modifiers.get(name)):
             return x
-        (out,) = known.on_host(subprogram(modifiers[name]), x, *around[name])
+        values = dict(zip((port.name for port in graph.inputs), (x, *around[name]), strict=True))
+        (out,) = current().compiler.trace(graph.nodes, values, [graph.outputs[0].name])
         expect(isinstance(out, Tensor) and out.shape == x.shape, f"{name} turns {x} into {out}")
         return cast(out, x.dtype)
 
