@@ -12,7 +12,7 @@ from support.array_checks import log_softmax64
 
 import lanewise as lw
 from lanewise.arrays import calls, ranges, reductions, scatter, softmax
-from lanewise.runtime.native import Setting
+from lanewise.runtime.settings import Setting
 
 
 def floats(*values):

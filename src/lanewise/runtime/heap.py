@@ -149,7 +149,7 @@ def reserve(heap: Pointer, area: Area, size: Value, fail: Callable[[], None]) ->
     return heap.follow(area, INT64)
 
 
-def words_at(address: int, count: int) -> Array:
+def _words_at(address: int, count: int) -> Array:
     return np.ctypeslib.as_array((ctypes.c_int64 * count).from_address(address))
 
 
@@ -159,7 +159,7 @@ def _give_back(words: Array) -> None:
         free(int(words[area]))
     for cell in words[Heap.LISTS :].tolist():
         while cell:
-            following = int(words_at(cell, 1)[Cell.REFERENCES])
+            following = int(_words_at(cell, 1)[Cell.REFERENCES])
             free(cell)
             cell = following
 
@@ -173,11 +173,13 @@ def new_heap() -> Array:
 
 def held_in(heap: Array, register: int) -> Held | None:
     """A view that is valid until the run goes on."""
-    address = int(words_at(int(heap[Area.REGISTERS]), register + 1)[register])
+    address = int(_words_at(int(heap[Area.REGISTERS]) + 8 * register, 1)[0])
     if not address:
         return None
-    cell = words_at(address, Cell.SHAPE).tolist()
-    shape, strides = words_at(address + 8 * Cell.SHAPE, 2 * cell[Cell.RANK]).reshape(2, -1).tolist()
+    cell = _words_at(address, Cell.SHAPE).tolist()
+    shape, strides = (
+        _words_at(address + 8 * Cell.SHAPE, 2 * cell[Cell.RANK]).reshape(2, -1).tolist()
+    )
     dtype = ctypes.cast(cell[Cell.DTYPE], ctypes.py_object).value
     first = np.frombuffer(
         (ctypes.c_char * dtype.itemsize).from_address(cell[Cell.ADDRESS]), f"u{dtype.itemsize}"
