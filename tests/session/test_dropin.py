@@ -34,6 +34,25 @@ except InvalidProtobuf:
     assert python(INSTALL + code) == b"1.32.0 CPU"
 
 
+def test_clients_find_onnxruntime_where_it_is_not_installed():
+    code = """
+import sys
+from importlib.machinery import PathFinder
+class Hiding(PathFinder):
+    def find_spec(name, *where):
+        if name not in ("onnxruntime", "ai_edge_litert"):
+            return PathFinder.find_spec(name, *where)
+    def find_distributions(context):
+        return ()
+sys.meta_path[sys.meta_path.index(PathFinder)] = Hiding
+import lanewise; lanewise.dropin.install()
+import importlib.metadata, onnxruntime.capi._pybind_state as native, ai_edge_litert.interpreter
+assert not hasattr(native, "quantize_matmul_4bits")
+print(importlib.metadata.version("onnxruntime"))
+"""
+    assert python(code) == b"1.32.0"
+
+
 def test_installing_late_warns():
     pytest.importorskip("onnxruntime")
     code = "import warnings, onnxruntime\nwarnings.showwarning = lambda text, *_: print(text)\n"

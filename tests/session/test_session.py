@@ -35,6 +35,11 @@ def test_the_public_names_are_these():
         NodeArg OrtValue RunOptions SessionOptions disable_telemetry_events enable_telemetry_events
         get_all_providers get_available_providers get_device preload_dlls set_seed
         set_default_logger_severity set_default_logger_verbosity set_global_thread_pool_sizes
+        OrtAllocatorType OrtArenaCfg OrtDevice OrtDeviceMemoryType OrtEpDevice OrtHardwareDevice
+        OrtExecutionProviderDevicePolicy OrtHardwareDeviceType OrtMemType OrtMemoryInfo
+        OrtValueVector copy_tensors create_and_register_allocator create_and_register_allocator_v2
+        get_build_info get_ep_devices get_version_string has_collective_ops print_debug_info
+        set_default_logger_callback
         InvalidInputError InvalidModelError LanewiseError LimitError UnsupportedError
         Interpreter dropin
         arange argmax get_num_threads hardmax log_softmax log_softmax_top_k logsumexp
@@ -205,8 +210,6 @@ def test_options_that_tune_are_accepted_and_those_that_change_results_are_refuse
     assert runtime.get_providers() == lw.get_available_providers() == ["CPUExecutionProvider"]
     with pytest.raises(lw.UnsupportedError, match=r"ops\.so"):
         options.register_custom_ops_library("ops.so")
-    with pytest.raises(lw.UnsupportedError, match='initializer "w"'):
-        options.add_initializer("w", X)
     with pytest.raises(AttributeError):
         options.intra_op_threads = 1
     with pytest.raises(lw.LanewiseError, match="terminate"):

@@ -2,9 +2,11 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
+from lanewise.dtypes import Array
 from lanewise.errors import InvalidModelError, quote
 from lanewise.model.limits import MOST_GROWTH, check_memory
 
@@ -16,17 +18,40 @@ def file_digest(path: Path) -> bytes:
         return hashlib.file_digest(file, "sha256").digest()
 
 
-def _version(path: Path) -> tuple[int, ...]:
+def file_version(path: Path) -> tuple[int, ...]:
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """What a caller gives in place of a model's own weights and data files."""
+
+    initializers: Mapping[str, Array] = field(default_factory=dict)
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    folder: Path | None = None
+
+    @property
+    def nbytes(self) -> int:
+        arrays = self.initializers.values()
+        return sum(array.nbytes for array in arrays) + sum(map(len, self.files.values()))
+
+    def file(self, location: str) -> bytes | None:
+        parts = PureWindowsPath(location).parts
+        return next((v for k, v in self.files.items() if PureWindowsPath(k).parts == parts), None)
 
 
 class Folder:
     """Finds them, and nothing outside the folder. A model given as bytes has no path."""
 
-    def __init__(self, model_path: Path | None, model_bytes: int = 0) -> None:
+    def __init__(
+        self, model_path: Path | None, model_bytes: int = 0, supplied: Supplied | None = None
+    ) -> None:
+        self.supplied = supplied = supplied or Supplied()
+        if supplied.folder:
+            model_path = supplied.folder / "model"
         self._model_path, self._unpacked_bytes = model_path, 0
-        self._sizes: dict[object, int] = {None: model_bytes}
+        self._sizes: dict[object, int] = {None: model_bytes + supplied.nbytes}
         self.found: dict[str, tuple[Path, tuple[int, ...]]] = {}
 
     @property
@@ -36,7 +61,7 @@ class Folder:
     def find(self, location: str) -> Path:
         if location not in self.found:
             path = self._resolve(location)
-            self.found[location] = path, (version := _version(path))
+            self.found[location] = path, (version := file_version(path))
             self._sizes[version] = version[1]  # once, however many names it has
         return self.found[location][0]
 
@@ -49,7 +74,9 @@ class Folder:
     def digests(self, locations: Iterable[str]) -> list[bytes] | None:
         """Those of the files' contents, or None if one has changed since it was first found."""
         digests = [file_digest(self.find(location)) for location in locations]
-        return digests if all(_version(p) == before for p, before in self.found.values()) else None
+        return (
+            digests if all(file_version(p) == before for p, before in self.found.values()) else None
+        )
 
     def _resolve(self, location: str) -> Path:
         model_path, name = self._model_path, quote(location)

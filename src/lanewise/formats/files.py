@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lanewise.errors import InvalidInputError, InvalidModelError, quote
 from lanewise.formats import stored
-from lanewise.formats.external import Folder, file_digest
+from lanewise.formats.external import Folder, Supplied, file_digest
 from lanewise.model.graph import Model
 
 ModelSource = str | os.PathLike[str] | bytes
@@ -88,6 +88,18 @@ def _stored(source: ModelSource, reread: stored.Reread) -> Model | None:
         with contextlib.suppress(OSError):
             return stored.find(file_digest(Path(source)), Folder(Path(source)), reread)
     return None
+
+
+def load_with(source: ModelSource, supplied: Supplied) -> Model:
+    """Its file no longer says what this model holds, so it stays out of the cache."""
+    from lanewise.formats.onnx import reader
+
+    content, path = content_of(source)
+    if format_of(content) != "onnx":
+        raise InvalidInputError("only an ONNX model can be given initializers or data files")
+    folder, proto = Folder(path, len(content), supplied), reader.parse(content)
+    del content
+    return _keyed(reader.convert(proto, folder), b"", folder)
 
 
 def load(source: ModelSource) -> Model:

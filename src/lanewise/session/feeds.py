@@ -49,6 +49,8 @@ def _tensor(port: Port, value: Any, name: str) -> Array:
     if port.dtype and array.dtype != port.dtype.numpy and array.dtype.name != port.dtype.name:
         given = array.dtype.name if array.dtype != object or array.ndim else type(value).__name__
         raise InvalidInputError(f"{name} must be {port.dtype}, but it is {given}")
+    if port.shape == () and array.size == 1:  # clients pass a scalar as [n], as onnxruntime allows
+        array = array.reshape(())
     if port.shape is not None and (rule := _broken_rule(port.shape, array.shape, name)):
         shapes = f"its shape is {shape_text(array.shape)}, the model's {shape_text(port.shape)}"
         raise InvalidInputError(f"{rule}: {shapes}")

@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,13 @@ from lanewise.formats import files
 from lanewise.profiling.recorder import Recorder, trace
 from lanewise.runtime import interrupts
 from lanewise.runtime.settings import Settings
-from lanewise.session.environment import PROVIDER
-from lanewise.session.loaded import LoadedModel, with_dimensions
+from lanewise.session.binding import IOBinding
+from lanewise.session.devices import PROVIDER, OrtDevice, OrtEpDevice, OrtMemoryInfo
+from lanewise.session.loaded import LoadedModel
+from lanewise.session.opening import open_model
 from lanewise.session.options import RunOptions, SessionOptions
-from lanewise.session.values import IOBinding, ModelMetadata, NodeArg, OrtValue
+from lanewise.session.outputs import Outputs
+from lanewise.session.values import ModelMetadata, NodeArg, OrtValue, OrtValueVector, copy_tensors
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
 
@@ -47,18 +51,33 @@ class InferenceSession:
         **tuning: object,
     ) -> None:
         self._options = options = copy.deepcopy(sess_options or SessionOptions())
-        self.set_providers(providers)
-        if options.optimized_model_filepath:
-            warnings.warn("Lanewise does not write optimized_model_filepath", stacklevel=2)
+        self.set_providers(providers or options._providers)
         self._source = _lasting(path_or_bytes)
         source = self._source if isinstance(self._source, bytes) else path_or_bytes
-        model = with_dimensions(files.load(source), options._dimensions)
-        settings = Settings(
-            options.intra_op_num_threads, options.memory_limit, precision=options.precision
-        )
+        if options.optimized_model_filepath:
+            InferenceSession._write_optimized(source, options, tuning)
+        model = open_model(source, options)
+        self._outputs = Outputs(model, self._source)
+        threads = options.intra_op_num_threads
+        if isinstance(threads, Integral):
+            threads = max(threads, 0)  # as in onnxruntime, a negative count asks for the default
+        settings = Settings(threads, options.memory_limit, precision=options.precision)
         self._loaded = LoadedModel(model, settings)
         self._calls = self._loaded.calls
         self._recorder = Recorder(settings) if options.enable_profiling else None
+        self._profiling_start = time.time_ns() if options.enable_profiling else 0
+        # Clients read these, though they are private in onnxruntime too.
+        self._model_bytes = source if isinstance(source, bytes) else None
+        self._model_path = None if isinstance(source, bytes) else os.fspath(source)
+        self._sess_options = options
+        self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
+
+    @staticmethod
+    def _write_optimized(
+        source: files.ModelSource, options: SessionOptions, tuning: Mapping[str, object]
+    ) -> None:
+        """The file is the work of onnxruntime's optimizer, which `dropin` puts in this place."""
+        warnings.warn("Lanewise does not write optimized_model_filepath", stacklevel=3)
 
     def run(
         self,
@@ -70,7 +89,7 @@ class InferenceSession:
         if run_options is not None:
             run_options._check()
             with interrupts.checking(run_options._check):
-                return self._loaded.run(output_names, input_feed)
+                return self._run_checked(output_names, input_feed)
         try:
             if output_names is None:
                 call = self._calls[None, *input_feed]
@@ -81,7 +100,14 @@ class InferenceSession:
             pass
         else:
             return call(*values)
-        return self._loaded.run(output_names, input_feed)
+        return self._run_checked(output_names, input_feed)
+
+    def _run_checked(self, wanted: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Any]:
+        if isinstance(feed, Mapping) and any(value is None for value in feed.values()):
+            # Clients that serve several models pass None for the inputs that this one lacks.
+            declared = {port.name for port in self._loaded.model.graph.inputs}
+            feed = {name: v for name, v in feed.items() if v is not None or name in declared}
+        return self._loaded.run(wanted, feed)
 
     def run_async(
         self,
@@ -112,6 +138,27 @@ class InferenceSession:
         inputs = {name: value.numpy() for name, value in input_dict_ort_values.items()}
         return [OrtValue(output) for output in self.run(output_names, inputs, run_options)]
 
+    def run_with_ortvaluevector(
+        self,
+        run_options: RunOptions | None,
+        feed_names: Sequence[str],
+        feeds: Sequence[OrtValue],
+        fetch_names: Sequence[str],
+        fetches: OrtValueVector,
+        fetch_devices: Sequence[OrtDevice],
+    ) -> None:
+        """The results go into the values that `fetches` holds, or are added if it is empty."""
+        if len(feeds) != len(feed_names):
+            raise InvalidInputError(f"there are {len(feed_names)} names for {len(feeds)} feeds")
+        inputs = dict(zip(feed_names, feeds, strict=True))
+        results = self.run_with_ort_values(fetch_names, inputs, run_options)
+        if fetches:
+            copy_tensors(results, fetches)
+        else:
+            fetches.extend(results)
+
+    create_ortvalue_from_shape_and_type = staticmethod(OrtValue.ortvalue_from_shape_and_type)
+
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
 
@@ -128,7 +175,7 @@ class InferenceSession:
         return [NodeArg.of(port) for port in self._loaded.model.graph.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [NodeArg.of(port) for port in self._loaded.model.graph.outputs]
+        return self._outputs.described()
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return [NodeArg.of(port) for port in self._loaded.model.overridable]
@@ -147,6 +194,15 @@ class InferenceSession:
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {PROVIDER: {}}
 
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [OrtMemoryInfo() for _ in self._loaded.model.graph.inputs]
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [OrtMemoryInfo() for _ in self._loaded.model.graph.outputs]
+
+    def get_input_epdevices(self) -> list[OrtEpDevice]:
+        return [OrtEpDevice() for _ in self._loaded.model.graph.inputs]
+
     def set_providers(self, providers: Providers = None, provider_options: object = None) -> None:
         """As in onnxruntime, a provider that is not available only causes a warning."""
         for provider in [providers] if isinstance(providers, str) else providers or ():
@@ -157,6 +213,9 @@ class InferenceSession:
         """There is no other provider to fall back to."""
 
     disable_fallback = enable_fallback
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._profiling_start
 
     def end_profiling(self) -> str:
         """Write the trace that `enable_profiling` asked for, and give its file's name."""
@@ -169,8 +228,8 @@ class InferenceSession:
         return name
 
     def __getstate__(self) -> dict[str, Any]:
-        native = ("_loaded", "_calls", "_recorder")
-        kept = {name: value for name, value in vars(self).items() if name not in native}
+        remade = "_loaded", "_calls", "_recorder", "_outputs", "_model_path", "_profiling_start"
+        kept = {name: value for name, value in vars(self).items() if name not in remade}
         return kept | {"_state": dict(self._loaded.state)}
 
     def __setstate__(self, kept: dict[str, Any]) -> None:

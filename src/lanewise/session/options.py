@@ -1,11 +1,19 @@
 """onnxruntime's options. Those that only tune it are accepted, and have no effect here."""
 
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NoReturn
 
+import numpy as np
+
+from lanewise.dtypes import Array
 from lanewise.errors import InvalidInputError, LanewiseError, UnsupportedError, quote
 from lanewise.runtime.settings import Precision, checked_precision
+from lanewise.session.devices import OrtEpDevice
+
+# The configuration entry that says where the data files of a model given as bytes are.
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -29,6 +37,11 @@ class ExecutionOrder(IntEnum):
 
 def _refuse(what: str) -> NoReturn:
     raise UnsupportedError(f"{what} would change the results, and Lanewise cannot honour it")
+
+
+def _require_pairs(names: Sized, values: Sized) -> None:
+    if len(names) != len(values):
+        raise InvalidInputError(f"there are {len(names)} names for {len(values)} values")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -65,6 +78,11 @@ class SessionOptions(_Options):
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
     _dimensions: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _denotations: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _initializers: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
+    _external_initializers: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
+    _data_files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
+    _providers: list[str] = field(default_factory=list, init=False, repr=False)
 
     def __post_init__(self) -> None:
         checked_precision(self.precision)
@@ -76,8 +94,6 @@ class SessionOptions(_Options):
             setattr(self, name, value)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        if key == "session.model_external_initializers_file_folder_path":
-            _refuse(f"the configuration entry {quote(key)}")
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
@@ -88,18 +104,43 @@ class SessionOptions(_Options):
         self._dimensions[name] = int(size)
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
-        """Has no effect: such a dimension stays symbolic."""
+        """The same for the dimensions that the model marks, such as with "DATA_BATCH"."""
+        self._denotations[denotation.lower()] = int(size)
+
+    def add_initializer(self, name: str, value: Any) -> None:
+        """An OrtValue or array in place of this initializer, if the model has one so named."""
+        self._initializers[name] = np.asarray(value)
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        """The same for initializers that the model must have. Their data files are not opened."""
+        _require_pairs(names, values)
+        self._external_initializers.update(zip(names, map(np.asarray, values), strict=True))
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        """The contents of the model's data files, by the names that the model gives them."""
+        _require_pairs(names, buffers)
+        _require_pairs(names, lengths)
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            self._data_files[name] = bytes(memoryview(buffer))[:length]
+
+    def add_provider(self, provider_name: str, options: object) -> None:
+        self._providers.append(provider_name)
+
+    def add_provider_for_devices(self, devices: Sequence[OrtEpDevice], options: object) -> None:
+        self._providers += [device.ep_name for device in devices]
+
+    def has_providers(self) -> bool:
+        return bool(self._providers)
+
+    def set_provider_selection_policy(self, policy: object) -> None:
+        """There is one provider to select."""
+
+    set_provider_selection_policy_delegate = set_provider_selection_policy
 
     def register_custom_ops_library(self, path: str) -> NoReturn:
         _refuse(f"the library of custom operators {quote(path)}")
-
-    def add_initializer(self, name: str, value: object) -> NoReturn:
-        _refuse(f"replacing the initializer {quote(name)}")
-
-    def add_external_initializers(self, *_: object) -> NoReturn:
-        _refuse("replacing external initializers")
-
-    add_external_initializers_from_files_in_memory = add_external_initializers
 
 
 @dataclass(slots=True, kw_only=True)

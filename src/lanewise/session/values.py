@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import copy
-import ctypes
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lanewise.dtypes import Array
-from lanewise.errors import InvalidInputError, UnsupportedError, quote
+from lanewise.dtypes import BY_ONNX_CODE, STRING, Array, from_numpy, from_onnx
+from lanewise.errors import InvalidInputError
 from lanewise.model.graph import Port
+from lanewise.session.devices import OrtMemoryInfo, require_cpu
 
-_TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
+_TYPE_NAMES = {"float32": "float", "float64": "double"}
 
 
 def _tensor_type(dtype_name: str) -> str:
@@ -37,6 +36,23 @@ class NodeArg:
             type_ = f"{container.removesuffix('uence')}({type_})"
         return cls(port.name, type_, [] if "sequence" in port.containers else [*(port.shape or ())])
 
+    @classmethod
+    def deferred(cls, name: str, port: Callable[[], Port]) -> NodeArg:
+        """One that calls `port` when its type or shape is first read."""
+        argument = object.__new__(cls)
+        vars(argument).update(name=name, _port=port)
+        return argument
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ("type", "shape"):
+                vars(self).update(vars(NodeArg.of(self._port())))
+            return object.__getattribute__(self, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NodeArg, (self.name, self.type, self.shape)
+
 
 @dataclass(frozen=True)
 class ModelMetadata:
@@ -49,24 +65,19 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str] = field(default_factory=dict)
 
 
-def _require_cpu(device_type: str) -> None:
-    if device_type != "cpu":
-        raise UnsupportedError(f'the device is {quote(device_type)}, but Lanewise has only "cpu"')
-
-
-def _dtype(element_type: Any) -> np.dtype[Any]:
+def numpy_dtype(element_type: Any) -> np.dtype[Any]:
     if isinstance(element_type, int):
-        from onnx.helper import tensor_dtype_to_np_dtype  # onnx is slow to import
-
-        return tensor_dtype_to_np_dtype(element_type)
+        dtype = from_onnx(element_type)
+        return np.dtype(object) if dtype is STRING else dtype.numpy
     return np.dtype(element_type)  # type: ignore[no-any-return]
 
 
-def _copy(source: Array, into: Array, what: str) -> None:
-    if source.shape != into.shape or not np.can_cast(source.dtype, into.dtype, "equiv"):
-        given, room = (f"{array.dtype}{list(array.shape)}" for array in (source, into))
-        raise InvalidInputError(f"{what} is {given}, but its buffer is {room}")
-    into[...] = source
+def _from_capsule(capsule: object) -> Array:
+    exporter: Any = SimpleNamespace(__dlpack__=lambda **_: capsule)
+    array = np.from_dlpack(exporter)
+    # NumPy will not write where a capsule has no flag to allow it, but outputs are bound this way.
+    writable = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=writable, owner=array))
 
 
 class OrtValue:
@@ -77,16 +88,65 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_numpy(
-        cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0
+        cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
-        _require_cpu(device_type)
+        require_cpu(device_type)
         return cls(np.asarray(numpy_obj))
 
     @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: Array, onnx_element_type: int) -> OrtValue:
+        """The same bits as another type, such as uint16 as bfloat16.
+
+        Types under 8 bits are packed at the start of the array, and are unpacked into a copy.
+        """
+        dtype, data = from_onnx(onnx_element_type), np.asarray(data)
+        if dtype is STRING or data.dtype.kind in "OSUT" or data.itemsize != dtype.itemsize:
+            raise InvalidInputError(f"an array of {data.dtype.name} cannot be read as {dtype}")
+        data = data.astype(data.dtype.newbyteorder("="), copy=False)
+        if 1 < dtype.bits < 8 and data.dtype != dtype.numpy:
+            bits = np.unpackbits(
+                data.ravel().view(np.uint8), None, data.size * dtype.bits, "little"
+            )
+            codes = np.packbits(bits.reshape(-1, dtype.bits), 1, bitorder="little")
+            data = codes.reshape(data.shape)
+        return cls(data.view(dtype.numpy))
+
+    @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: OrtMemoryInfo | None = None,
     ) -> OrtValue:
-        return cls.ortvalue_from_numpy(np.zeros(shape, _dtype(element_type)), device_type)
+        return cls.ortvalue_from_numpy(np.zeros(shape, numpy_dtype(element_type)), device_type)
+
+    @classmethod
+    def from_dlpack(cls, data: Any, is_bool_tensor: bool = False) -> OrtValue:
+        """Shares the memory of a tensor of another library, or of a DLPack capsule."""
+        try:
+            array = np.from_dlpack(data) if hasattr(data, "__dlpack__") else _from_capsule(data)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            given = type(data).__name__
+            raise InvalidInputError(f"cannot take a {given} through DLPack: {error}") from None
+        return cls(array.view(np.bool_) if is_bool_tensor and array.itemsize == 1 else array)
+
+    def __dlpack__(self, **request: Any) -> Any:
+        self.data_ptr()
+        return self._value.__dlpack__(**request)
+
+    to_dlpack = __dlpack__
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # DLPack's number for the CPU
+
+    def _get_c_value(self) -> OrtValue:
+        """Clients reach through onnxruntime's wrapper for the methods of its native value."""
+        return self
+
+    _ortvalue = property(_get_c_value)
 
     def numpy(self) -> Any:
         return self._value
@@ -94,14 +154,32 @@ class OrtValue:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._value, dtype, copy=copy)
 
-    def update_inplace(self, np_arr: Array) -> None:
-        _copy(np.asarray(np_arr), self._value, "the new value")
+    def update_inplace(self, np_arr: Array | OrtValue) -> None:
+        self._fill(np.asarray(np_arr), "the new value")
+
+    def _fill(self, source: Array, what: str) -> None:
+        into = self._value
+        if source.shape != into.shape or not np.can_cast(source.dtype, into.dtype, "equiv"):
+            given, room = (f"{array.dtype}{list(array.shape)}" for array in (source, into))
+            raise InvalidInputError(f"{what} is {given}, but its buffer is {room}")
+        if not into.flags.writeable:
+            raise InvalidInputError(f"the buffer for {what} is read-only")
+        into[...] = source
 
     def shape(self) -> list[int]:
         return list(self._value.shape)
 
     def data_type(self) -> str:
-        return _tensor_type(self._value.dtype.name)
+        text = _tensor_type(BY_ONNX_CODE[self.element_type()].name)
+        return f"seq({text})" if self.is_tensor_sequence() else text
+
+    def element_type(self) -> int:
+        """The number of the elements' type in `onnx.TensorProto`."""
+        array = self._value[0] if self.is_tensor_sequence() and self._value else self._value
+        if not isinstance(array, np.ndarray):
+            raise InvalidInputError("this value holds no tensor, so it has no element type")
+        dtype = STRING if array.dtype.kind in "OSUT" else from_numpy(array.dtype)
+        return next(code for code, known in BY_ONNX_CODE.items() if known is dtype)
 
     def data_ptr(self) -> int:
         """The address of the elements, in row-major order, aligned and in native byte order.
@@ -132,90 +210,30 @@ class OrtValue:
         return False
 
 
-def _at_address(element_type: Any, shape: Sequence[int], address: int) -> Array:
-    """The caller's memory, which the caller answers for."""
-    dtype = _dtype(element_type)
-    if dtype.kind in "OSUT" or min(shape, default=0) < 0:
-        raise InvalidInputError(f"a buffer cannot hold {dtype.name}{list(shape)}")
-    size = math.prod(shape) * dtype.itemsize
-    if size and not address:
-        raise InvalidInputError(f"a buffer of {size} bytes cannot be at address 0")
-    return np.asarray((ctypes.c_byte * size).from_address(address)).view(dtype).reshape(shape)
+class OrtValueVector(list[OrtValue]):
+    def push_back(self, value: Any, is_bool_tensor: bool = False) -> None:
+        """Add an OrtValue, or what `OrtValue.from_dlpack` takes."""
+        is_ours = isinstance(value, OrtValue)
+        self.append(value if is_ours else OrtValue.from_dlpack(value, is_bool_tensor))
+
+    def element_type_at(self, index: int) -> int:
+        return self[index].element_type()
+
+    def dlpack_at(self, index: int) -> Any:
+        return self[index].to_dlpack()
+
+    def to_dlpacks(self, to_tensor: Callable[[Any], Any] | None) -> list[Any]:
+        capsules = [value.to_dlpack() for value in self]
+        return capsules if to_tensor is None else [*map(to_tensor, capsules)]
+
+    def reserve(self, size: int = 0) -> None:
+        """A list manages its own room."""
+
+    shrink_to_fit = reserve
 
 
-class IOBinding:
-    """Inputs and outputs that stay attached from run to run."""
-
-    def __init__(self, session: Any) -> None:
-        self._session = session
-        self._inputs: dict[str, Any] = {}
-        self._buffers: dict[str, OrtValue | None] = {}
-        self._outputs: list[OrtValue] = []
-
-    def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
-        self._inputs[name] = arr_on_cpu
-
-    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self._inputs[name] = ortvalue
-
-    def bind_input(
-        self,
-        name: str,
-        device_type: str,
-        device_id: int,
-        element_type: Any,
-        shape: Sequence[int],
-        buffer_ptr: int,
-    ) -> None:
-        _require_cpu(device_type)
-        self._inputs[name] = _at_address(element_type, shape, buffer_ptr)
-
-    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        self._buffers[name] = ortvalue
-
-    def bind_output(
-        self,
-        name: str,
-        device_type: str = "cpu",
-        device_id: int = 0,
-        element_type: Any = None,
-        shape: Sequence[int] | None = None,
-        buffer_ptr: int | None = None,
-    ) -> None:
-        _require_cpu(device_type)
-        if buffer_ptr is None:
-            self._buffers[name] = None
-        elif element_type is None or shape is None:
-            raise InvalidInputError(f"the buffer of {quote(name)} needs an element_type and shape")
-        else:
-            self._buffers[name] = OrtValue(_at_address(element_type, shape, buffer_ptr))
-
-    def _run(self, run_options: object) -> None:
-        if not self._buffers:
-            raise InvalidInputError("no output is bound")
-        inputs = {n: v.numpy() if isinstance(v, OrtValue) else v for n, v in self._inputs.items()}
-        results = self._session.run(list(self._buffers), inputs, run_options)
-        outputs = []
-        for (name, buffer), result in zip(self._buffers.items(), results, strict=True):
-            if buffer is not None:
-                _copy(result, buffer.numpy(), f"output {quote(name)}")
-            outputs.append(buffer or OrtValue(result))
-        self._outputs = outputs
-
-    def get_outputs(self) -> list[OrtValue]:
-        return list(self._outputs)
-
-    def copy_outputs_to_cpu(self) -> list[Any]:
-        return [copy.deepcopy(value.numpy()) for value in self._outputs]
-
-    def clear_binding_inputs(self) -> None:
-        self._inputs.clear()
-
-    def clear_binding_outputs(self) -> None:
-        self._buffers.clear()
-        self._outputs.clear()
-
-    def synchronize_inputs(self) -> None:
-        """A CPU has nothing to wait for."""
-
-    synchronize_outputs = synchronize_inputs
+def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: object = None) -> None:
+    if len(src) != len(dst):
+        raise InvalidInputError(f"there are {len(src)} values for {len(dst)} destinations")
+    for source, destination in zip(src, dst, strict=True):
+        destination.update_inplace(source)

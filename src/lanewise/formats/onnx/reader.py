@@ -55,6 +55,7 @@ def convert(proto: protos.ModelProto, folder: Folder) -> Model:
         "description": proto.doc_string,
         "version": proto.model_version,
         "custom_metadata_map": {_text(p.key): _text(p.value) for p in proto.metadata_props},
+        "denotations": {_text(i.name): found for i in proto.graph.input if (found := _denoted(i))},
     }
     metadata = {key: _text(v) if isinstance(v, bytes) else v for key, v in metadata.items()}
     dtypes = [port.dtype for port in graph.inputs] + [c.dtype for c in reader.constants.values()]
@@ -77,7 +78,7 @@ def _opsets(imports: Iterable[protos.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(item.domain): item.version for item in imports}
 
 
-def _port(info: protos.ValueInfoProto, name: str) -> Port:
+def port_of(info: protos.ValueInfoProto, name: str) -> Port:
     declared, containers = info.type, []
     while (kind := declared.WhichOneof("value")) in ("optional_type", "sequence_type"):
         containers.append(kind.removesuffix("_type"))
@@ -91,6 +92,12 @@ def _port(info: protos.ValueInfoProto, name: str) -> Port:
     )
     dtype = from_onnx(tensor.elem_type) if tensor.elem_type else None
     return Port(name, dtype, tuple(dims) if tensor.HasField("shape") else None, tuple(containers))
+
+
+def _denoted(info: protos.ValueInfoProto) -> list[tuple[int, str]]:
+    """The axes that say what they mean, such as "DATA_BATCH"."""
+    dims = enumerate(info.type.tensor_type.shape.dim)
+    return [(axis, _text(dim.denotation)) for axis, dim in dims if dim.denotation]
 
 
 def _value(attribute: protos.AttributeProto) -> Any:
@@ -191,10 +198,12 @@ class _Reader:
         return Constant.of(array, f"tensor{self._tensors}" if array.size > _SMALL_TENSOR else "")
 
     def graph(self, proto: protos.GraphProto, scope: _Scope) -> Graph:
-        ports = [_port(info, self._define(info.name, scope)) for info in proto.input]
+        ports = [port_of(info, self._define(info.name, scope)) for info in proto.input]
         for name, tensor in _initializers(proto):
             unique = scope.names.maps[0].get(name) or self._define(name, scope)
-            self.constants[unique] = self._constant(tensors.to_array(tensor, self._folder))
+            self.constants[unique] = self._constant(
+                tensors.initializer(unique, tensor, self._folder)
+            )
         inputs = tuple(port for port in ports if port.name not in self.constants)
         if not scope.depth:
             if untyped := [port.name for port in inputs if port.dtype is None or not port.name]:
@@ -202,7 +211,7 @@ class _Reader:
             if self._can_override:
                 self.overridable = {p.name: p for p in ports if p.name in self.constants}
         nodes = self._nodes(proto.node, scope)
-        outputs = tuple(_port(info, scope.use(info.name, "an output")) for info in proto.output)
+        outputs = tuple(port_of(info, scope.use(info.name, "an output")) for info in proto.output)
         return Graph(inputs, outputs, tuple(nodes))
 
     def _subgraph(self, proto: protos.GraphProto, scope: _Scope) -> tuple[Graph, list[str]]:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from lanewise.dtypes import STRING, Array, DType, from_onnx
-from lanewise.errors import InvalidModelError, LimitError, printable, quote
+from lanewise.errors import InvalidInputError, InvalidModelError, LimitError, printable, quote
 from lanewise.formats.external import Folder
 from lanewise.formats.onnx.messages import protos
 from lanewise.model import strings
@@ -44,17 +44,22 @@ def _embedded(tensor: protos.TensorProto, dtype: DType) -> Array:
 def _external(tensor: protos.TensorProto, dtype: DType, folder: Folder) -> Array:
     """Read, not mapped: a session must outlive changes to its files."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    path = folder.find(entries.get("location", ""))
+    location = entries.get("location", "")
+    given = folder.supplied.file(location)
+    available = folder.find(location).stat().st_size if given is None else len(given)
     bits = 8 if dtype.bits == 1 else dtype.bits
-    needed, available = (math.prod(tensor.dims) * bits + 7) // 8, path.stat().st_size
+    needed = (math.prod(tensor.dims) * bits + 7) // 8
     offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or needed
     if length != needed or not 0 <= offset <= available - needed:
         raise InvalidModelError(
             f"it needs {needed} bytes, but names {length} at offset {offset} of "
-            f"{quote(entries['location'])}, which has {available}"
+            f"{quote(location)}, which has {available}"
         )
     folder.unpack(needed)
-    data = np.fromfile(path, np.uint8, needed, offset=offset)
+    if given is None:
+        data = np.fromfile(folder.find(location), np.uint8, needed, offset=offset)
+    else:
+        data = np.frombuffer(given, np.uint8, needed, offset)
     if bits >= 8:
         return data.view(dtype.numpy).reshape(tensor.dims)
     packed = protos.TensorProto(
@@ -85,6 +90,23 @@ def _sparse(tensor: protos.SparseTensorProto, folder: Folder) -> Array:
     coordinates, shape = (indices.T, dense.shape) if indices.ndim == 2 else ([indices], dense.size)
     dense.reshape(-1)[np.ravel_multi_index(tuple(coordinates), shape)] = values
     return dense
+
+
+def initializer(
+    name: str, tensor: protos.TensorProto | protos.SparseTensorProto, folder: Folder
+) -> Array:
+    """The elements that the caller supplies for it, or else its own."""
+    if (given := folder.supplied.initializers.get(name)) is None:
+        return to_array(tensor, folder)
+    typed = tensor if isinstance(tensor, protos.TensorProto) else tensor.values
+    dtype = from_onnx(typed.data_type)
+    array = strings.encode(given, lasting=True) if dtype is STRING else given
+    if array.dtype.name != dtype.numpy.name or array.shape != tuple(tensor.dims):
+        raise InvalidInputError(
+            f"initializer {quote(name)} must be {dtype}{list(tensor.dims)}, "
+            f"but it is given as {given.dtype.name}{list(given.shape)}"
+        )
+    return array.astype(dtype.numpy, copy=False)
 
 
 def to_array(tensor: protos.TensorProto | protos.SparseTensorProto, folder: Folder) -> Array:
