@@ -18,7 +18,6 @@ from support.sums import (
 )
 
 from lanewise.graph.known import constant
-from lanewise.graph.plan import current
 from lanewise.jit.targets import Target, host
 from lanewise.jit.tuning import GENERIC, MEASURED, Caches
 from lanewise.kernels.product.dots import pair_lanes
@@ -42,11 +41,7 @@ def pairing(monkeypatch):
 
 
 def product_with(b, **settings):
-    def body(a):
-        current().precision = settings.get("precision", "float32")
-        return matmul(a, constant(b))
-
-    return function(body, **settings)
+    return function(lambda a: matmul(a, constant(b)), **settings)
 
 
 def relative_error(got, exact):
@@ -133,11 +128,7 @@ def test_paired_products_are_about_as_exact_as_plain_ones(narrow, pairing, rng):
 
 
 def convolution_with(w, precision, **attributes):
-    def body(x):
-        current().precision = precision
-        return conv(x, constant(w), **attributes)
-
-    return function(body)
+    return function(lambda x: conv(x, constant(w), **attributes), precision=precision)
 
 
 def test_a_paired_convolution(pairing, rng):

@@ -43,7 +43,7 @@ from lanewise.kernels.views import Fused, Strided, View
 _TALL_BLOCK = 32  # tiles, where the right operand is large: each block reads all of it
 _LOW_BLOCK = 6  # where it stays in the cache, so that the block's own rows do too
 # With fewer fixed rows, or steps of depth, a kernel gains from knowing its sizes.
-_FEW_ROWS, _FEW_STEPS = 12, 16
+_FEW_ROWS, _FEW_STEPS = 12, 32
 _SMALL_STACK_SUMS = 128  # that wait for the epilogue on a microcontroller
 _STREAMED_READ_ROWS, _CACHED_READ_ROWS = 8, 2  # reading a panel takes as long as this many rows
 
@@ -188,7 +188,7 @@ def product(
             start = right.at(batch) + before * (tile.dot.lanes if streamed else tile.width)
             # The results are fetched during the last slice, and the rows when they are first read.
             fetching = None
-            if lines:  # the results during the last slice, and the rows when they are first read
+            if lines:
                 is_last = piece.start + volume(piece.shape) == steps
                 is_first = as_value(is_large) & (panel == 0) & (piece.start == 0)
                 fetching = Fetching(lines.only(is_last), is_first)

@@ -42,8 +42,10 @@ from lanewise.kernels.product.row_block import Streams, add_slice, rows_of
 from lanewise.kernels.product.slices import FLOAT_TERMS, slices
 from lanewise.kernels.product.tile import PRODUCTS_PER_OPERATION, Tile
 from lanewise.kernels.product.transforms import Axis, flat, transform
-from lanewise.kernels.sizes import open_sizes
+from lanewise.kernels.sizes import OpenAxes, open_sizes
 from lanewise.kernels.views import Fused, Strided, View
+
+_SHORT_DEPTH = 64
 
 
 @dataclass(frozen=True)
@@ -259,7 +261,12 @@ def _write_tile(
             out[image, *pixel, span.at(column + span.start)] = line[Span(span.start, lanes)]
 
 
-@open_sizes(lambda *_, **__: {0: [0], 2: [0]})
+def _open_axes(*_: object, tiling: Tiling) -> OpenAxes:
+    """The batch, unless each point's product is too short to pay for a call to shared code."""
+    return {0: [0], 2: [0]} if tiling.depth > _SHORT_DEPTH else {}
+
+
+@open_sizes(_open_axes)
 def winograd(
     x: Fused,
     weights: Weights,
