@@ -31,7 +31,10 @@ _OF_SCORES: list[tuple[Pattern, Callable[..., Value] | None]] = [
     (_BEFORE / _MODERATE, lambda score, number: score * (1 / number)),
     (_BEFORE + _OTHER, lambda score, other: score + other),
     (_BEFORE - _OTHER, lambda score, other: score - other),
-    (_BEFORE * _OTHER, lambda score, other: score * other),
+    (
+        _BEFORE * _OTHER.such_that(lambda edge: edge.number is None),
+        lambda score, other: score * other,
+    ),
     (op("Max", _BEFORE, _OTHER), nan_maximum),
     (
         op("Where", _OTHER, _BEFORE, _NUMBER),
