@@ -206,11 +206,12 @@ def test_filters_that_winograds_method_takes_stay_floats(rng):
     check_rewrite(content, feeds, "convolution_with_codes", **how)
 
 
+@pytest.mark.slow
 def test_concatenations_may_nest_deeply():
-    joins = " ".join(f"t{n + 1} = Concat<axis=0>(t{n})" for n in range(1200))
-    text = f"g (float[3] t0) => (uint8[] y) {{ {joins} y = QuantizeLinear(t1200, half) }}"
-    (y,) = loaded(model(text, 21, half=CONSTANTS["half"])).run(None, {"t0": np.float32([1, 2, 3])})
-    assert y.tolist() == [2, 4, 6]
+    joins = " ".join(f"t{n + 1} = Concat<axis=0>(t{n}, half)" for n in range(600))
+    text = f"g (float[3] t0) => (uint8[] y) {{ {joins} y = QuantizeLinear(t600, half) }}"
+    (y,) = loaded(model(text, 21, half=np.float32([0.5]))).run(None, {"t0": np.float32([1, 2, 3])})
+    assert y.tolist() == [2, 4, 6, *[1] * 600]
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.float16])

@@ -79,7 +79,9 @@ def _lower(out: Operand, x: Operand | Tensor, samples: list[Samples], *, nearby:
         return table and kernels.Taps(first, table.strides[0])
 
     samplings = [
-        kernels.Sampling(taps(first.positions, at), taps(first.weights, weights), at.shape[0])
+        kernels.Sampling._make(
+            [taps(first.positions, at), taps(first.weights, weights), at.shape[0]]
+        )
         for first, (_, at, weights) in zip(firsts, samples, strict=True)
     ]
     launch(kernels.resample, out, x.viewed(lambda leaf: views[id(leaf)]), samplings, nearby=nearby)
