@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
@@ -41,9 +41,9 @@ class Symbols:
     def __init__(self) -> None:
         self.atoms: list[Atom] = []
         self.guards: dict[tuple[Relation, Terms], Dim] = {}
-        self.plural: set[Terms] = set()  # guarded to be 2 or more
         self.amounts: set[int] = set()  # the atoms that `amount` has made
         self._known: dict[object, Dim] = {}
+        self._dims: dict[Terms, Dim] = {}  # one for each polynomial, which remembers its results
 
     def atom(
         self, operation: str, operands: tuple[Size, ...], hint: int, low: float, high: float
@@ -51,7 +51,7 @@ class Symbols:
         key = (operation, *map(key_of, operands))
         if key not in self._known:
             self.atoms.append(Atom(operation, operands, hint, low, high))
-            self._known[key] = Dim(self, (((len(self.atoms) - 1,), 1),))
+            self._known[key] = self._dim((((len(self.atoms) - 1,), 1),))
         return self._known[key]
 
     def behind(self, number: int, done: Container[object]) -> list[int]:
@@ -68,7 +68,12 @@ class Symbols:
         kept = tuple(sorted(term for term in terms.items() if term[1]))
         if all(not monomial for monomial, _ in kept):
             return kept[0][1] if kept else 0
-        return Dim(self, kept)
+        return self._dim(kept)
+
+    def _dim(self, terms: Terms) -> Dim:
+        if (dim := self._dims.get(terms)) is None:
+            dim = self._dims[terms] = Dim(self, terms)
+        return dim
 
 
 def _terms(size: Size) -> Terms:
@@ -82,7 +87,9 @@ def key_of(size: Size) -> object:
 
 def same(a: Size, b: Size) -> bool:
     """Whether two sizes are equal by their form alone. Records no guard."""
-    return key_of(a) == key_of(b)
+    if isinstance(a, Dim):
+        return a is b or (isinstance(b, Dim) and a.terms == b.terms)
+    return not isinstance(b, Dim) and a == b
 
 
 def hint(size: Size) -> int:
@@ -94,7 +101,7 @@ def bounds(size: Size) -> tuple[float, float]:
     if not isinstance(size, Dim):
         return size, size
     low, high = size.interval
-    return (max(low, 2) if size.terms in size.symbols.plural else low), high
+    return (max(low, 2) if size.is_plural else low), high
 
 
 def _holds(relation: Relation, size: Size) -> bool:
@@ -113,11 +120,25 @@ def _holds(relation: Relation, size: Size) -> bool:
     return answer
 
 
+def _remembered(operation: Callable[[Dim, Size], Size]) -> Callable[[Dim, Size], Size]:
+    """Planning does the same arithmetic for each view of each layer."""
+
+    def method(self: Dim, other: Size) -> Size:
+        key = operation, other.terms if isinstance(other, Dim) else other
+        if (result := self.results.get(key)) is None:
+            result = self.results[key] = operation(self, other)
+        return result
+
+    return method
+
+
 class Dim:
     __hash__ = None  # type: ignore[assignment]  # `==` records guards; use `key_of`
 
     def __init__(self, symbols: Symbols, terms: Terms) -> None:
         self.symbols, self.terms = symbols, terms
+        self.results: dict[object, Size] = {}
+        self.is_plural = False  # guarded to be 2 or more
         atoms = symbols.atoms
         self.hint: int = sum(f * math.prod(atoms[a].hint for a in m) for m, f in terms)
 
@@ -139,12 +160,14 @@ class Dim:
     def __repr__(self) -> str:
         return str(self.hint)
 
+    @_remembered
     def __add__(self, other: Size) -> Size:
         terms = dict(self.terms)
         for monomial, factor in _terms(other):
             terms[monomial] = terms.get(monomial, 0) + factor
         return self.symbols.polynomial(terms)
 
+    @_remembered
     def __mul__(self, other: Size) -> Size:
         if same(other, 1):
             return self
@@ -171,6 +194,7 @@ class Dim:
     def __rsub__(self, other: Size) -> Size:
         return -self + other
 
+    @_remembered
     def __floordiv__(self, other: Size) -> Size:
         return _floor_divide(self.symbols, self, other)
 
@@ -324,10 +348,9 @@ def settled(size: Size) -> Size:
     """
     if not isinstance(size, Dim):
         return int(size)
-    symbols = size.symbols
-    if size.terms in symbols.plural or all(symbols.amounts.intersection(m) for m, _ in size.terms):
+    if size.is_plural or all(size.symbols.amounts.intersection(m) for m, _ in size.terms):
         return size
     if size >= 2:
-        symbols.plural.add(size.terms)
+        size.is_plural = True
         return size
     return int(size)
