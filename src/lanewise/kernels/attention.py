@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from lanewise.dtypes import INT32
 from lanewise.jit import (
@@ -37,6 +38,7 @@ from lanewise.jit import (
 )
 from lanewise.kernels.product.packing import pack_panel
 from lanewise.kernels.product.tile import Tile
+from lanewise.kernels.sizes import OpenAxes, open_sizes
 from lanewise.kernels.views import Fused, Strided, View
 
 _KEYS = 96  # in a block, whose scores stay in the first-level cache
@@ -157,6 +159,14 @@ class _Queries:
                         self.sums[span] = fma(self.sums[span], factor, total)
 
 
+def _open_axes(*operands: Any, **_: Any) -> OpenAxes:
+    """The batch, and the keys. The size of a head is fixed."""
+    batch = range(len(operands[0].shape) - 2)
+    with_keys = range(len(batch) + 1)
+    return {0: batch, **dict.fromkeys(range(1, 5), with_keys), 5: batch, 6: batch}
+
+
+@open_sizes(_open_axes)
 def attention(
     queries: View,
     keys: View,
@@ -265,6 +275,7 @@ def _write_turned(
                 out[*batch, first + query + lane, span] = vector
 
 
+@open_sizes(_open_axes)
 def attention_of_one(
     queries: View,
     keys: View,

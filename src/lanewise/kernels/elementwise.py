@@ -38,9 +38,10 @@ def _cost(out: Fused) -> int:
 
 
 def _open_axes(out: Any) -> OpenAxes:
-    """A short row stays a constant, and so does its tail, unless the step runs only once."""
+    """A short row stays a constant, with its tail, unless the step is a border or is folded."""
     *outer, length = out.shape
-    is_short = isinstance(length, int) and length <= _SHORT_ROW and out.target.buffer.varies
+    is_light = not any(leaf.buffer.varies for leaf in out.leaves)
+    is_short = isinstance(length, int) and length <= _SHORT_ROW and not is_light
     return {0: range(len(outer) + (not is_short))}
 
 

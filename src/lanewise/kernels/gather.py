@@ -19,6 +19,7 @@ from lanewise.jit import (
     where,
 )
 from lanewise.kernels.chunks import row_chunks
+from lanewise.kernels.sizes import open_sizes
 from lanewise.kernels.views import Fused, View
 
 _CHUNK = 2048  # elements of a long row that one task takes
@@ -38,6 +39,7 @@ def _checked(index: Value, length: Int, span: Span) -> Value:
     return position.astype(target().index)
 
 
+@open_sizes(lambda out, *_: dict.fromkeys(range(3), range(len(out.shape) - 1)))
 def gather(
     out: Fused, data: View, indices: Sequence[Fused], axes: Sequence[tuple[Int, Int]]
 ) -> None:

@@ -79,6 +79,11 @@ def _lower(
     rows, panels, out = merged((rows, panels, out), 0, batch_rank)
     batch_rank = rows.rank - 1 - row_rank
     rows = merged(rows, batch_rank, rows.rank - 1)
+    # Images get a batch axis even if it is 1 long, so that other batches need no other kernel.
+    if rows.rank == batch_rank + 3:
+        rows = rows.unsqueeze(batch_rank)
+    if len(out.shape) == batch_rank + 3:
+        out = out.viewed(lambda tensor: tensor.unsqueeze(batch_rank))
     left = rows.restride((*rows.shape[:-1], *depth[0]), (*rows.strides[:-1], *depth[1]))
     right = right.restride(
         (*panels.shape[:batch_rank], right.shape[-1]), (*panels.strides[:batch_rank], 1)

@@ -209,4 +209,6 @@ def _lower(
             method = _along_or_transposed(
                 method, x, can_transpose, prefers_across or any(crossings)
             )
+    if method.across and x.rank == rank + 1:  # so that a batch of 1 has the kernel of any batch
+        lined = viewed(lined, lambda tensor: tensor.unsqueeze(0))
     launch(traverse, kernel, _sized(method, x), tuple(lined), keywords)

@@ -8,7 +8,7 @@ from lanewise.dtypes import INT64
 from lanewise.errors import LimitError
 from lanewise.graph.compute import cast, copy, elementwise, identity
 from lanewise.graph.dims import Size, same
-from lanewise.graph.operands import Operand, result, source
+from lanewise.graph.operands import Operand, result, source, viewed
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor, broadcast_shapes
 from lanewise.jit import Value
@@ -95,6 +95,8 @@ def attend(
         offsets and source(offsets),
         result(out),
     )
+    if len(batch) < 2:  # as if it had a batch of 1, so that other batches need no other kernel
+        operands = viewed(operands, lambda tensor: tensor.unsqueeze(0))
     scoring = kernels.Scoring(scale, softcap, unseeing, clears_nan)
     flops = 2 * queries.size // max(size, 1) * length * (size + value_size)
     if single:

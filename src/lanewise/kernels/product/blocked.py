@@ -42,8 +42,8 @@ from lanewise.kernels.views import Fused, Strided, View
 
 _TALL_BLOCK = 32  # tiles, where the right operand is large: each block reads all of it
 _LOW_BLOCK = 6  # where it stays in the cache, so that the block's own rows do too
-# With fewer fixed rows, or steps of depth, a kernel gains from knowing its sizes.
-_FEW_ROWS, _FEW_STEPS = 12, 32
+# A kernel gains from knowing its sizes if it has few steps of depth, or few rows for many weights.
+_FEW_STEPS, _FEW_ROWS, _FEW_WEIGHTS = 32, 12, 1 << 14
 _SMALL_STACK_SUMS = 128  # that wait for the epilogue on a microcontroller
 _STREAMED_READ_ROWS, _CACHED_READ_ROWS = 8, 2  # reading a panel takes as long as this many rows
 
@@ -128,14 +128,14 @@ def write_sums(
 def _open_axes(
     left: Any, _: Any, out: Any, batch_rank: int, depth_rank: int, **__: Any
 ) -> OpenAxes:
-    """The rows and columns and, if it has one axis, the depth."""
-    rows = left.shape[batch_rank:-depth_rank]
-    depth = left.shape[-depth_rank:]
-    is_fixed = all(isinstance(size, int) for size in left.shape)
-    if is_fixed and (math.prod(rows) < _FEW_ROWS or math.prod(depth) <= _FEW_STEPS):
-        return {}
+    """The rows, the columns and the first axis of the depth."""
+    rows, depth = left.shape[batch_rank:-depth_rank], left.shape[-depth_rank:]
+    if all(isinstance(size, int) for size in (*left.shape, out.shape[-1])):
+        steps, is_low = math.prod(depth), math.prod(rows) < _FEW_ROWS
+        if steps * out.shape[-1] > _FEW_WEIGHTS if is_low else steps <= _FEW_STEPS:
+            return {}
     batch = [axis for axis in range(batch_rank) if not is_static(left.shape[axis], 1)]
-    lefts = range(batch_rank, batch_rank + len(rows) + (depth_rank == 1))
+    lefts = range(batch_rank, batch_rank + len(rows) + 1)
     outs = range(batch_rank, len(out.shape))
     return {0: [*batch, *lefts], 1: [*batch, batch_rank], 2: [*batch, *outs]}
 

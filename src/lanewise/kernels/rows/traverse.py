@@ -36,6 +36,7 @@ from lanewise.kernels.rows import transposed
 from lanewise.kernels.rows.folds import Fold, State
 from lanewise.kernels.rows.lanes import Across, Along, Lanes, Segment
 from lanewise.kernels.rows.passes import UNROLL, Method, Passes
+from lanewise.kernels.sizes import OpenAxes, open_sizes
 from lanewise.kernels.views import Fused, View
 
 _FIRST = Segment(Span(0, 1))
@@ -190,6 +191,12 @@ def _lanes(index: Sequence[Int], first: Int, count: Int, method: Method) -> Iter
         yield Along(index, [first, *later], method.depth)
 
 
+def _open_axes(_: object, method: Method, operands: Sequence[Any], __: object) -> OpenAxes:
+    """Those outside a strip or a stack of rows."""
+    return {2: range(len(operands[0].shape) - method.rank - 1)}
+
+
+@open_sizes(_open_axes)
 def traverse(
     kernel: Callable[..., None],
     method: Method,
