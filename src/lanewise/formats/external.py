@@ -1,5 +1,7 @@
 """The data files that lie beside a model."""
 
+import contextlib
+import functools
 import hashlib
 import os
 from collections.abc import Iterable, Mapping
@@ -8,6 +10,7 @@ from pathlib import Path, PureWindowsPath
 
 from lanewise.dtypes import Array
 from lanewise.errors import InvalidModelError, quote
+from lanewise.jit.helpers import Later
 from lanewise.model.limits import MOST_GROWTH, check_memory
 
 _FREE_BYTES = 1 << 28
@@ -45,8 +48,14 @@ class Folder:
     """Finds them, and nothing outside the folder. A model given as bytes has no path."""
 
     def __init__(
-        self, model_path: Path | None, model_bytes: int = 0, supplied: Supplied | None = None
+        self,
+        model_path: Path | None,
+        model_bytes: int = 0,
+        supplied: Supplied | None = None,
+        later: Later = lambda _: None,
     ) -> None:
+        """`later` may hash each file while it is being read."""
+        self._later, self._digests = later, dict[Path, bytes]()
         self.supplied = supplied = supplied or Supplied()
         if supplied.folder:
             model_path = supplied.folder / "model"
@@ -62,8 +71,14 @@ class Folder:
         if location not in self.found:
             path = self._resolve(location)
             self.found[location] = path, (version := file_version(path))
+            if version not in self._sizes:
+                self._later(functools.partial(self._hash_ahead, path))
             self._sizes[version] = version[1]  # once, however many names it has
         return self.found[location][0]
+
+    def _hash_ahead(self, path: Path) -> None:
+        with contextlib.suppress(OSError):
+            self._digests[path] = file_digest(path)
 
     def unpack(self, size: int) -> None:
         """Count bytes that are about to be made. A small file can name the same ones many times."""
@@ -73,7 +88,9 @@ class Folder:
 
     def digests(self, locations: Iterable[str]) -> list[bytes] | None:
         """Those of the files' contents, or None if one has changed since it was first found."""
-        digests = [file_digest(self.find(location)) for location in locations]
+        digests = [
+            self._digests.get(path) or file_digest(path) for path in map(self.find, locations)
+        ]
         return (
             digests if all(file_version(p) == before for p, before in self.found.values()) else None
         )

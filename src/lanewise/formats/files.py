@@ -1,6 +1,7 @@
 """Opens a model of any format, told by its content."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import warnings
@@ -10,6 +11,7 @@ from pathlib import Path
 from lanewise.errors import InvalidInputError, InvalidModelError, quote
 from lanewise.formats import stored
 from lanewise.formats.external import Folder, Supplied, file_digest
+from lanewise.jit import helpers
 from lanewise.model.graph import Model
 
 ModelSource = str | os.PathLike[str] | bytes
@@ -17,6 +19,7 @@ ModelSource = str | os.PathLike[str] | bytes
 _FLATBUFFERS = {b"TFL3": "tflite", b"CIR0": "circle"}
 # A smaller model that is given as bytes was most likely just built, and is not seen again.
 _LEAST_CACHED_BYTES = 1 << 14
+_SLOW_TO_HASH_BYTES = 1 << 22
 
 
 def content_of(source: ModelSource) -> tuple[bytes, Path | None]:
@@ -73,10 +76,18 @@ def _read(source: ModelSource) -> tuple[Model, bytes, Folder]:
         return opened.model(), opened.digest, opened.folder
     from lanewise.formats.onnx import reader  # slow to import, and most programs need one reader
 
-    digest, folder = digest_of(content, path), Folder(path, len(content))
-    proto = reader.parse(content)
-    del content  # or the weights would be held three times
-    return _keyed(reader.convert(proto, folder), digest, folder), digest, folder
+    digests: list[bytes] = []
+    with helpers.sharing() as later:
+        hashing = functools.partial(lambda data: digests.append(digest_of(data, path)), content)
+        if len(content) > _SLOW_TO_HASH_BYTES:
+            later(hashing)
+        else:
+            hashing()
+        folder = Folder(path, len(content), later=later)
+        proto = reader.parse(content)
+        del content, hashing  # or the weights would be held three times
+        model = reader.convert(proto, folder)
+    return _keyed(model, digests[0], folder), digests[0], folder
 
 
 def _stored(source: ModelSource, reread: stored.Reread) -> Model | None:

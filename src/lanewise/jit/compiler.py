@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from lanewise import cache
 from lanewise.errors import LimitError
-from lanewise.jit import llvm, stacks
+from lanewise.jit import forks, llvm, stacks
 from lanewise.jit.module import Source
 from lanewise.jit.targets import host
 
@@ -20,6 +20,8 @@ _BITS = {"half": 16, "float": 32, "double": 64, "ptr": 64}
 # A kernel stays loaded while a program uses it, or while it is among the latest.
 _libraries: weakref.WeakValueDictionary[str, llvm.Library] = weakref.WeakValueDictionary()
 _latest: deque[llvm.Library] = deque(maxlen=512)
+_fixing: dict[Callable[[], Source], forks.Turns] = {}
+_fixed: dict[Callable[[], Source], tuple[Source, bytes]] = {}
 
 
 @dataclass(frozen=True)
@@ -93,15 +95,29 @@ def load(
     return library
 
 
+def has_fixed(trace: Callable[[], Source]) -> bool:
+    """Whether some thread has begun on it."""
+    return trace in _fixing
+
+
+def fixed(trace: Callable[[], Source]) -> tuple[Source, bytes]:
+    """A part of the runtime itself and its code. It is only traced if the cache lacks it."""
+    with _fixing.setdefault(trace, forks.Turns()).lock:
+        if trace not in _fixed:
+            key = cache.digest(host_key(), trace.__module__, trace.__name__)
+            if stored := cache.read(key):
+                entry, text, imports = json.loads(stored)
+                source = Source(entry, text, host(), (), tuple(imports))
+            else:
+                source = trace()
+                cache.write(key, json.dumps([source.entry, source.text, source.imports]).encode())
+            _fixed[trace] = source, object_code(source)
+        return _fixed[trace]
+
+
 def load_fixed(trace: Callable[[], Source], symbols: Mapping[str, int]) -> int:
-    """The address of a part of the runtime itself, which is only traced if the cache lacks it."""
-    key = cache.digest(host_key(), trace.__module__, trace.__name__)
-    if stored := cache.read(key):
-        entry, text, imports = json.loads(stored)
-        source = Source(entry, text, host(), (), tuple(imports))
-    else:
-        source = stacks.with_large_stack(trace)
-        cache.write(key, json.dumps([source.entry, source.text, source.imports]).encode())
-    library = stacks.with_large_stack(lambda: load(source, symbols))
+    """The address of a part of the runtime."""
+    source, code = stacks.with_large_stack(lambda: fixed(trace))
+    library = stacks.with_large_stack(lambda: load(source, symbols, code))
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers outlive the interpreter
     return library.address

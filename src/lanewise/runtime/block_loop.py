@@ -355,7 +355,7 @@ class _BlockRun(Run):
         return result
 
 
-def _trace() -> Source:
+def trace() -> Source:
     with tracing(host(), "lanewise_run_blocks") as module:
         heap.define_functions()
         with cpython.defining_builtin() as (state, arguments, count):
@@ -382,4 +382,4 @@ def builtin(
     `on_miss` is given a block, the list of its programs that was tried, and the heap. `on_host` is
     given the linked program and the heap, and gives a `HostResult`.
     """
-    return cpython.builtin(_trace, (settings.words, model, heaps, heap.new_heap, on_miss, on_host))
+    return cpython.builtin(trace, (settings.words, model, heaps, heap.new_heap, on_miss, on_host))

@@ -146,7 +146,7 @@ def _try_program(
     release()
 
 
-def _trace() -> Source:
+def trace() -> Source:
     with tracing(host(), "lanewise_run") as module, cpython.defining_builtin() as given:
         state, arguments, count = given
         run = Run(python("PyTuple_GetItem", state, _State.SETTINGS).follow(layouts.DATA, INT64))
@@ -170,4 +170,4 @@ def builtin(
 ) -> Callable[..., Any]:
     """`arenas` are those that no call is using. A call that no program fits goes to `on_miss`, or
     without that returns None."""
-    return cpython.builtin(_trace, (settings.words, programs, arenas, on_miss))
+    return cpython.builtin(trace, (settings.words, programs, arenas, on_miss))

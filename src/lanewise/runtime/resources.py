@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,10 +12,11 @@ from lanewise import cache, extensions
 from lanewise.compiler.program import Program
 from lanewise.dtypes import UINT8, Array, DType
 from lanewise.errors import LimitError
-from lanewise.jit import compiler
+from lanewise.jit import compiler, helpers
 from lanewise.model.constants import ALIGNMENT, Constant, StoredConstant, aligned_zeros
 from lanewise.model.graph import Model
 from lanewise.model.limits import MOST_GROWTH, check_memory
+from lanewise.runtime import block_loop, native
 from lanewise.runtime.settings import Settings
 
 _HUGE_PAGE = 1 << 21
@@ -54,8 +55,11 @@ class Resources:
         cacheable = model.key and model.strings is None and not extensions.may_shape(self.operators)
         self.key = cache.digest(model.key, compiler.host_key()) if cacheable else ""
         if not self.key or cache.read(self.key) is None:
+            helpers.compile_ahead([native.trace])
             from lanewise.ops import registry  # the check imports every operator
 
+            if not self.operators.isdisjoint(registry.CONTROL_FLOW):
+                helpers.compile_ahead([block_loop.trace])
             registry.check(model.graph)
             if self.key:
                 cache.write(self.key, b"checked")
@@ -78,8 +82,11 @@ class Resources:
             if value.key not in self._own and not cache.find(name):
                 cache.write(name, b"", [value.memory])
 
-    def place(self, program: Program) -> None:
-        """Put the constants that no earlier program uses into one block, in the order of use."""
+    def place(self, program: Program, then: Callable[[Constant], None] = lambda _: None) -> None:
+        """Put the constants that no earlier program uses into one block, in the order of use.
+
+        `then` is told of each as soon as it is there.
+        """
         new = [value for _, value in program.constants if value.home is None]
         sizes = (value.nbytes + -value.nbytes % ALIGNMENT for value in new)
         *starts, total = itertools.accumulate(sizes, initial=0)
@@ -89,3 +96,4 @@ class Resources:
             value.fill(home := block[start : start + value.nbytes])
             value.move(home)
             self.derived.setdefault(value.key, value)
+            then(value)

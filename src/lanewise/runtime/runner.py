@@ -11,6 +11,7 @@ from lanewise.compiler.program import Block, Expected, Held, Program, Registers
 from lanewise.errors import LimitError
 from lanewise.jit import helpers
 from lanewise.model import sequences
+from lanewise.model.constants import Constant
 from lanewise.model.graph import Graph
 from lanewise.runtime import block_loop, linking
 from lanewise.runtime.blocks import Blocks
@@ -22,6 +23,7 @@ from lanewise.runtime.resources import Resources
 if TYPE_CHECKING:
     from lanewise.compiler.lifetimes import Flow
 
+_SLOW_TO_STORE_BYTES = 1 << 18
 _FEW_NODES = 4  # such a graph is cheap to plan again
 
 
@@ -74,10 +76,15 @@ class _Source:
             return restored
         try:
             program = _plan(self._flow, self._resources, block, registers, expected)
-            with helpers.compiling(program.kernels):
-                self._resources.place(program)
-                if plans:
-                    plans.put(program)
+            with helpers.compiling(program.kernels) as later:
+
+                def store(value: Constant) -> None:
+                    if plans and value.nbytes > _SLOW_TO_STORE_BYTES:
+                        later(functools.partial(self._resources.store, [value]))
+
+                self._resources.place(program, store)
+            if plans:
+                plans.put(program)
         except RecursionError:
             raise LimitError("its sizes or constants are computed through too many steps") from None
         except MemoryError as error:
