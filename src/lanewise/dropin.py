@@ -132,6 +132,9 @@ def _add(name: str, contents: Mapping[str, Any], folders: list[str] | None = Non
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     file = str(Path(folders[0], "__init__.py")) if folders else __file__
     vars(module).update(contents, __file__=file, __lanewise__=True)
+    for other, loaded in sys.modules.copy().items():  # imported before `install`
+        if other.rpartition(".")[0] == name:
+            setattr(module, other.rpartition(".")[2], loaded)
     parent, _, child = name.rpartition(".")
     if parent:
         setattr(sys.modules[parent], child, module)

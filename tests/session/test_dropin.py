@@ -59,6 +59,12 @@ def test_installing_late_warns():
     assert b"already imported onnxruntime" in python(code + INSTALL)
 
 
+def test_a_tool_that_was_imported_before_stays_within_reach():
+    pytest.importorskip("onnxruntime")
+    code = f"import onnxruntime.datasets\n{INSTALL}import onnxruntime.datasets\n"
+    assert python(code + "print(onnxruntime.datasets.__name__)") == b"onnxruntime.datasets"
+
+
 # Each sets `words`, which must be equal, and `numbers`, which must be close.
 CLIENTS = {
     "magika": """
