@@ -10,8 +10,11 @@ from lanewise.graph import compute, known
 from lanewise.graph.compute import cast, elementwise, iota
 from lanewise.graph.dims import LARGEST_SIZE, Size, product
 from lanewise.graph.known import scalar, sizes
+from lanewise.graph.operands import mutable, source
+from lanewise.graph.plan import launch
 from lanewise.graph.tensor import Tensor, broadcast_shapes
-from lanewise.jit import Value, clamp, where
+from lanewise.jit import Value, where
+from lanewise.kernels.window import write_window
 from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, integral, same_dtype
 from lanewise.ops.onnx.movement import gathers, shapes
@@ -308,22 +311,11 @@ def dynamic_update_slice(x: Stored, update: Stored, starts: Stored) -> Tensor:
     same_dtype(x, update), integral(starts)
     fits = update.rank == x.rank and all(map(lambda a, b: a <= b, update.shape, x.shape))
     expect(fits and starts.shape == (x.rank,), f"{update} at {starts} does not fit in {x}")
-    if update.is_empty:
-        return x
-
-    def source(position: Value, start: Value, room: Value) -> Value:
-        return position - clamp(start.astype(INT64), 0, room)
-
-    spread: Tensor = update
-    inside = known.constant(True)
-    for axis, (length, size) in enumerate(zip(x.shape, update.shape, strict=True)):
-        if size != length:
-            positions = elementwise(source, iota(length), starts.select(0, axis), length - size)
-            nearest = elementwise(lambda p, n: clamp(p, 0, n - 1), positions, size)
-            spread = gathers.gather(spread, nearest, axis=axis)
-            positions = gathers.along(positions, axis, x.rank)
-            inside = elementwise(lambda i, p, n: i & (p >= 0) & (p < n), inside, positions, size)
-    return elementwise(lambda old, new, i: where(i, new, old), x, spread, inside)
+    if update.is_empty or not x.rank:
+        return x if x.rank else update
+    out = compute.copy(x)
+    launch(write_window, mutable(out), source(update), starts)
+    return out
 
 
 @builtin("ONE_HOT")
