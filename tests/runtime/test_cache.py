@@ -69,7 +69,7 @@ print(y.sum(), bool(traced), sorted({{"onnx", "ml_dtypes", "lanewise.ops"}} & sy
 """
     cold, warm = (subprocess.check_output([sys.executable, "-c", script], text=True) for _ in "ab")
     total = 3 * (layer.w.sum() + layer.b.sum())
-    assert cold.strip() == f"{total} True ['lanewise.ops', 'ml_dtypes']"
+    assert cold.strip() == f"{total} True ['lanewise.ops']"
     assert warm.strip() == f"{total} False []"
 
 

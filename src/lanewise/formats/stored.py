@@ -16,6 +16,7 @@ from lanewise.model.graph import Graph, Model, Node, Port
 from lanewise.model.limits import MOST_GROWTH
 
 _RECORDS = (Model, Graph, Node, Port)
+_SLOW_TO_READ = 1 << 16
 _READ_AT_ONCE = 1 << 20  # bytes of weights; a smaller model lets go of its entry
 
 # Reads the model from its source again. Its key tells whether that is still the same.
@@ -33,9 +34,12 @@ def _locations_key(digest: bytes) -> str:
 
 def _encoded(model: Model) -> tuple[bytes, list[Constant]]:
     blobs: dict[str, tuple[int, Constant]] = {}
-    content = serialise.encode(
-        model, _RECORDS, lambda c: blobs.setdefault(c.key, (len(blobs), c))[0]
-    )
+
+    def refer(constant: Constant) -> tuple[int, str]:
+        number, _ = blobs.setdefault(constant.key, (len(blobs), constant))
+        return number, constant.head.hex() if constant.nbytes > _SLOW_TO_READ else ""
+
+    content = serialise.encode(model, _RECORDS, refer)
     return content, [constant for _, constant in blobs.values()]
 
 
@@ -55,8 +59,11 @@ def _opened(key: str, reread: Reread) -> Model | None:
 
     made: dict[str, Constant] = {}
 
-    def constant(name: str, dtype: DType, shape: tuple[int, ...], number: int) -> Constant:
-        stored = StoredConstant(name, dtype, shape, functools.partial(read, number))
+    def constant(
+        name: str, dtype: DType, shape: tuple[int, ...], blob: tuple[int, str]
+    ) -> Constant:
+        reader, head = functools.partial(read, blob[0]), bytes.fromhex(blob[1])
+        stored = StoredConstant(name, dtype, shape, reader, head)
         return made.setdefault(name, stored)
 
     model: Model = serialise.decode(entry.content, _RECORDS, constant)

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -26,6 +26,8 @@ from lanewise.model.limits import MOST_PLANNING_ELEMENTS, check_memory
 
 # What operators take and give: a tensor, a sequence of them, or an optional that is absent.
 Item: TypeAlias = Tensor | list["Item"] | Ragged | None
+
+Result = TypeVar("Result")
 
 _MOST_SIZES = 64  # larger tensors are data, not shapes
 _MODEST = 1 << 31  # values beyond this are not kept symbolic, so that sizes cannot overflow
@@ -83,6 +85,21 @@ def _view(flat: Array, x: Tensor) -> Array:
 def array(x: Tensor) -> Array:
     """The elements of a constant."""
     return _view(_constant_behind(x).array.reshape(-1), x)
+
+
+def glimpse(x: Tensor) -> Array:
+    """The first few elements of a constant's buffer, which cost nothing to read."""
+    return np.frombuffer(_constant_behind(x).head, x.dtype.numpy)
+
+
+def verdict(judge: Callable[..., Result], x: Tensor, *arguments: Any) -> Result:
+    """`judge(array(x), *arguments)`, once for all of a model's plans."""
+    verdicts = _constant_behind(x).verdicts
+    key = cache.digest(judge.__module__, judge.__qualname__, x, x.strides, x.offset, arguments)
+    if key not in verdicts:
+        verdicts[key] = judge(array(x), *arguments)
+    found: Result = verdicts[key]
+    return found
 
 
 def derive(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from lanewise import cache
 from lanewise.dtypes import Array, DType, from_numpy
 
 ALIGNMENT = 64  # a cache line, and the widest vector
+_HEAD_BYTES = 64
 _KEPT_BYTES = 256  # planning looks at such constants again and again
 
 
@@ -29,6 +31,7 @@ class Constant:
     ) -> None:
         self.key, self.dtype, self.shape, self._source = key, dtype, shape, source
         self.home: Array | None = None  # its bytes, once they are where programs read them
+        self.verdicts: dict[str, Any] = {}  # what scans of it have found, for the next plan
 
     @classmethod
     def of(cls, array: Array, key: str = "") -> Constant:
@@ -54,6 +57,11 @@ class Constant:
         """Its bytes. They stay valid for as long as the caller holds on to them."""
         return self.array.reshape(-1).view(np.uint8) if self.home is None else self.home
 
+    @property
+    def head(self) -> bytes:
+        """Its first few bytes, which often settle a question without a read from the disk."""
+        return self.memory[:_HEAD_BYTES].tobytes()
+
     def fill(self, memory: Array) -> None:
         memory[:] = self.memory
 
@@ -67,10 +75,19 @@ class StoredConstant(Constant):
     """One that `read` fetches from the disk, so that it takes no memory while nobody uses it."""
 
     def __init__(
-        self, key: str, dtype: DType, shape: tuple[int, ...], read: Callable[[Array], None]
+        self,
+        key: str,
+        dtype: DType,
+        shape: tuple[int, ...],
+        read: Callable[[Array], None],
+        head: bytes = b"",
     ) -> None:
         super().__init__(key, dtype, shape, np.empty(0))
-        self._read = read
+        self._read, self._head = read, head
+
+    @property
+    def head(self) -> bytes:
+        return self._head or super().head
 
     @property
     def array(self) -> Array:

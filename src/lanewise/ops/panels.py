@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lanewise.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, UINT8, Array, DType
+from lanewise.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, UINT16, Array, DType
 from lanewise.graph.compute import elementwise, reshape
 from lanewise.graph.dims import ceil_div, product
-from lanewise.graph.known import array, derive
+from lanewise.graph.known import derive, glimpse, verdict
 from lanewise.graph.operands import mutable, source
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor
@@ -17,7 +17,7 @@ from lanewise.kernels.product.paired import Paired
 from lanewise.kernels.product.tile import Tile
 from lanewise.model.constants import aligned_zeros
 
-_WIDTHS = BFLOAT16, FLOAT16, FLOAT32  # the first is the cheaper to widen
+_WIDTHS = BFLOAT16, FLOAT16  # the first is the cheaper to widen
 _SCANNED_AT_ONCE = 1 << 16  # elements: they stay in the cache, and most weights fail in the first
 
 
@@ -43,6 +43,11 @@ class Packing:
         padded_run = padded_run or -(-run // group) * group
         return cls(dot.right, dot.lanes, tile.vectors, group, run, padded_run, streamed)
 
+    @property
+    def held_as(self) -> DType:
+        """NumPy knows bfloat16 only from ml_dtypes, which is slow to import."""
+        return UINT16 if self.dtype is BFLOAT16 else self.dtype
+
     def panels(self, columns: int) -> int:
         return -(-columns // (self.vectors * self.lanes))
 
@@ -58,12 +63,14 @@ def in_panels(right: Array, batch_rank: int, packing: Packing) -> Array:
     depth, panels = (runs, packing.padded_run // group), packing.panels(right.shape[-1])
     count = packing.vectors
     middle = (count, panels, *depth) if packing.streamed else (panels, *depth, count)
-    out = aligned_zeros((math.prod(batch), *middle, lanes, group), packing.dtype)
+    out = aligned_zeros((math.prod(batch), *middle, lanes, group), packing.held_as)
     vectors = out.swapaxes(1, 2) if packing.streamed else np.moveaxis(out, 4, 2)
     for number, start in enumerate(range(0, right.shape[-1], lanes)):
         part = right[..., start : start + lanes].reshape(len(out), runs, packing.run, -1)
         if part.dtype == np.uint8 and packing.dtype is INT8:
             part = (part ^ 0x80).view(np.int8)
+        elif packing.dtype is BFLOAT16:
+            part = part.view(np.uint32) >> 16 if part.itemsize == 4 else part.view(np.uint16)
         into = vectors[:, number // count, number % count, :, :, : part.shape[3]]
         for member in range(group):
             values = part[:, :, member::group]
@@ -74,7 +81,7 @@ def in_panels(right: Array, batch_rank: int, packing: Packing) -> Array:
 def packed(right: Tensor, batch_rank: int, packing: Packing) -> Tensor:
     """A constant as [batch, panels]."""
     shape = packing.shape(right, batch_rank)
-    return derive(in_panels, packing.dtype, shape, right, batch_rank, packing)
+    return derive(in_panels, packing.held_as, shape, right, batch_rank, packing).view(packing.dtype)
 
 
 def packed_in_each_call(right: Tensor, batch_rank: int, tile: Tile) -> Tensor:
@@ -109,13 +116,14 @@ def _holds(weights: Array, dtype: DType) -> bool:
     return True
 
 
-def _first_width(weights: Array, widths: tuple[DType, ...]) -> Array:
-    return np.array(next(n for n, d in enumerate(widths) if d is FLOAT32 or _holds(weights, d)))
+def _first_width(weights: Array, widths: tuple[DType, ...]) -> DType:
+    return next((dtype for dtype in widths if _holds(weights, dtype)), FLOAT32)
 
 
 def narrowest(weights: Tensor) -> DType:
     """The dtype in which to hold a constant. Many are float32 copies of narrower checkpoints."""
     if weights.dtype is not FLOAT32 or not is_streamed(weights, FLOAT16):
         return weights.dtype
-    widths = tuple(d for d in _WIDTHS if d is not FLOAT16 or current().target.converts_float16)
-    return widths[int(array(derive(_first_width, UINT8, [], weights, widths)))]
+    widths = (d for d in _WIDTHS if d is not FLOAT16 or current().target.converts_float16)
+    possible = tuple(dtype for dtype in widths if _holds(glimpse(weights), dtype))
+    return verdict(_first_width, weights, possible) if possible else FLOAT32
