@@ -1,24 +1,26 @@
-"""What a model costs besides its steady speed: start-up, memory, and lengths never seen before.
+"""What a model costs besides its steady speed: start-up, memory, and new classes of shape.
 
 python -m benchmarks.startup --out build/startup.md   # all ONNX models
 python -m benchmarks.startup minilm                   # some of them
 """
 
 import argparse
+import itertools
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import contestants, harness, models, zoo
-from lanewise.profiling.contestant import new_process
 
 # The whole of a measured process. It must import no runtime but its own.
 _FIRST_ANSWER = r"""
-import pickle, re, sys, time
+import pickle, re, sys, time, timeit
 from pathlib import Path
 from benchmarks import contestants
 
@@ -27,55 +29,53 @@ def memory(field):
 
 runtime, path, threads = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
 contestants.module_of(runtime, path)
-feeds = pickle.load(sys.stdin.buffer)
+first, *others = pickle.load(sys.stdin.buffer)
 imported = memory("VmRSS")
-contestants.open_model(runtime, path, threads)(feeds)
+run = contestants.open_model(runtime, path, threads)
+run(first)
 print(time.time(), memory("VmHWM") - imported)
+for feeds in others:
+    once, again = timeit.repeat(lambda: run(feeds), "import gc; gc.enable()", repeat=2, number=1)
+    print(once - again)
 """
 
-
-def first_answer(runtime: str, path: Path, feeds: zoo.Feeds, threads: int) -> tuple[float, float]:
-    """The seconds from a process's start, and its peak bytes above their level after the import."""
-    command, given = (
-        [sys.executable, "-c", _FIRST_ANSWER, runtime, path, str(threads)],
-        pickle.dumps(feeds),
-    )
-    start = time.time()
-    end, memory = map(float, subprocess.check_output(command, input=given).split())
-    return end - start, memory
+# Sizes of 0 and 1 have plans of their own. The zoo's cases cover that for all but a decoder.
+_MORE_CLASSES = {
+    "distilgpt2": lambda: [
+        zoo.decoder_step(*sizes) for sizes in itertools.product((1, 2), (1, 5), (0, 32))
+    ]
+}
 
 
-def _startup_row(name: str, path: Path, feeds: zoo.Feeds, threads: int) -> list[str]:
-    peer = list(contestants.RUNTIMES[path.suffix])[1]
+class Start(NamedTuple):
+    seconds: float  # from the start of the process to the first answer
+    memory: float  # the peak bytes above their level after the import
+    stalls: list[float]  # how much longer each later call takes than its repetition
+
+
+def start(runtime: str, path: Path, calls: Sequence[zoo.Feeds], threads: int) -> Start:
+    command = [sys.executable, "-c", _FIRST_ANSWER, runtime, str(path), str(threads)]
+    given, began = pickle.dumps(calls), time.time()
+    end, memory, *stalls = map(float, subprocess.check_output(command, input=given).split())
+    return Start(end - began, memory, stalls)
+
+
+def cold_columns(cold: Start) -> list[str]:
+    """The first answer from an empty cache, the longest stall after it, and their ratio."""
+    stall = max(cold.stalls, default=0)
+    later = [harness.duration(stall), f"{stall / cold.seconds:.0%}"] if stall > 0 else ["", ""]
+    return [harness.duration(cold.seconds), *later]
+
+
+def _startup_row(name: str, path: Path, calls: list[zoo.Feeds], threads: int) -> list[str]:
+    runtimes = list(contestants.RUNTIMES[path.suffix])[:2]
     with tempfile.TemporaryDirectory() as os.environ["LANEWISE_CACHE_DIR"]:
-        cold, _ = first_answer("lanewise", path, feeds, threads)
-        turns = [[first_answer(r, path, feeds, threads) for r in ("lanewise", peer)] for _ in "ab"]
+        cold = start("lanewise", path, calls + _MORE_CLASSES.get(name, list)(), threads)
+        turns = [[start(runtime, path, calls[:1], threads) for runtime in runtimes] for _ in "ab"]
     del os.environ["LANEWISE_CACHE_DIR"]
-    (warm, ours), (other, theirs) = map(min, zip(*turns, strict=True))
-    megabytes = (f"{size / 1e6:.0f} MB" for size in (ours, theirs))
-    return [name, *map(harness.duration, (cold, warm, other)), *megabytes]
-
-
-def _sweep(runtime: str, path: Path, sweep: list[zoo.Feeds], threads: int) -> list[float]:
-    """The seconds of two passes over `sweep`, after one call with its first inputs."""
-    run, seconds = contestants.open_model(runtime, path, threads), []
-    run(sweep[0])
-    for _ in range(2):
-        start = time.perf_counter()
-        for feeds in sweep[1:]:
-            run(feeds)
-        seconds.append(time.perf_counter() - start)
-    return seconds
-
-
-def _sweep_table(threads: int) -> str:
-    path, rows = zoo.ONNX["minilm"].path, []
-    sweep = [zoo.sentences(1, length) for length in range(4, 129)]
-    for runtime in contestants.RUNTIMES[".onnx"]:
-        with new_process() as process:
-            unseen, seen = process.submit(_sweep, runtime, path, sweep, threads).result()
-        rows.append([runtime, *map(harness.duration, (unseen, seen)), f"{unseen / seen:.2f}x"])
-    return harness.markdown(["MiniLM, 5 to 128 tokens", "Unseen", "Repeated", "Ratio"], rows)
+    best = list(map(min, zip(*turns, strict=True)))
+    warm = (harness.duration(each.seconds) for each in best)
+    return [name, *cold_columns(cold), *warm, *(f"{each.memory / 1e6:.0f} MB" for each in best)]
 
 
 def main() -> None:
@@ -89,13 +89,12 @@ def main() -> None:
     rows = []
     for name, path, cases in models.chosen(options.models):
         try:
-            rows.append(_startup_row(name, path, next(iter(cases.values())), options.threads))
+            rows.append(_startup_row(name, path, list(cases.values()), options.threads))
         except subprocess.CalledProcessError:
-            rows.append([name, "a runtime fails", "", "", "", ""])
-    header = ["First answer", "Empty cache", "Full cache", "Peer", "Peak memory", "Peer's memory"]
+            rows.append([name, "a runtime fails", *[""] * 6])
+    header = ["First answer", "Empty cache", "Longest later stall", "Its share", "Full cache"]
+    header += ["Peer", "Peak memory", "Peer's memory"]
     parts = [harness.machine(), harness.markdown(header, rows)]
-    if any(row[0] == "minilm" for row in rows):
-        parts.append(_sweep_table(options.threads))
     print(text := "\n\n".join(parts))
     if options.out:
         options.out.parent.mkdir(parents=True, exist_ok=True)
