@@ -31,7 +31,8 @@ def one_node(operator, inputs, *, outputs=1, opset=22, fixed=(), attributes=None
         for y in results
     ]
     graph = helper.make_graph([node], "g", ports, made, constants)
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    versions = {"": opset, "com.microsoft": 1, "ai.onnx.ml": 5 if name == "TreeEnsemble" else 4}
+    opsets = [helper.make_opsetid(*pair) for pair in versions.items()]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString(), arrays
 
 

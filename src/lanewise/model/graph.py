@@ -21,7 +21,8 @@ class Port:
     name: str
     dtype: DType | None = None
     shape: tuple[int | str | None, ...] | None = None
-    containers: tuple[str, ...] = ()  # "optional" and "sequence", outermost first
+    containers: tuple[str, ...] = ()  # "optional", "sequence" and "map", outermost first
+    key_dtype: DType | None = None  # of a map
 
 
 @dataclass(frozen=True, eq=False)

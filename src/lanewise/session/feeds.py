@@ -35,12 +35,17 @@ def _broken_rule(declared: Sequence[int | str | None], shape: Sequence[int], nam
     return ""
 
 
+def encoded(port: Port, value: Any, name: str = "") -> Array:
+    """The codes of an input's strings."""
+    try:
+        return strings.encode(value)
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{name or f'input {quote(port.name)}'}: {error}") from None
+
+
 def _tensor(port: Port, value: Any, name: str) -> Array:
-    if port.dtype is STRING:
-        try:
-            array = strings.encode(value)
-        except InvalidInputError as error:
-            raise InvalidInputError(f"{name}: {error}") from None
+    if port.dtype is STRING and getattr(value, "dtype", None) != STRING.numpy:
+        array = encoded(port, value, name)
     elif port.dtype is not None and type(value) in (list, tuple, int, float, bool):
         array = _from_python(value, port.dtype, name)
     else:

@@ -3,10 +3,11 @@
 import difflib
 import functools
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from lanewise.dtypes import STRING
 from lanewise.errors import InvalidInputError, quote
 from lanewise.jit import forks
 from lanewise.model import strings
@@ -15,10 +16,10 @@ from lanewise.model.state import Carrier, State
 from lanewise.runtime.resources import Resources
 from lanewise.runtime.runner import Runner
 from lanewise.runtime.settings import Settings
-from lanewise.session import feeds
+from lanewise.session import feeds, maps
+from lanewise.session.maps import Call
 
 MOST_SIGNATURES = 32
-Call = Callable[..., list[Any]]
 
 
 def _listed(names: Collection[object], most: int = 8) -> str:
@@ -122,16 +123,24 @@ class LoadedModel:
         return step
 
     def _stateless(self, outputs: tuple[Port, ...], inputs: tuple[Port, ...]) -> Call:
+        graph, limit = Graph(inputs, outputs, self.model.graph.nodes), self._resources.allowance
         absent = tuple(port for port in self.model.graph.inputs if port not in inputs)
-        graph = Graph((*inputs, *absent), outputs, self.model.graph.nodes)
+        of_tensors = functools.partial(self._of_tensors, absent)
+        return maps.with_maps(graph, self.model.strings, limit, of_tensors)
+
+    def _of_tensors(self, absent: tuple[Port, ...], graph: Graph) -> Call:
+        inputs, texts = graph.inputs, self.model.strings
         prepare = functools.partial(feeds.checked, inputs)
-        texts, limit = self.model.strings, self._resources.allowance
-        if texts is None and not any(port.containers for port in graph.inputs):
-            return Runner(graph, self._resources, prepare).run
-        run_items, nothing = Runner(graph, self._resources).run_items, [None] * len(absent)
+        lexicon = strings.Lexicon({} if texts is None else texts, self._resources.allowance)
+        if absent or any(port.containers for port in inputs):
+            run_items = Runner(replace(graph, inputs=(*inputs, *absent)), self._resources).run_items
+            return lexicon.scoped(lambda values: run_items(*prepare(values), *[None] * len(absent)))
+        run = Runner(graph, self._resources, prepare).run
+        with_strings = [(n, port) for n, port in enumerate(inputs) if port.dtype is STRING]
 
-        def call(*values: Any) -> Any:
-            with strings.table({} if texts is None else texts, limit):
-                return strings.decoded(run_items(*prepare(values), *nothing))
+        def encoding(values: list[Any]) -> list[Any]:
+            for position, port in with_strings:
+                values[position] = feeds.encoded(port, values[position])
+            return run(*values)
 
-        return call
+        return run if texts is None else lexicon.scoped(encoding)

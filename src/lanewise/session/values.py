@@ -33,7 +33,8 @@ class NodeArg:
     def of(cls, port: Port) -> NodeArg:
         type_ = _tensor_type(port.dtype.name if port.dtype else "undefined")
         for container in reversed(port.containers):
-            type_ = f"{container.removesuffix('uence')}({type_})"
+            keys = f"{port.key_dtype}," if container == "map" else ""
+            type_ = f"{container.removesuffix('uence')}({keys}{type_})"
         return cls(port.name, type_, [] if "sequence" in port.containers else [*(port.shape or ())])
 
     @classmethod

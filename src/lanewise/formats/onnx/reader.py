@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError, Message
 from lanewise.dtypes import STRING, Array, from_onnx
 from lanewise.errors import InvalidModelError, LimitError, UnsupportedError, printable, quote
 from lanewise.formats.external import Folder
-from lanewise.formats.onnx import opsets, tensors
+from lanewise.formats.onnx import ml, opsets, tensors
 from lanewise.formats.onnx.messages import protos
 from lanewise.model import strings
 from lanewise.model.constants import Constant
@@ -83,6 +83,9 @@ def port_of(info: protos.ValueInfoProto, name: str) -> Port:
     while (kind := declared.WhichOneof("value")) in ("optional_type", "sequence_type"):
         containers.append(kind.removesuffix("_type"))
         declared = getattr(declared, kind).elem_type
+    if kind == "map_type" and declared.map_type.value_type.HasField("tensor_type"):
+        values = from_onnx(declared.map_type.value_type.tensor_type.elem_type)
+        return Port(name, values, None, (*containers, "map"), from_onnx(declared.map_type.key_type))
     if kind not in (None, "tensor_type"):
         raise UnsupportedError(f"{quote(name)} has a {kind}, which is not supported")
     tensor = declared.tensor_type
@@ -212,7 +215,9 @@ class _Reader:
                 self.overridable = {p.name: p for p in ports if p.name in self.constants}
         nodes = self._nodes(proto.node, scope)
         outputs = tuple(port_of(info, scope.use(info.name, "an output")) for info in proto.output)
-        return Graph(inputs, outputs, tuple(nodes))
+        graph = Graph(inputs, outputs, tuple(nodes))
+        ml.check(graph, is_outermost=not scope.depth)
+        return graph
 
     def _subgraph(self, proto: protos.GraphProto, scope: _Scope) -> tuple[Graph, list[str]]:
         """The graph, and the values from around it that it uses."""
@@ -248,6 +253,8 @@ class _Reader:
         while inputs and not inputs[-1] and not (captured and name == "Loop"):
             inputs.pop()
         outputs = tuple(self._define(output, scope) for output in proto.output)
+        if domain == ml.DOMAIN:
+            name, attributes = ml.updated(name, attributes, self._constant, label)
         if domain:
             name = f"{domain}.{name}"
         elif name == "Constant":
@@ -273,8 +280,9 @@ class _Reader:
                 captured |= dict.fromkeys(used)
             elif isinstance(value, protos.TensorProto | protos.SparseTensorProto):
                 values[name] = self._constant(tensors.to_array(value, self._folder))
-            elif isinstance(value, list) and not any(isinstance(v, Message) for v in value):
-                values[name] = tuple(_text(v) if isinstance(v, bytes) else v for v in value)
+            elif isinstance(value, list) and not (value and isinstance(value[0], Message)):
+                are_texts = value and isinstance(value[0], bytes)
+                values[name] = tuple(map(_text, value) if are_texts else value)
             elif isinstance(value, bytes | int | float):
                 values[name] = _text(value) if isinstance(value, bytes) else value
             elif not isinstance(value, protos.TypeProto):  # an empty Optional needs no type here

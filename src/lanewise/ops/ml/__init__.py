@@ -1,0 +1,1 @@
+"""`ai.onnx.ml`. Attributes are spelled as `formats.onnx.ml` leaves them."""
