@@ -13,7 +13,7 @@ import types
 import numpy as np
 
 from lanewise.compiler import assemble
-from lanewise.compiler.program import Operation, Slot
+from lanewise.compiler.program import Opcode, Slot
 from lanewise.dtypes import INT64
 from lanewise.formats import files
 from lanewise.graph.dims import hint
@@ -125,7 +125,7 @@ def _guard_arena():
             return plan_arena(code, uses)
         offsets = {}
         for room, (buffer, size) in enumerate(sizes.items()):
-            fits = Operation.REQUIRE_AT_LEAST, Slot.ZERO, code.number(ROOM - PAGE), code.size(size)
+            fits = Opcode.REQUIRE_AT_LEAST, Slot.ZERO, code.number(ROOM - PAGE), code.size(size)
             code.code.append(fits)
             start = (room + 1) * ROOM - size if state.at_end else room * ROOM + PAGE
             offsets[buffer] = code.size(start)

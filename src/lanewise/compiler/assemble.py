@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise.compiler.binding import bind
-from lanewise.compiler.program import Input, Launch, Operation, Output, Placement, Program, Slot
+from lanewise.compiler.program import Input, Launch, Opcode, Output, Placement, Program, Slot
 from lanewise.dtypes import BY_NAME, DType
 from lanewise.errors import LimitError
 from lanewise.graph import arena
@@ -16,10 +16,10 @@ from lanewise.jit.module import Source
 from lanewise.model.constants import Constant
 
 _ARITHMETIC = {
-    Operation.ADD: int.__add__,
-    Operation.MULTIPLY: int.__mul__,
-    Operation.FLOOR_DIVIDE: int.__floordiv__,
-    Operation.MAXIMUM: max,
+    Opcode.ADD: int.__add__,
+    Opcode.MULTIPLY: int.__mul__,
+    Opcode.FLOOR_DIVIDE: int.__floordiv__,
+    Opcode.MAXIMUM: max,
 }
 
 
@@ -28,7 +28,7 @@ class _Code:
 
     def __init__(self, inputs: Sequence[Input]) -> None:
         self.slots = [0] * (len(Slot) + sum(2 + 2 * i.rank for i in inputs))
-        self.code: list[tuple[Operation, int, int, int]] = []
+        self.code: list[tuple[Opcode, int, int, int]] = []
         self._numbers: dict[int, int] = {0: Slot.ZERO}
         self._fixed: set[int] = {Slot.ZERO}
         self._computed: dict[object, int] = {}
@@ -45,24 +45,24 @@ class _Code:
             self._fixed.add(self._numbers[value])
         return self._numbers[value]
 
-    def apply(self, operation: Operation, a: int, b: int, value: int = 0) -> int:
+    def apply(self, operation: Opcode, a: int, b: int, value: int = 0) -> int:
         if operation in _ARITHMETIC:
             value = _ARITHMETIC[operation](self.slots[a], self.slots[b])  # type: ignore[operator]
             if self._fixed.issuperset((a, b)):
                 return self.number(value)
-        if operation is Operation.ADD and Slot.ZERO in (a, b):
+        if operation is Opcode.ADD and Slot.ZERO in (a, b):
             return a + b
         if (operation, a, b) not in self._computed:
             into = self._computed[operation, a, b] = self.new(value)
             self.code.append((operation, into, a, b))
         return self._computed[operation, a, b]
 
-    def fold(self, operation: Operation, slots: Sequence[int]) -> int:
+    def fold(self, operation: Opcode, slots: Sequence[int]) -> int:
         return functools.reduce(functools.partial(self.apply, operation), slots or [Slot.ZERO])
 
     def largest(self, slots: Sequence[int]) -> int:
         ordered = sorted(set(slots), key=lambda slot: (slot not in self._fixed, slot))
-        return self.fold(Operation.MAXIMUM, ordered)
+        return self.fold(Opcode.MAXIMUM, ordered)
 
     def _atom(self, number: int) -> int:
         if number not in self._computed:
@@ -79,9 +79,9 @@ class _Code:
             self.slots[slot] = atom.hint
         elif name == "load":
             address, width = self.size(atom.operands[0]), self.number(BY_NAME[dtype].itemsize)
-            slot = self.apply(Operation.LOAD, address, width, atom.hint)
+            slot = self.apply(Opcode.LOAD, address, width, atom.hint)
         else:
-            operation = Operation.MAXIMUM if name == "max" else Operation.FLOOR_DIVIDE
+            operation = Opcode.MAXIMUM if name == "max" else Opcode.FLOOR_DIVIDE
             slot = self.apply(operation, *map(self.size, atom.operands))
         return slot
 
@@ -91,8 +91,8 @@ class _Code:
                 [*map(self._atom, monomial), *([self.number(f)] if f != 1 or not monomial else [])]
                 for monomial, f in terms
             ]
-            summands = [self.fold(Operation.MULTIPLY, factors) for factors in products]
-            self._computed[terms] = self.fold(Operation.ADD, summands[::-1])
+            summands = [self.fold(Opcode.MULTIPLY, factors) for factors in products]
+            self._computed[terms] = self.fold(Opcode.ADD, summands[::-1])
         return self._computed[terms]
 
     def size(self, size: Size) -> int:
@@ -100,9 +100,9 @@ class _Code:
 
     def guards(self) -> None:
         operations = {
-            "zero": Operation.REQUIRE_EQUAL,
-            "nonzero": Operation.REQUIRE_UNEQUAL,
-            "nonnegative": Operation.REQUIRE_AT_LEAST,
+            "zero": Opcode.REQUIRE_EQUAL,
+            "nonzero": Opcode.REQUIRE_UNEQUAL,
+            "nonnegative": Opcode.REQUIRE_AT_LEAST,
         }
         for relation, terms in current().symbols.guards:
             offset = dict(terms).get((), 0)
@@ -127,7 +127,7 @@ def _plan_arena(code: _Code, uses: dict[Buffer, list[int]]) -> tuple[dict[Buffer
     ends: dict[int, int] = {}
     for number, below in arena.stack(lives):
         offsets[buffers[number]] = start = code.largest([ends[other] for other in below])
-        ends[number] = code.apply(Operation.ADD, start, code.size(sizes[number]))
+        ends[number] = code.apply(Opcode.ADD, start, code.size(sizes[number]))
     return offsets, code.largest(list(ends.values()))
 
 
@@ -191,7 +191,7 @@ def assemble(
             return code.size(argument), Slot.ZERO
         offset = code.size(argument.offset * argument.dtype.itemsize)
         if argument.buffer in offsets:
-            return Slot.ARENA, code.apply(Operation.ADD, offsets[argument.buffer], offset)
+            return Slot.ARENA, code.apply(Opcode.ADD, offsets[argument.buffer], offset)
         return bases[argument.buffer], offset
 
     kernels: dict[Source, int] = {}
@@ -200,7 +200,7 @@ def assemble(
         figures = code.size(step.flops), code.size(_bytes_moved(step))
         kernel = kernels.setdefault(source, len(kernels))
         launches.append(Launch(kernel, tuple(map(word, words)), step.label, *figures))
-    total_bytes = code.fold(Operation.ADD, [arena_bytes, *(out.size for out in outputs)])
+    total_bytes = code.fold(Opcode.ADD, [arena_bytes, *(out.size for out in outputs)])
     return Program(
         tuple(inputs),
         tuple(outputs),

@@ -25,7 +25,7 @@ class Slot(IntEnum):
     THREADS = 2
 
 
-class Operation(IntEnum):
+class Opcode(IntEnum):
     """`slots[into] = operation(slots[a], slots[b])`. Overflow counts as a failed guard."""
 
     ADD = 0
@@ -151,7 +151,7 @@ class Program:
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     slots: tuple[int, ...]  # as in the call that was planned, with addresses of 0
-    code: tuple[tuple[Operation, int, int, int], ...]  # operation, into, a, b
+    code: tuple[tuple[Opcode, int, int, int], ...]  # operation, into, a, b
     constants: tuple[tuple[int, Constant], ...]  # the slot that takes each one's address
     kernels: tuple[Source, ...]
     steps: tuple[Launch, ...]

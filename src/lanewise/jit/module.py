@@ -24,7 +24,7 @@ class Source:
     arithmetic: str = ""  # of its products, for a profile
 
 
-class Function:
+class Definition:
     """One function under construction."""
 
     def __init__(self, header: str) -> None:
@@ -55,7 +55,7 @@ class Module:
         self.imports: list[str] = []
         self.parts: dict[str, Source] = {}
         self.arithmetic = ""
-        self.open_functions: list[Function] = []
+        self.open_functions: list[Definition] = []
         self._definitions: list[str] = []
         self._numbers = itertools.count()
 
@@ -66,8 +66,8 @@ class Module:
         self.open_functions[-1].body.append(line)
 
     @contextmanager
-    def define(self, header: str, last_line: str = "ret void") -> Iterator[Function]:
-        function = Function(header)
+    def define(self, header: str, last_line: str = "ret void") -> Iterator[Definition]:
+        function = Definition(header)
         self.open_functions.append(function)
         yield function
         self.open_functions.pop()

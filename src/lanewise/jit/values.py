@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lanewise.dtypes import ADDRESS, BOOL, FLOAT32, INT32, DType
-from lanewise.jit.module import Function, current, target
+from lanewise.jit.module import Definition, current, target
 
 
 def type_text(dtype: DType, lanes: int = 1) -> str:
@@ -61,7 +61,7 @@ class Value:
     __slots__ = ("_name", "_owner", "dtype", "lanes")
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to us
 
-    def __init__(self, dtype: DType, lanes: int, name: str, owner: Function | None) -> None:
+    def __init__(self, dtype: DType, lanes: int, name: str, owner: Definition | None) -> None:
         self.dtype, self.lanes, self._name, self._owner = dtype, lanes, name, owner
 
     @property

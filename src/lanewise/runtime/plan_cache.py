@@ -17,7 +17,7 @@ from lanewise.compiler.program import (
     HostCall,
     Input,
     Launch,
-    Operation,
+    Opcode,
     Output,
     Program,
     Registers,
@@ -50,7 +50,7 @@ _RECORDS = (
 
 def guards_of(program: Program) -> Program:
     """A program that takes the same calls, and does nothing."""
-    guards = [n for n, line in enumerate(program.code, 1) if line[0] >= Operation.REQUIRE_EQUAL]
+    guards = [n for n, line in enumerate(program.code, 1) if line[0] >= Opcode.REQUIRE_EQUAL]
     code = program.code[: max(guards, default=0)]
     used = [len(Slot), *(i.slot + 2 + 2 * i.rank for i in program.inputs)]
     slots = program.slots[: max(used + [max(line[1:]) + 1 for line in code])]

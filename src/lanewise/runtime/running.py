@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from lanewise.compiler.program import Needs, Operation, Slot
+from lanewise.compiler.program import Needs, Opcode, Slot
 from lanewise.dtypes import ADDRESS, BOOL, INT32, INT64, UINT8, integer
 from lanewise.jit import (
     Int,
@@ -210,24 +210,24 @@ class Run:
         for _, line in self.records(Table.CODE, lambda _: CodeWord.SIZE):
             operation, into = line[CodeWord.OPERATION], line[CodeWord.INTO]
             a, b = slots[line[CodeWord.A]], slots[line[CodeWord.B]]
-            for is_guard in either(operation >= Operation.REQUIRE_EQUAL):
+            for is_guard in either(operation >= Opcode.REQUIRE_EQUAL):
                 if is_guard:
-                    holds = where(operation == Operation.REQUIRE_UNEQUAL, a != b, a >= b)
-                    with when(~where(operation == Operation.REQUIRE_EQUAL, a == b, holds)):
+                    holds = where(operation == Opcode.REQUIRE_UNEQUAL, a != b, a >= b)
+                    with when(~where(operation == Opcode.REQUIRE_EQUAL, a == b, holds)):
                         reject()
                     continue
                 (total, too_large), (product, too_wide) = (
                     _checked(n, a, b) for n in ("sadd", "smul")
                 )
-                is_sum, is_product = operation == Operation.ADD, operation == Operation.MULTIPLY
+                is_sum, is_product = operation == Opcode.ADD, operation == Opcode.MULTIPLY
                 with when((is_sum & too_large) | (is_product & too_wide)):
                     reject()
                 slots[into] = where(is_sum, total, where(is_product, product, maximum(a, b)))
-                with when(operation == Operation.FLOOR_DIVIDE):
+                with when(operation == Opcode.FLOOR_DIVIDE):
                     with when(b <= 0):
                         reject()
                     slots[into] = a // b - (a % b < 0).astype(INT64)
-                with when(operation == Operation.LOAD):
+                with when(operation == Opcode.LOAD):
                     for width in (1, 2, 4, 8):
                         with when(b == width):
                             slots[into] = slots.follow(line[CodeWord.A], integer(8 * width))[0]
