@@ -110,7 +110,11 @@ def shifted(v):
     return v + AMOUNT
 
 @operator("example.Shift")
-def shift(x):
+def replaced(x):
+    return x
+
+@operator("example.Shift")
+def shift(x: "OnlyForTypeCheckers"):
     return elementwise(lambda v: shifted(v), x)
 
 for AMOUNT in map(float, sys.argv[2:]):

@@ -35,7 +35,7 @@ CONTROL_FLOW = "If", "Loop", "Scan", "SequenceMap"  # the compiler turns these i
 
 def _kinds_of(annotation: Any) -> frozenset[type]:
     """What a parameter takes. One without an annotation takes any item, with sequences as lists."""
-    if annotation in (inspect.Parameter.empty, Any):
+    if annotation in (inspect.Parameter.empty, Any) or isinstance(annotation, str):
         return frozenset(_KINDS) - {Ragged}
     if get_origin(annotation) in (Union, UnionType):
         return frozenset().union(*map(_kinds_of, get_args(annotation)))
@@ -54,7 +54,11 @@ class Operator:
 
     @cached_property
     def _kinds(self) -> list[frozenset[type]]:
-        parameters = inspect.signature(self.lower, eval_str=True).parameters.values()
+        try:
+            signature = inspect.signature(self.lower, eval_str=True)
+        except NameError:  # a user's annotations may name what only a type checker imports
+            signature = self.signature
+        parameters = signature.parameters.values()
         return [_kinds_of(p.annotation) for p in parameters if p.kind < p.KEYWORD_ONLY]
 
     def admitted(self, position: int, item: Item) -> Item:
