@@ -172,6 +172,17 @@ def test_inspect_describes_the_model_and_its_plan(cli):
     assert "ret" in cli("inspect m.onnx --assembly 0")
 
 
+def test_inspect_prints_the_graph_after_each_rewrite(cli):
+    text = """g (float[N, 8] x) => (float[N, 8] y) <int64[1] last = {1}> {
+        top = ReduceMax(x, last)  low = Sub(x, top)  e = Exp(low)
+        sum = ReduceSum(e, last)  y = Div(e, sum) }"""
+    Path("s.onnx").write_bytes(model(text))
+    first, *_, last = cli("inspect s.onnx --after rewrite --json --dim N=5")["rewrites"]
+    orders = [[line["operator"] for line in found["graph"]] for found in (first, last)]
+    assert orders == [["ReduceMax", "Sub", "Exp", "ReduceSum", "Div"], ["Softmax"]]
+    assert f"After {last['after']}:" in cli("inspect s.onnx --after rewrite --dim N=5")
+
+
 def test_inspect_says_what_is_unsupported_and_keeps_names_as_text(cli):
     text = 'g (float[1] "\x1b[2J") => (float[1] y) { y = com.microsoft.Foo("\x1b[2J") }'
     Path("u.onnx").write_bytes(model(text))

@@ -160,8 +160,8 @@ def inspect(
             elif assembly < len(steps):
                 kernel = steps[assembly].kernel
                 texts = (part.text for part in (kernel, *kernel.parts))
-                listings = (llvm.assembly(text, kernel.target.machine) for text in texts)
-                report = {"assembly": "".join(listings)}
+                code = (llvm.assembly(text, kernel.target.machine) for text in texts)
+                report = {"assembly": "".join(code)}
             else:
                 raise BadParameter(f"--assembly is {assembly}, but there are {len(steps)} steps")
     if as_json:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from lanewise.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
 from lanewise.graph import known
@@ -264,7 +265,7 @@ def resize(
     return narrowed(out, x.dtype)
 
 
-def _limited(scales: Tensor, limit: Callable[[Value, int], Value]) -> Tensor | Sequence[float]:
+def _limited(scales: Tensor, limit: Callable[[Any, int], Any]) -> Tensor | Sequence[float]:
     if known.is_constant(scales):
         return [limit(scale, 1) for scale in known.read(scales).flat]
     return elementwise(lambda scale: limit(scale, 1), scales)
