@@ -109,6 +109,17 @@ def test_paired_products_keep_the_rule(pairing):
     assert not taken & {"whole", "banded"}
 
 
+def test_rows_that_lie_on_a_columns_weakest_weights(pairing, rng):
+    """Each tile's rows have another number of large inputs, and faint ones everywhere else."""
+    b = (abs(rng.standard_normal((192, 384))) + 2e-3).astype(np.float32)
+    weakest, a = np.argsort(b, 0), np.full((600, 192), 1e-3, np.float32)
+    for number, row in enumerate(a):
+        row[weakest[: number // 24 + 1, number % 384]] = rng.uniform(900, 1000)
+    compiled = product_with(b)
+    assert_sums(compiled.call(a)[0], np.matmul, a, b)
+    assert RECODED in kernels_of(compiled)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(200, 128, 256), (35, 1000, 300), (50, 768, 768)])
 def test_paired_products_keep_the_rule_for_many_seeds(shape, pairing):

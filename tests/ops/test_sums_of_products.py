@@ -68,6 +68,17 @@ def test_winograd_keeps_the_rule_for_many_seeds(case):
         assert "normal" in check_winograd(*case, seed)
 
 
+def test_an_outlier_in_all_windows_of_a_tile(rng):
+    """It outweighs the whole tile in each of them, but may meet a weak weight."""
+    w = rng.uniform(0.5, 1, (64, 64, 5)).astype(np.float32)
+    w[np.arange(64), np.arange(64), rng.integers(5, size=64)] = 1e-3
+    x = np.full((64, 64, 200), 1e-2, np.float32)
+    x[np.arange(64), np.arange(64), 3::8] = 1e6
+    compiled = function(lambda x: conv(x, constant(w)))
+    assert_sums(compiled.call(x)[0], convolved, x, w)
+    assert "lanewise_winograd" in kernels_of(compiled)
+
+
 def test_rectified_inputs_are_even_enough_for_winograd(rng):
     """A NaN in its corner sends a tile to the plain sum, which rounds otherwise."""
     w = rng.standard_normal((16, 32, 3, 3), np.float32)

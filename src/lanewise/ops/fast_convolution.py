@@ -117,8 +117,8 @@ def _cheapest(w: Tensor, window: Window) -> Tiling | None:
     return best
 
 
-def _gate(w: Array) -> Array:
-    gate = Gate.of(w.reshape(*w.shape[:2], -1))
+def _gate(w: Array, disjoint: int) -> Array:
+    gate = Gate.of(w.reshape(*w.shape[:2], -1), disjoint)
     return np.append(gate.gains, min(gate.least_evenness, FLOAT32.largest))
 
 
@@ -129,7 +129,8 @@ def by_winograd(x: Tensor, w: Tensor, window: Window) -> Tensor | None:
     if tiling is None:
         return None
     maps, channels, tile = int(w.shape[0]), tiling.channels, tiling.tile
-    gate = derive(_gate, FLOAT32, [channels + 1], w)
+    disjoint = math.prod(-(-axis.outputs // axis.length) for axis in tiling.axes)
+    gate = derive(_gate, FLOAT32, [channels + 1], w, disjoint)
     mixed = channels * math.prod(axis.extent for axis in tiling.axes)
     if array(gate)[-1] > _USUAL_EVENNESS * int(w.size // maps) / math.sqrt(mixed):
         return None

@@ -31,8 +31,8 @@ _MOST_WASTE = 0.04  # of the columns, in the last panel, before a narrower tile 
 _MOST_BLOCK_ROWS = 192
 _MOST_BLOCK_BYTES = 1 << 21  # of a thread's recoded rows
 # Real activations have about this mass over their norm, per root of their number, or more.
-_USUAL_EVENNESS = 0.3
-_LEAST_PAIRED_SHARE = 0.75  # of the panels' slices
+_USUAL_EVENNESS = 0.5
+_LEAST_PAIRED_SHARE = 0.5  # of the panels' slices
 _LEAST_GAIN = 2.0**-40
 # Shares of a column of coarse weights. With more zeros, its sums may be far below the rows' norm.
 # Faint weights are rounded away from zero, so with more of them the sums may drift.

@@ -18,8 +18,9 @@ from lanewise.jit import Value
 
 # The norm of what is mixed, times this, is 1e4 times the largest error that it was seen to cause.
 _ERROR_PER_NORM = 0.1
-NEGLIGIBLE = 2.0**-10  # of the usual weight of its map and channel
-WEAK_SHARE = 4  # a sum's inputs may all lie on the weakest quarter of its weights
+_NEGLIGIBLE = 2.0**-10  # of the usual weight of its map and channel
+_WEAK_SHARE = 4  # a sum's inputs may all lie on the weakest quarter of its weights
+_FEWEST_TERMS = 8  # that carry a sum's mass: fewer could all meet far weaker weights by chance
 # Inputs that are all alike round alike, so their errors add up as their mass does, not as its norm.
 # So a sum's inputs must also have this part of the mass that their number would give them.
 _LEAST_FAIR_SHARE = 0.2
@@ -33,8 +34,11 @@ class Gate(NamedTuple):
     least_evenness: float  # the mass of a sum's inputs over the norm of all that is mixed
 
     @classmethod
-    def of(cls, weights: Array) -> "Gate":
-        """For [map, channel, tap]. The evenness is infinite if no input could be trusted."""
+    def of(cls, weights: Array, disjoint: int) -> "Gate":
+        """For [map, channel, tap], where that many of the mixed sums have no input in common.
+
+        The evenness is infinite if no input could be trusted.
+        """
         parts = np.array_split(weights, -(-len(weights) // _MAPS_AT_ONCE))
         with np.errstate(invalid="ignore"):
             filters = np.concatenate([_root_mean_square(part, -1) for part in parts])
@@ -43,7 +47,8 @@ class Gate(NamedTuple):
             return cls(np.ones(weights.shape[1]), math.inf)
         gains = _root_mean_square(filters[scales > 0] / scales[scales > 0, None], 0)
         gains = np.maximum(gains / gains.max(), _LEAST_GAIN)
-        return cls(gains, max(_least_evenness(part, gains) for part in parts))
+        needs = (_least_evenness(part, gains) for part in parts)
+        return cls(gains, max(math.sqrt(_FEWEST_TERMS / disjoint), *needs))
 
 
 def _root_mean_square(x: Array, axis: int) -> Array:
@@ -57,11 +62,11 @@ def _least_evenness(weights: Array, gains: Array) -> float:
     sizes = abs(weights) / gains[:, None]
     sizes /= _root_mean_square(sizes.reshape(count, channels * taps), 1)[:, None, None]
     sizes[weights == np.rint(weights)] = 0
-    flat, weak = sizes.reshape(count, channels * taps), -(-channels * taps // WEAK_SHARE)
+    flat, weak = sizes.reshape(count, channels * taps), -(-channels * taps // _WEAK_SHARE)
     strength = np.partition(flat, weak - 1)[:, :weak].mean(1).min(initial=1)
     strength = sizes.mean(1).min(initial=strength)  # at a hole's edge, one tap may be all there is
     # Inputs on n weights alone have a mass of at most sqrt(n) times their norm.
-    negligible = (flat < NEGLIGIBLE).sum(1).max(initial=0)
+    negligible = (flat < _NEGLIGIBLE).sum(1).max(initial=0)
     return max(math.sqrt(negligible + 1), _ERROR_PER_NORM / strength) if strength else math.inf
 
 

@@ -5,7 +5,9 @@ additions and one multiply-add take two terms, once the sums of those correction
 
 The additions need operands of like size, so each slice of a row is scaled by a power of two to the
 norm of the weights' columns. They also mix all of a slice into each of its sums, so a tile takes
-the plain step unless its rows are as even as its panel needs (see `evenness`).
+the plain step unless its rows are as even as its panel needs. A row's evenness is its mass, the sum
+of its magnitudes, over its norm. The need is such that even a row that lies on a column's weakest
+weights has terms of 1e4 times the error. Whole weights promise exact sums, and so count as zeros.
 """
 
 import math
@@ -34,7 +36,6 @@ from lanewise.jit import (
     where,
 )
 from lanewise.kernels.product.dots import Arithmetic, Dot
-from lanewise.kernels.product.evenness import NEGLIGIBLE, WEAK_SHARE
 from lanewise.kernels.product.recoded import CORRECTION, EVENNESS, FACTOR, Piece, Slicing
 from lanewise.kernels.views import Strided, View
 
@@ -43,9 +44,9 @@ _EXPONENT = 0x7F800000
 # Within these limits, scaling a row loses nothing, and no square overflows or vanishes.
 _LARGEST_SCALE = _LARGEST_NORM = 2.0**20
 # The product of the operands' norms, times this, is 1e4 times the largest error that was seen.
-_ERROR_PER_NORMS = 0.01
-_MOST_MISMATCH = 3  # how much a column's error may grow because its norm is not the usual one
-_WEAK = 0.125  # of a column's usual weight: about where the weakest quarter of real ones ends
+_ERROR_PER_NORMS = 0.005
+_MOST_MISMATCH = 6  # how much a column's error may grow because its norm is not the usual one
+_WEAK = 1 / 16  # of a column's usual weight. Any value is safe; this one asks least of real rows.
 
 
 @dataclass(frozen=True)
@@ -81,13 +82,12 @@ def measure(weights: Array) -> tuple[float, Array, Array]:
         sizes = abs(weights)
         sizes[sizes == np.rint(sizes)] = 0
         sizes *= math.sqrt(count) / norms
-        negligible = np.count_nonzero(sizes < NEGLIGIBLE, axis=0)
-        # At most the mean of the weakest weights, without sorting them.
-        strength = _WEAK - WEAK_SHARE * (_WEAK - np.minimum(sizes, _WEAK, out=sizes).mean(0))
+        # A row's terms weigh at least _WEAK times its mass, less its norm times this shortfall.
+        lacking = np.maximum(_WEAK - sizes, 0, out=sizes)
+        shortfall = np.sqrt(np.einsum("kn,kn->n", lacking, lacking))
         mismatch = (norms / usual + usual / norms) / 2
-        error = _ERROR_PER_NORMS * math.sqrt(count) * mismatch
-        needs = np.maximum(np.sqrt(negligible + 1), error / strength)
-        fits = (strength > 0) & (mismatch <= _MOST_MISMATCH)
+        needs = (shortfall + _ERROR_PER_NORMS * math.sqrt(count) * mismatch) / _WEAK
+        fits = mismatch <= _MOST_MISMATCH
     if not 1 / _LARGEST_NORM < usual < _LARGEST_NORM:
         return 1, np.zeros_like(needs), np.full_like(needs, math.inf)
     return usual, np.where(fits, corrections, 0), np.where(fits, needs, math.inf)
