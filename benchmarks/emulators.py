@@ -1,5 +1,6 @@
 """Exports a model, links it into a small program, and runs that here or under QEMU."""
 
+import math
 import platform
 import shutil
 import subprocess
@@ -31,7 +32,7 @@ _FILL = 0xA5  # in the arena at the start, and in the margins that no run may wr
 _MARGIN = 64
 
 # Both programs read records of inputs, and for each write three words (status, ticks, stack
-# bytes) and then their memory: the outputs and the arena, each followed by a margin.
+# bytes) and then their memory: the outputs, their shapes and the arena, each before a margin.
 _C_PROGRAM = """
 #include <stdio.h>
 #include <string.h>
@@ -200,7 +201,8 @@ def run(model, target, calls, folder, **options) -> tuple[ExportedModel, list[Ru
     """Export `model`, and call it with each list of inputs in `calls`, in one arena."""
     folder = Path(folder)
     exported = export_model(model, folder, target=target, **options)
-    sizes = [*(tensor.bytes for tensor in exported.outputs), exported.arena_bytes]
+    shapes = [8 * len(tensor.shape) for tensor in exported.outputs if tensor.varies]
+    sizes = [*(tensor.bytes for tensor in exported.outputs), *shapes, exported.arena_bytes]
     ins, outs = _places([tensor.bytes for tensor in exported.inputs] or [0]), _places(sizes)
     records = np.zeros((len(calls), ins[-1]), np.uint8)
     for record, arrays in zip(records, calls, strict=True):
@@ -216,10 +218,15 @@ def run(model, target, calls, folder, **options) -> tuple[ExportedModel, list[Ru
         for start, size, stop in zip(outs, sizes, outs[1:], strict=False):
             if (memory[start + size : stop] != _FILL).any():
                 raise RuntimeError("the model wrote past an output or its arena")
-        outputs = [
-            memory[start : start + t.bytes].copy().view(t.dtype.numpy).reshape(t.shape)
-            for start, t in zip(outs, exported.outputs, strict=False)
-        ]
+        outputs, shape_starts = [], iter(outs[len(exported.outputs) :])
+        for start, tensor in zip(outs, exported.outputs, strict=False):
+            shape, flat = (
+                tensor.shape,
+                memory[start : start + tensor.bytes].view(tensor.dtype.numpy),
+            )
+            if tensor.varies and not status:
+                shape = memory[next(shape_starts) :][: 8 * len(shape)].view(np.int64).tolist()
+            outputs.append(flat[: math.prod(shape)].reshape(shape).copy())
         instructions = ticks * 1000 // BOARDS[target][1] if target in BOARDS else 0
         runs.append(Run(status, outputs, instructions, stack))
     return exported, runs

@@ -2,7 +2,8 @@
 
 python -m benchmarks.microcontrollers [--target TARGET]... [MODEL]...
 
-By default it takes the MLPerf Tiny models from the folder that LANEWISE_TEST_DATA names.
+By default it takes the MLPerf Tiny models and two recurrent ones from the folder that
+LANEWISE_TEST_DATA names.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from benchmarks import emulators
 from lanewise.formats import files
 
 MLPERF_TINY = ("kws_ref_model", "vww_96_int8", "pretrainedResnet_quant", "ad01_int8")
+RECURRENT = ("gru_f32", "bilstm_f32")
 # For each layer, the axis of its weights along which the output channels lie.
 _CHANNELS = {"tflite.CONV_2D": 0, "tflite.FULLY_CONNECTED": 0, "tflite.DEPTHWISE_CONV_2D": 3}
 _ALLOCATIONS = """
@@ -30,9 +32,14 @@ runtime.Interpreter.from_bytes(sys.stdin.buffer.read(), arena_size=1 << 24).prin
 
 
 def multiply_accumulates(content: bytes) -> int:
-    """Those of a TFLite model's convolutions and dense layers, from the shapes in its file."""
+    """Those of a TFLite model's convolutions and dense layers, from the shapes in its file.
+
+    With a loop it is 0, for unknown.
+    """
     total = 0
     for node in files.load(content).graph.nodes:
+        if node.operator == "Loop":
+            return 0
         if node.operator in _CHANNELS:
             weights, out = node.attributes["takes"][1].shape, node.attributes["gives"][0].shape
             total += math.prod(out) * math.prod(weights) // weights[_CHANNELS[node.operator]]
@@ -51,8 +58,12 @@ def main() -> None:
     parser.add_argument("models", nargs="*", type=Path, help="TFLite files")
     parser.add_argument("--target", action="append", choices=emulators.BOARDS)
     options = parser.parse_args()
-    folder = Path(os.environ.get("LANEWISE_TEST_DATA", "."), "tflite", "mlperf_tiny")
-    paths = options.models or [folder / f"{name}.tflite" for name in MLPERF_TINY]
+    folder = Path(os.environ.get("LANEWISE_TEST_DATA", "."))
+    names = [
+        *(f"tflite/mlperf_tiny/{n}" for n in MLPERF_TINY),
+        *(f"converted/{n}" for n in RECURRENT),
+    ]
+    paths = options.models or [folder / f"{name}.tflite" for name in names]
     targets = options.target or ["cortex-m0plus", "cortex-m4", "cortex-m55"]
     lacking = [*map(emulators.missing, targets), *(str(p) for p in paths if not p.exists())]
     if any(lacking):
@@ -69,9 +80,10 @@ def main() -> None:
         for target in targets:
             with tempfile.TemporaryDirectory() as build:
                 exported, (run,) = emulators.run(content, target, [inputs], build)
-            each = run.instructions / (multiply_accumulates(content) or math.nan)
+            work = multiply_accumulates(content)
+            each = f"{run.instructions / work:.2f}" if work else ""
             sizes = exported.flash_bytes, exported.stack_bytes, exported.arena_bytes, theirs
-            cells = path.stem, target, f"{run.instructions:,}", f"{each:.2f}"
+            cells = path.stem, target, f"{run.instructions:,}", each
             print("|", " | ".join([*cells, *(f"{size:,}" for size in sizes)]), "|")
 
 

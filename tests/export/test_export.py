@@ -105,19 +105,13 @@ def test_names_stay_text_and_two_models_link_together(tool, language, tmp_path):
             "(float[6] x, int64[2] s) => (float[?, ?] y) { [r] y = Reshape(x, s) }",
             'node "r".*advance',
         ),
-        (
-            """(bool c, float x) => (float y) { [fork] y = If(c) <
-                then_branch = a () => (float t) { t = Neg(x) },
-                else_branch = b () => (float e) { e = Abs(x) }> }""",
-            'If node "fork"',
-        ),
         ("(float[2] x) => (string[2] y) { [text] y = Cast<to = 8>(x) }", 'Cast node "text"'),
         ("(string[2] x) => (string[2] y) { y = Identity(x) }", '"x" holds strings'),
         ("(float[2] x) => (seq(float[2]) y) { y = SequenceConstruct(x) }", "sequence"),
         ("(seq(float[2]) x) => (int64 y) { y = SequenceLength(x) }", 'input "x"'),
     ],
 )
-def test_a_model_that_is_not_one_program_is_refused_and_earlier_files_stay(text, words, tmp_path):
+def test_a_model_without_fixed_shapes_is_refused_and_earlier_files_stay(text, words, tmp_path):
     export_model(GATHER, tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(lw.UnsupportedError, match=words):

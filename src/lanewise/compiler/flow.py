@@ -30,6 +30,8 @@ class Append(NamedTuple):
     rows: str
     row: str
     label: str
+    trips: str  # the loop's count and its condition, either of which may be ""
+    condition: str
 
 
 @dataclass(eq=False)
@@ -207,9 +209,8 @@ class _Writer:
         self.nodes(inside, results)
         rows = [self._fresh() for _ in scanned]
         for name, (port, _) in zip(rows, scanned, strict=True):
-            self.instructions.append(
-                Append(name, self._call(loops.scan_row, port.name), self._label)
-            )
+            row = self._call(loops.scan_row, port.name)
+            self.instructions.append(Append(name, row, self._label, trips, conditions[1]))
         count = self._call(loops.successor, counter, output=counting[0].next) if counting else ""
         test = self._call(loops.goes_on, count, trips, conditions[1])
         # Under names of their own, since a value that goes round may be another's `inside`.

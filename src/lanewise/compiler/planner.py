@@ -43,7 +43,6 @@ class Planner:
     ) -> None:
         self.plan = Plan(target or host(), derived, self, allowance=memory_limit)
         self.constants: Mapping[str, Constant] = {}  # the model's, by name
-        self.is_blind = False  # there is no call to take an input's values from
         self.named: dict[tuple[str, int], Size] = {}
         self.registers: dict[Buffer, int] = {}  # of the inputs
         self._run, self._memory_limit = run, memory_limit
@@ -82,6 +81,10 @@ class Planner:
         self._inputs.append((Input(dtype, rank, int(needs), self._next_slot, register), buffer))
         self._next_slot += 2 + 2 * rank
 
+    @property
+    def declared(self) -> list[Input]:
+        return [spec for spec, _ in self._inputs]
+
     def absent(self, register: int) -> None:
         """Declare that the next argument is None."""
         self._declare(BOOL.name, 0, Needs.ABSENT, register, None)
@@ -113,10 +116,6 @@ class Planner:
         )
 
         def example(offset: int) -> int:
-            if self.is_blind:
-                raise UnsupportedError(
-                    "it needs an input's values in advance, but an exported model has fixed shapes"
-                )
             bits = ctypes.string_at(array.ctypes.data + offset * array.itemsize, array.itemsize)
             return int(np.frombuffer(bits, f"i{array.itemsize}")[0])
 

@@ -145,6 +145,12 @@ class BlockTracer:
                 edge.name = edge.name or name
                 self._values[name], self._made[name] = edge, None
 
+    def _append(self, instruction: Append) -> None:
+        self._appended[instruction.rows] = self._get(instruction.row)
+
+    def _leaving(self) -> Leaving:
+        return Leaving(self._planner, self._flow, f"{self._block.position}")
+
     def plan(self) -> Program:
         try:
             return self._walk()
@@ -172,8 +178,8 @@ class BlockTracer:
                     self._values.update(zip(targets, [*map(self._get, sources)], strict=True))
                     self._made |= dict.fromkeys(targets)
                     self._variables.update(targets)
-                case Append(rows, row):
-                    self._appended[rows] = self._get(row)
+                case Append():
+                    self._append(instruction)
                 case Branch():
                     condition = self._get(instruction.condition)
                     ways = instruction.if_true, instruction.if_false
@@ -247,7 +253,7 @@ class BlockTracer:
         edges = [*(self._values[name] for name in names), *self._appended.values(), *passed]
         items = self._lowered([*edges, *filter(None, [condition])], len(names))
         self._planner.plan.label = label
-        leaving = Leaving(self._planner, flow, f"{start}")
+        leaving = self._leaving()
         if self._block == Block():
             leaving.expect_inputs(self._read)
         for name in names:

@@ -70,6 +70,8 @@ def _described(name: str, place: str, tensor: Parameter) -> Iterator[str]:
     yield f"{macro}_RANK {len(tensor.shape)}"
     yield f"{macro}_SHAPE {{{', '.join(map(str, tensor.shape or [1]))}}}"
     yield f"{macro}_ELEMENTS {tensor.bytes // tensor.dtype.itemsize}"
+    if tensor.varies:
+        yield f"/* Those are the most. A run writes the shape that it has to {place}_shape. */"
     if tensor.scale is not None:
         yield f"{macro}_SCALE {tensor.scale:.8e}f"
         yield f"{macro}_ZERO_POINT ({tensor.zero_point})"
@@ -86,6 +88,7 @@ def header(planned: Planned, linked: Linked, name: str, platform: str, stack_byt
         "void *arena",
         *(f"const {_type(tensor.dtype)} *{place}" for place, tensor in inputs.items()),
         *(f"{_type(tensor.dtype)} *{place}" for place, tensor in outputs.items()),
+        *(f"int64_t *{place}_shape" for place, tensor in outputs.items() if tensor.varies),
     ]
     lines = [line for item in (inputs | outputs).items() for line in _described(name, *item)]
     return _TEMPLATE.format(

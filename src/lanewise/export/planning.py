@@ -1,25 +1,22 @@
-"""Plans a model as one program whose every size is fixed, or says what prevents that."""
+"""Plans a model as programs whose every size is fixed or bounded, or says what prevents that."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 
-import numpy as np
-
 from lanewise.compiler.lifetimes import Flow
-from lanewise.compiler.program import Block, Held, Program
-from lanewise.compiler.trace import BlockTracer
-from lanewise.dtypes import BY_NAME, STRING, Array, DType
+from lanewise.compiler.planner import Planner
+from lanewise.dtypes import STRING, DType
 from lanewise.errors import InvalidInputError, LimitError, UnsupportedError, quote
+from lanewise.export.blind import WHY, Form
+from lanewise.export.versions import Version, explore
 from lanewise.jit.targets import Target
 from lanewise.model.constants import Constant
 from lanewise.model.graph import Model, Port
 from lanewise.ops import registry
 from lanewise.runtime.planner import new_planner
 from lanewise.runtime.settings import Settings, available_memory
-
-_WHY = "an exported model is one native program with fixed shapes"
 
 
 @dataclass(frozen=True)
@@ -31,6 +28,7 @@ class Parameter:
     shape: tuple[int, ...]
     scale: float | None = None
     zero_point: int | None = None
+    varies: bool = False  # between runs, and `shape` has the most that each axis can be
 
     @property
     def bytes(self) -> int:
@@ -39,9 +37,12 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Planned:
-    """The program's inputs and outputs are the model's, and then one for each of `variables`."""
+    """The first version takes the model's inputs, and then one for each of `variables`.
 
-    program: Program
+    Likewise, those that lead nowhere give its outputs and then the variables' next values.
+    """
+
+    versions: tuple[Version, ...]
     inputs: tuple[Parameter, ...]
     outputs: tuple[Parameter, ...]
     variables: tuple[Constant, ...]  # their initial values
@@ -90,11 +91,25 @@ def _inputs(model: Model, dimensions: Mapping[str, int]) -> tuple[Parameter, ...
     return tuple(inputs)
 
 
-def _example(parameter: Parameter) -> Array:
+def _form(parameter: Parameter) -> Form:
     if parameter.bytes > available_memory():
         name, shape = quote(parameter.name), list(parameter.shape)
         raise LimitError(f"input {name} of the shape {shape} does not fit in memory")
-    return np.zeros(parameter.shape, parameter.dtype.numpy)
+    return Form(parameter.dtype, parameter.shape)
+
+
+def _output(model: Model, name: str, forms: Sequence[Form]) -> Parameter:
+    """One that has room for each of its forms."""
+    first = forms[0]
+    for form in forms:
+        if (form.dtype, len(form.shape)) != (first.dtype, len(first.shape)):
+            raise UnsupportedError(
+                f"output {quote(name)} may be {first.dtype}{list(first.shape)} or "
+                f"{form.dtype}{list(form.shape)}, but an exported one has one type and rank"
+            )
+    shape = tuple(map(max, zip(*(form.shape for form in forms), strict=True)))
+    varies = any(form.open_axes or form.shape != shape for form in forms)
+    return replace(_parameter(model, name, first.dtype, shape), varies=varies)
 
 
 def plan(model: Model, target: Target, dimensions: Mapping[str, int]) -> Planned:
@@ -104,26 +119,28 @@ def plan(model: Model, target: Target, dimensions: Mapping[str, int]) -> Planned
     variables = {v.name: model.constants[v.name] for v in model.variables}
     fed = [*inputs, *(Parameter(name, v.dtype, v.shape) for name, v in variables.items())]
     graph = model.stepping([Port(p.name, p.dtype, p.shape) for p in inputs], model.graph.outputs)
-    planner = new_planner(Settings(threads=1), {}, target)
-    planner.constants, planner.is_blind = model.constants, True
-    held = [Held(_example(parameter)) for parameter in fed]
-    with planner.plan.active():
-        flow = Flow(graph, model.constants)
-        program = BlockTracer(planner, flow, Block(), held.__getitem__, {}).plan()
-    if (ending := program.ending).results:
-        raise UnsupportedError(f"an output is a sequence or an optional, but {_WHY}")
-    if ending.exits:
-        needs = "runs in Python" if ending.host else "needs computed values for a shape or a branch"
-        raise UnsupportedError(f"{ending.label}: it {needs}, but {_WHY}")
-    outputs = [
-        _parameter(model, port.name, BY_NAME[out.dtype], tuple(program.slots[s] for s in out.shape))
-        for port, out in zip(graph.outputs, program.outputs, strict=True)
-    ]
+    derived: dict[str, Constant] = {}
+
+    def planner() -> Planner:
+        made = new_planner(Settings(threads=1), derived, target)
+        made.constants = model.constants
+        return made
+
+    versions = explore(Flow(graph, model.constants), [*map(_form, fed)], planner)
+    endings = [version.results() for version in versions if version.program and not version.ways]
+    if not endings:
+        errors = (version.error for version in versions if version.error)
+        raise next(errors, InvalidInputError("the model has a loop that never ends"))
     count = len(model.graph.outputs)
-    for before, after in zip(fed[len(inputs) :], outputs[count:], strict=True):
-        if (before.dtype, before.shape) != (after.dtype, after.shape):
-            raise UnsupportedError(
-                f"variable {quote(before.name)} changes from {before.dtype}{list(before.shape)} "
-                f"to {after.dtype}{list(after.shape)}, but {_WHY}"
-            )
-    return Planned(program, inputs, tuple(outputs[:count]), tuple(variables.values()))
+    for ending in endings:
+        for before, after in zip(fed[len(inputs) :], ending[count:], strict=True):
+            if after != Form(before.dtype, before.shape):
+                raise UnsupportedError(
+                    f"variable {quote(before.name)} changes from {before.dtype}{list(before.shape)}"
+                    f" to {after.dtype}{list(after.shape)}, but {WHY}"
+                )
+    outputs = tuple(
+        _output(model, port.name, [ending[number] for ending in endings])
+        for number, port in enumerate(model.graph.outputs)
+    )
+    return Planned(tuple(versions), inputs, outputs, tuple(variables.values()))

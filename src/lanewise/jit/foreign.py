@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lanewise.dtypes import DType
+from lanewise.dtypes import BOOL, INT64, DType
 from lanewise.jit.memory import Pointer
 from lanewise.jit.module import current, target
 from lanewise.jit.values import Number, Value, as_value, call_text, emit, type_text, unify
@@ -29,6 +29,13 @@ def invoke(callee: str | Value, *arguments: Number | Pointer) -> None:
 def evaluate(dtype: DType, callee: str | Value, *arguments: Number | Pointer) -> Value:
     """Call an imported function, or one at an address, for its result."""
     return emit(dtype, 1, _call_text(callee, type_text(dtype), arguments))
+
+
+def checked(operation: str, a: Value, b: Value) -> tuple[Value, Value]:
+    """A sum or product, and whether it overflowed."""
+    pair = emit(INT64, 1, f"call {{i64, i1}} @llvm.{operation}.with.overflow({a.typed}, {b.typed})")
+    parts = (f"extractvalue {{i64, i1}} {pair.name}, {n}" for n in range(2))
+    return emit(INT64, 1, next(parts)), emit(BOOL, 1, next(parts))
 
 
 def parameter(name: str, dtype: DType) -> Value:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from lanewise.compiler.program import Needs, Opcode, Slot
-from lanewise.dtypes import ADDRESS, BOOL, INT32, INT64, UINT8, integer
+from lanewise.dtypes import ADDRESS, INT32, INT64, UINT8, integer
 from lanewise.jit import (
     Int,
     Pointer,
@@ -23,9 +23,8 @@ from lanewise.jit import (
     when,
     where,
 )
-from lanewise.jit.foreign import evaluate, invoke
+from lanewise.jit.foreign import checked, evaluate, invoke
 from lanewise.jit.kernel import MOST_DETAILS, Context
-from lanewise.jit.values import emit
 from lanewise.model.constants import ALIGNMENT
 from lanewise.runtime import layouts, output_pool
 from lanewise.runtime.cpython import call_python, is_null, nanoseconds, python, word_of
@@ -78,13 +77,6 @@ def is_dtype(given: Pointer, wanted: Pointer) -> Value:
 
 def aligned(address: Value) -> Value:
     return (address + (ALIGNMENT - 1)) & -ALIGNMENT
-
-
-def _checked(operation: str, a: Value, b: Value) -> tuple[Value, Value]:
-    """A sum or product, and whether it overflowed."""
-    pair = emit(INT64, 1, f"call {{i64, i1}} @llvm.{operation}.with.overflow({a.typed}, {b.typed})")
-    parts = (f"extractvalue {{i64, i1}} {pair.name}, {n}" for n in range(2))
-    return emit(INT64, 1, next(parts)), emit(BOOL, 1, next(parts))
 
 
 def null_pointer() -> tuple[Variable, Pointer]:
@@ -217,7 +209,7 @@ class Run:
                         reject()
                     continue
                 (total, too_large), (product, too_wide) = (
-                    _checked(n, a, b) for n in ("sadd", "smul")
+                    checked(n, a, b) for n in ("sadd", "smul")
                 )
                 is_sum, is_product = operation == Opcode.ADD, operation == Opcode.MULTIPLY
                 with when((is_sum & too_large) | (is_product & too_wide)):
