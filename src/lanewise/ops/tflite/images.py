@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.dtypes import FLOAT32, INT32, INT64, Array
+from lanewise.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array
 from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise
+from lanewise.graph.dims import same
 from lanewise.graph.operands import mutable, result
 from lanewise.graph.plan import current, empty, launch, threads
 from lanewise.graph.tensor import Tensor
@@ -22,6 +23,7 @@ from lanewise.ops.checks import expect, floating
 from lanewise.ops.onnx.reductions.reduce import fold_axes
 from lanewise.ops.resampling import resample
 from lanewise.ops.rows import at_least
+from lanewise.ops.onnx.layers.pooling import covered
 from lanewise.ops.tflite.builtin import Stored, builtin, onnx
 from lanewise.ops.tflite.layers import NCHW, NHWC, auto_pad
 from lanewise.ops.tflite.scaling import activated, numbers, saturated
@@ -43,14 +45,25 @@ def _counts(x: Tensor, window: Window) -> Array:
     return np.asarray(counts.max(initial=1) if len(np.unique(counts)) < 2 else counts)
 
 
+def _mean(total: Value, rows: Value, columns: Value) -> Value:
+    """Halves round away from zero. Such a quotient is exact in float64."""
+    count = (rows * columns).astype(INT32)
+    size = ((abs(total) + (count >> 1)).astype(FLOAT64) / count.astype(FLOAT64)).astype(INT32)
+    return where(total < 0, -size, size)
+
+
 def _average(x: Tensor, *, kernel_shape: tuple[int, int], **geometry: Any) -> Tensor:
     if x.dtype.is_float:
         return onnx("AveragePool", x, kernel_shape=kernel_shape, **geometry)
     window = Window.over(x, kernel_shape, **geometry)
-    counts = _counts(x, window)
+    counts = _counts(x, window) if x.is_static else np.array(math.prod(kernel_shape))
     expect(counts.max() << x.dtype.bits <= 1 << 31, f"a window's sum over {x} may not fit in int32")
     windows = window.view(window.padded(x, known.constant(0, x.dtype)))
     sums = fold_axes(windows, [4, 5], folds.SUM, INT32, into_dtype=INT32).permute(range(4))
+
+    if not x.is_static and not all(same(sum(pair), 0) for pair in window.pads):
+        rows, columns = (covered(window, axis, 0, size) for axis, size in enumerate(x.shape[2:]))
+        return elementwise(_mean, sums, rows, columns)
 
     def divide(total: Value, half: Value, reciprocal: Value, shift: Value) -> Value:
         """Halves round away from zero."""

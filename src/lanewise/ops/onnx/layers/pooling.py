@@ -144,7 +144,7 @@ def max_pool(
     return (out, _winners(x, out, window, storage_order)) if outputs > 1 else (out,)
 
 
-def _covered(window: Window, axis: int, low: Size, high: Size) -> Tensor:
+def covered(window: Window, axis: int, low: Size, high: Size) -> Tensor:
     """For each window along an axis, how many of its elements lie in [low, high)."""
     slide = _slides(window)[axis + 2]._replace(before=0)
 
@@ -195,7 +195,7 @@ def average_pool(
     if not overhangs and (count_include_pad or all(same(sum(pair), 0) for pair in window.pads)):
         return mean_of_all_taps(x, window)
     counts = [
-        _covered(window, axis, *((-before, size + after) if count_include_pad else (0, size)))
+        covered(window, axis, *((-before, size + after) if count_include_pad else (0, size)))
         for axis, (size, (before, after)) in enumerate(zip(x.shape[2:], window.pads, strict=True))
     ]
     sums = _sums(x, window)
