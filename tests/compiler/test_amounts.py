@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from support.helpers import function, model, peer
+from support.tflite_helpers import T, caller, content, graph, op, ours
 
 import lanewise as lw
 from lanewise.dtypes import INT64
@@ -23,13 +24,13 @@ def plans(monkeypatch):
     return made
 
 
-def assert_planned_once(plans, content, calls):
-    ours, theirs = lw.InferenceSession(content), peer(content, optimise=False)
+def assert_planned_once(plans, onnx_model, calls):
+    session, theirs = lw.InferenceSession(onnx_model), peer(onnx_model, optimise=False)
     for number, feeds in enumerate(calls):
         if number == 1:
             assert plans
             plans.clear()
-        for found, wanted in zip(ours.run(None, feeds), theirs.run(None, feeds), strict=True):
+        for found, wanted in zip(session.run(None, feeds), theirs.run(None, feeds), strict=True):
             np.testing.assert_allclose(found, wanted, 1e-4, 1e-4, strict=True)
     assert not plans
 
@@ -60,8 +61,8 @@ def network(body, rng, inputs="", **constants):
 )
 def test_strided_windows(layer, plans, rng):
     body = f"a = {layer.format('x')} b = Relu(a) y0 = {layer.format('b')}"
-    content = network(body, rng, taps=rng.standard_normal((8, 1, 5, 5), np.float32))
-    assert_planned_once(plans, content, images(rng))
+    onnx_model = network(body, rng, taps=rng.standard_normal((8, 1, 5, 5), np.float32))
+    assert_planned_once(plans, onnx_model, images(rng))
 
 
 _SHAPES = {"zero": [0], "one": [1], "two": [2], "axes": [2, 3]}
@@ -92,8 +93,8 @@ _CENTRED = """
 )
 def test_skip_connections(fitting, plans, rng):
     body = fitting + "both = Concat<axis=1>(x, fitted) y0 = Relu(both)"
-    content = network(body, rng, double=np.float32([1, 1, 2, 2]), **_SHAPES)
-    assert_planned_once(plans, content, images(rng))
+    onnx_model = network(body, rng, double=np.float32([1, 1, 2, 2]), **_SHAPES)
+    assert_planned_once(plans, onnx_model, images(rng))
 
 
 def test_pads_that_the_model_computes(plans, rng):
@@ -108,21 +109,21 @@ def test_pads_that_the_model_computes(plans, rng):
 
 @pytest.mark.parametrize("mode", ["constant", "edge"])
 def test_pads_that_are_fed(mode, plans, rng):
-    content = network(
+    onnx_model = network(
         f'y0 = Pad<mode="{mode}">(x, pads, , axes)', rng, ", int64[4] pads", **_SHAPES
     )
     calls = [feeds | {"pads": rng.integers(-2, 3, 4)} for feeds in images(rng)]
-    assert_planned_once(plans, content, calls)
+    assert_planned_once(plans, onnx_model, calls)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 def test_scales_that_are_fed(mode, plans, rng):
-    content = network(f'y0 = Resize<mode="{mode}">(x, , scales)', rng, ", float[4] scales")
+    onnx_model = network(f'y0 = Resize<mode="{mode}">(x, , scales)', rng, ", float[4] scales")
     pairs = [(1.5, 2), (1, 0.5), *rng.integers(2, 24, (12, 2)) / 8]
     calls = [
         f | {"scales": np.float32([1, 1, *p])} for f, p in zip(images(rng), pairs, strict=False)
     ]
-    assert_planned_once(plans, content, calls)
+    assert_planned_once(plans, onnx_model, calls)
 
 
 def test_a_fed_scale_means_what_a_constant_one_does(rng):
@@ -160,3 +161,23 @@ def test_what_is_sure_of_a_size_holds_for_every_value(rng):
             assert not surely(size - low - 1)
             proofs += surely(size - low)
     assert proofs > 500
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+def test_same_padding_in_tflite(dtype, plans, rng):
+    def pooling(height, width):
+        x = T(dtype, (1, height, width, 5), *([0.1, 3] if dtype == "int8" else []))
+        y = x.like((1, -(-height // 2), -(-width // 2), 5))
+        how = {"stride_h": 2, "stride_w": 2, "filter_height": 3, "filter_width": 2}
+        return x, content(graph(op("AVERAGE_POOL_2D", [x], y, "Pool2D", padding="SAME", **how)))
+
+    interpreter = lw.Interpreter(model_content=pooling(8, 8)[1])
+    index = interpreter.get_input_details()[0]["index"]
+    for number, size in enumerate([(9, 9), (10, 10), (11, 11), (12, 13), (15, 12), (14, 16)]):
+        x, fixed = pooling(*size)
+        interpreter.resize_tensor_input(index, x.shape)
+        values = [x.random(rng)]
+        wanted = ours(fixed)(values)
+        plans.clear()
+        np.testing.assert_allclose(caller(interpreter)(values)[0], wanted[0], 1e-5, 1e-6)
+        assert number < 3 or not plans

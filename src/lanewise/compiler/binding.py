@@ -22,12 +22,12 @@ from lanewise.jit.kernel import trace_kernel
 from lanewise.jit.memory import SMALL_STRIDE
 from lanewise.jit.module import Source
 from lanewise.jit.targets import Target
-from lanewise.kernels.sizes import RULES, OpenAxes
+from lanewise.kernels.sizes import OPENINGS, OpenAxes
 from lanewise.kernels.views import Counter, Fused, SpanAware, View
 
 Bound = tuple[Source, list[Tensor | Size]]
 
-_MANY_STEPS, _MUCH_WORK = 8, 50_000_000  # operations: half a millisecond or more
+_MANY_STEPS = 8
 _MOST_KERNELS = 1024
 _traced: dict[object, Source] = {}
 
@@ -145,20 +145,16 @@ class _Binder:
         return self._size(item) if isinstance(item, Dim) else item
 
 
-def _shares_kernels(steps: Sequence[Step]) -> bool:
-    """Constants save a kernel some nanoseconds, which count in a brief program of fixed sizes."""
-    is_fixed = all(tensor.is_static for step in steps for tensor in step.writes)
-    is_long = len(steps) >= _MANY_STEPS and sum(hint(step.flops) for step in steps) >= _MUCH_WORK
-    return is_long or not is_fixed
-
-
 def bind(steps: Sequence[Step], target: Target, *, once: bool) -> list[Bound]:
     """Each step's kernel and arguments. What runs only `once` shares all the kernels it can."""
-    is_open = target.threaded and (once or _shares_kernels(steps))
+    is_fixed = not once and all(tensor.is_static for step in steps for tensor in step.writes)
+    work = sum(hint(step.flops) for step in steps) if len(steps) >= _MANY_STEPS else 0
 
     def open_axes(step: Step) -> OpenAxes:
-        rule = RULES.get(step.function)
-        return rule(*step.arguments, **step.keywords) if rule and is_open else {}
+        opening = OPENINGS.get(step.function)
+        if not (opening and target.threaded) or (is_fixed and work < opening.least_work):
+            return {}
+        return opening.rule(*step.arguments, **step.keywords)
 
     return [_bind(step, target, open_axes(step)) for step in steps]
 

@@ -14,6 +14,7 @@ from lanewise.errors import InvalidInputError, InvalidModelError, UnsupportedErr
 from lanewise.formats import files
 from lanewise.interpreter.entry import Details, Entry, scalar_type
 from lanewise.model.state import State
+from lanewise.runtime import native
 from lanewise.runtime.settings import Precision, Settings
 
 
@@ -106,8 +107,9 @@ class Interpreter:
             experimental_compress_quantization_zero_points
         )
         threads = 0 if num_threads == -1 else num_threads or 0
-        self._settings = Settings(threads, memory_limit, precision=precision)
+        native.prepare()
         self._opened = files.Flatbuffer(*files.content_of(source))
+        self._settings = Settings(threads, memory_limit, precision=precision)
         self._file = self._opened.file
         self._entries: dict[int, Entry] = {}
         self._state: State = {}

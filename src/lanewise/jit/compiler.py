@@ -95,17 +95,20 @@ def load(
     return library
 
 
+def _fixed_key(trace: Callable[[], Source]) -> str:
+    return cache.digest(host_key(), trace.__module__, trace.__name__)
+
+
 def has_fixed(trace: Callable[[], Source]) -> bool:
-    """Whether some thread has begun on it."""
-    return trace in _fixing
+    """Whether some thread has begun on it, or an earlier process has left it in the cache."""
+    return trace in _fixing or cache.find(_fixed_key(trace)) is not None
 
 
 def fixed(trace: Callable[[], Source]) -> tuple[Source, bytes]:
     """A part of the runtime itself and its code. It is only traced if the cache lacks it."""
     with _fixing.setdefault(trace, forks.Turns()).lock:
         if trace not in _fixed:
-            key = cache.digest(host_key(), trace.__module__, trace.__name__)
-            if stored := cache.read(key):
+            if stored := cache.read(key := _fixed_key(trace)):
                 entry, text, imports = json.loads(stored)
                 source = Source(entry, text, host(), (), tuple(imports))
             else:

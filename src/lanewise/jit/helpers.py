@@ -15,8 +15,8 @@ _MOST_HELPERS = 7  # more would mostly wait for the longest kernel, and each kee
 _tracing = forks.Gate()
 
 
-def _started(work: Callable[[], None]) -> stacks.LargeThread | None:
-    thread = stacks.LargeThread(target=work, name="lanewise helper")
+def _started(work: Callable[[], None], name: str = "lanewise helper") -> stacks.LargeThread | None:
+    thread = stacks.LargeThread(target=work, name=name)
     with contextlib.suppress(RuntimeError):  # the system has no thread to give
         thread.start()
         return thread
@@ -88,4 +88,4 @@ def compile_ahead(traces: Iterable[Callable[[], Source]]) -> None:
                 for trace in missing:
                     compiler.fixed(trace)
 
-        _started(work)
+        _started(work, "lanewise compiler")

@@ -196,6 +196,9 @@ def _symbols() -> dict[str, int]:
     return {"pool": _pool.ctypes.data, "yield_core": address}
 
 
+TRACES = _trace_fork, _trace_worker
+
+
 @cache
 def fork_address() -> int:
     """The function through which kernels run their parallel loops."""

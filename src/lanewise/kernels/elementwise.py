@@ -45,7 +45,7 @@ def _open_axes(out: Any) -> OpenAxes:
     return {0: range(len(outer) + (not is_short))}
 
 
-@open_sizes(_open_axes)
+@open_sizes(_open_axes, least_work=2_000_000)
 def elementwise(out: Fused) -> None:
     """Fill `out`'s target from its leaves."""
     assert out.target is not None

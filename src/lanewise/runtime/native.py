@@ -15,8 +15,10 @@ from lanewise.jit import (
     Value,
     Variable,
     either,
+    helpers,
     leave,
     loop,
+    pool,
     repeat,
     scratch,
     stacks,
@@ -160,6 +162,11 @@ def trace() -> Source:
             leave(handler.address)
         leave(python("PyObject_Vectorcall", handler, arguments, count, 0).address)
     return module.source()
+
+
+def prepare() -> None:
+    """With an empty cache, compile what every model needs while this thread reads one."""
+    helpers.compile_ahead([*pool.TRACES, trace])
 
 
 def builtin(

@@ -16,7 +16,7 @@ from lanewise.jit import compiler, helpers
 from lanewise.model.constants import ALIGNMENT, Constant, StoredConstant, aligned_zeros
 from lanewise.model.graph import Model
 from lanewise.model.limits import MOST_GROWTH, check_memory
-from lanewise.runtime import block_loop, native
+from lanewise.runtime import block_loop
 from lanewise.runtime.settings import Settings
 
 _HUGE_PAGE = 1 << 21
@@ -55,7 +55,6 @@ class Resources:
         cacheable = model.key and model.strings is None and not extensions.may_shape(self.operators)
         self.key = cache.digest(model.key, compiler.host_key()) if cacheable else ""
         if not self.key or cache.read(self.key) is None:
-            helpers.compile_ahead([native.trace])
             from lanewise.ops import registry  # the check imports every operator
 
             if not self.operators.isdisjoint(registry.CONTROL_FLOW):

@@ -14,7 +14,7 @@ from typing import Any
 from lanewise.errors import InvalidInputError, quote
 from lanewise.formats import files
 from lanewise.profiling.recorder import Recorder, trace
-from lanewise.runtime import interrupts
+from lanewise.runtime import interrupts, native
 from lanewise.runtime.settings import Settings
 from lanewise.session.binding import IOBinding
 from lanewise.session.devices import PROVIDER, OrtDevice, OrtEpDevice, OrtMemoryInfo
@@ -56,6 +56,7 @@ class InferenceSession:
         source = self._source if isinstance(self._source, bytes) else path_or_bytes
         if options.optimized_model_filepath:
             InferenceSession._write_optimized(source, options, tuning)
+        native.prepare()
         model = open_model(source, options)
         self._outputs = Outputs(model, self._source)
         threads = options.intra_op_num_threads

@@ -20,10 +20,10 @@ from lanewise.kernels.fixed_point.multiplier import round_half_away
 from lanewise.kernels.rows import folds
 from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, floating
+from lanewise.ops.onnx.layers.pooling import covered
 from lanewise.ops.onnx.reductions.reduce import fold_axes
 from lanewise.ops.resampling import resample
 from lanewise.ops.rows import at_least
-from lanewise.ops.onnx.layers.pooling import covered
 from lanewise.ops.tflite.builtin import Stored, builtin, onnx
 from lanewise.ops.tflite.layers import NCHW, NHWC, auto_pad
 from lanewise.ops.tflite.scaling import activated, numbers, saturated
