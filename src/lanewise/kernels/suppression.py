@@ -1,16 +1,19 @@
 """Non-maximum suppression."""
 
 import math
-from collections.abc import Callable
+import operator
 
 from lanewise.dtypes import FLOAT32, INT32
 from lanewise.jit import (
     Int,
+    Pointer,
     Span,
     Value,
     Variable,
     any_lane,
+    as_value,
     ceil_div,
+    either,
     fold_lanes,
     grid,
     iota,
@@ -21,6 +24,7 @@ from lanewise.jit import (
     minimum,
     parallel,
     repeat,
+    scratch,
     spans,
     target,
     when,
@@ -31,6 +35,7 @@ from lanewise.kernels.views import Fused, View
 
 LEVELS = 3  # of a tournament
 _FAN = 16
+_FEW = 128  # candidates, which are sooner ranked all at once than drawn from a tournament
 _OUT = INT32.lowest  # the key of a box that takes no part
 
 
@@ -68,14 +73,12 @@ class _Tournament:
     def _update(self, level: int, group: Int) -> None:
         self._keys[level, group] = fold_lanes(self._group(level - 1, group), maximum)
 
-    def pop(self, if_none: Callable[[], None]) -> Value:
+    def pop(self) -> Value:
         best, found = Variable(_OUT, INT32), Variable(0)
         for group in loop(ceil_div(self._sizes[-1], _FAN)):
             top = fold_lanes(self._group(LEVELS - 1, group), maximum)
             found.set(where(top > best, group, found))
             best.set(maximum(best.get(), top))
-        with when(best == _OUT):
-            if_none()
         path = [found.get()]
         for level in reversed(range(LEVELS)):
             lanes = where(self._group(level, path[0]) == best, iota(_FAN), _FAN)
@@ -84,6 +87,25 @@ class _Tournament:
         for level in range(1, LEVELS):
             self._update(level, path[level])
         return path[0]
+
+
+def _ranked(keys: View, count: Int) -> Pointer:
+    """The few boxes that take part, from the best down. Each counts the ones ahead of it."""
+    lanes, found = target().lanes(INT32), Variable(0)
+    kept, boxes, order = (scratch(INT32, _FEW + lanes) for _ in range(3))
+    for span in spans(0, count, lanes):
+        with when(any_lane(span.mask & (keys[0, span] != _OUT))):
+            for box in loop(span.start, minimum(span.start + lanes, count)):
+                kept[found.get()], boxes[found.get()] = keys[0, box], box
+                found += (keys[0, box] != _OUT).astype(target().index)
+    for place in loop(found.get()):
+        key, ahead = kept[place], Variable(0, INT32, lanes)
+        for span in spans(0, found.get(), lanes):
+            is_earlier = span.positions().astype(INT32) < as_value(place).astype(INT32)
+            wins = (kept[span] > key) | ((kept[span] == key) & is_earlier)
+            ahead += (span.mask & wins).astype(INT32)
+        order[fold_lanes(ahead.get(), operator.add).astype(target().index)] = boxes[place]
+    return order
 
 
 def suppress(
@@ -105,14 +127,25 @@ def suppress(
     """
     lanes, total = target().lanes(FLOAT32), scores.shape[2]
     for image, class_ in parallel(scores.shape[:2], total + most * 256):
-        mine, picked = worker(), Variable(0)
+        mine, picked, passed = worker(), Variable(0), Variable(0, INT32, lanes)
+        own = View(keys.shape[1:], keys.strides[1:], keys.at(mine))
         for span in spans(0, total, lanes):
             score = scores[image, class_, span] + 0.0  # no negative zero
             bits, passes = score.view(INT32), ~is_nan(score) if least is None else score > least[()]
-            keys[mine, 0, span] = where(passes, bits ^ ((bits >> 31) & INT32.largest), _OUT)
-        ranking = _Tournament(View(keys.shape[1:], keys.strides[1:], keys.at(mine)), total)
-        with repeat(lambda: picked < most) as stop:
-            box = ranking.pop(stop)
+            own[0, span] = where(passes, bits ^ ((bits >> 31) & INT32.largest), _OUT)
+            passed += (span.mask & passes).astype(INT32)
+        candidates = fold_lanes(passed.get(), operator.add).astype(target().index)
+        are_few, seen = candidates <= _FEW, Variable(0)
+        order = _ranked(own, where(are_few & (candidates > 0), total, 0))
+        tournament = _Tournament(own, where(are_few, 0, total))
+        with repeat(lambda: (picked < most) & (seen < candidates)):
+            best = Variable(0)
+            for is_ranked in either(are_few):
+                best.set(
+                    order[seen.get()].astype(target().index) if is_ranked else tournament.pop()
+                )
+            box = best.get()
+            seen += 1
             corners = _corners([boxes[image, box, i] for i in range(4)], centred)
             covered = Variable(False, lanes=lanes)
             for span in spans(0, picked.get(), lanes):

@@ -198,6 +198,15 @@ def test_non_max_suppression(seed):
     )
 
 
+@pytest.mark.parametrize("candidates", [0, 9, 128, 129])
+def test_suppression_of_few_candidates_among_many_boxes(rng, candidates):
+    scores = np.zeros((1, 2, 500), np.float32)
+    for row in scores[0]:
+        row[rng.choice(500, candidates, replace=False)] = rng.integers(1, 30, candidates)
+    limits = np.array([500]), np.float32([0.3]), np.float32([0.5])
+    agree("NonMaxSuppression", random_boxes(rng, 1, 500), scores, *limits)
+
+
 IMAGE = np.zeros((1, 1, 4, 4), np.float32)
 
 
