@@ -1,6 +1,7 @@
 """Convolutions: products over a view of the windows, with the channels innermost in memory."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from lanewise.dtypes import BOOL, FLOAT32, INT16, INT32, DType
 from lanewise.graph.compute import cast, copy, elementwise, reshape
@@ -23,6 +24,7 @@ from lanewise.ops.contraction import (
     with_slack,
 )
 from lanewise.ops.fast_convolution import by_winograd
+from lanewise.ops.live_taps import by_live_taps
 from lanewise.ops.registry import operator
 from lanewise.ops.windows import Window, channels_last
 
@@ -102,6 +104,9 @@ def convolve(
     )
     if (wide := sum_dtype(total, product(w.shape[1:]))) is not total:
         return cast(convolve(x, w, window, group, wide), total)
+    alike = partial(convolve, group=group, total=total, zeros=zeros)
+    if sums := by_live_taps(x, w, window, alike):
+        return sums
     is_depthwise = group > 1 and channels == maps == group
     side_by_side = maps if is_depthwise else maps // group
     if isinstance(side_by_side, int) and _wastes_lanes(x, side_by_side, window):
