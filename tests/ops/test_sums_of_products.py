@@ -79,6 +79,24 @@ def test_an_outlier_in_all_windows_of_a_tile(rng):
     assert "lanewise_winograd" in kernels_of(compiled)
 
 
+@pytest.mark.parametrize("channels", [64, 256])
+def test_windows_that_lie_on_a_maps_weakest_weights(channels, rng):
+    """Each image is one tile, with one such window among inputs of some other size and density."""
+    w = rng.standard_normal((16, channels, 3, 3), np.float32)
+    if channels == 64:
+        w.reshape(16, -1)[:, rng.permutation(9 * channels)[:40]] = 2e-3
+    weakest = np.argsort(abs(w).reshape(16, -1), 1)
+    x = rng.standard_normal((400, channels, 6, 6), np.float32)
+    for tile in x:
+        tile *= 10 ** rng.uniform(-2, -0.3) * (rng.random(tile.shape) < 10 ** rng.uniform(-1, 0))
+        window, (i, j) = np.zeros(9 * channels), rng.integers(4, size=2)
+        window[weakest[rng.integers(16), : rng.integers(4, 200)]] = 1
+        tile[:, i : i + 3, j : j + 3] = window.reshape(channels, 3, 3)
+    compiled = function(lambda x: conv(x, constant(w)))
+    assert_sums(compiled.call(x)[0], convolved, x, w)
+    assert "lanewise_winograd" in kernels_of(compiled)
+
+
 def test_rectified_inputs_are_even_enough_for_winograd(rng):
     """A NaN in its corner sends a tile to the plain sum, which rounds otherwise."""
     w = rng.standard_normal((16, 32, 3, 3), np.float32)

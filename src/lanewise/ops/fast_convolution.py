@@ -19,7 +19,7 @@ from lanewise.graph.plan import current, empty, launch, threads
 from lanewise.graph.tensor import Tensor
 from lanewise.jit.tuning import Caches
 from lanewise.kernels.product import dots
-from lanewise.kernels.product.evenness import Gate
+from lanewise.kernels.product.evenness import Gate, needed_evenness
 from lanewise.kernels.product.tile import Tile
 from lanewise.kernels.product.transforms import Axis
 from lanewise.kernels.product.winograd import Tiling, Weights, winograd
@@ -117,9 +117,9 @@ def _cheapest(w: Tensor, window: Window) -> Tiling | None:
     return best
 
 
-def _gate(w: Array, disjoint: int) -> Array:
-    gate = Gate.of(w.reshape(*w.shape[:2], -1), disjoint)
-    return np.append(gate.gains, min(gate.least_evenness, FLOAT32.largest))
+def _gate(w: Array, share: float) -> Array:
+    gate = Gate.of(w.reshape(*w.shape[:2], -1), share)
+    return np.append(gate.gains, [gate.own, gate.mixed])
 
 
 def by_winograd(x: Tensor, w: Tensor, window: Window) -> Tensor | None:
@@ -129,17 +129,16 @@ def by_winograd(x: Tensor, w: Tensor, window: Window) -> Tensor | None:
     if tiling is None:
         return None
     maps, channels, tile = int(w.shape[0]), tiling.channels, tiling.tile
-    disjoint = math.prod(-(-axis.outputs // axis.length) for axis in tiling.axes)
-    gate = derive(_gate, FLOAT32, [channels + 1], w, disjoint)
-    mixed = channels * math.prod(axis.extent for axis in tiling.axes)
-    if array(gate)[-1] > _USUAL_EVENNESS * int(w.size // maps) / math.sqrt(mixed):
+    gate = derive(_gate, FLOAT32, [channels + 2], w, tiling.share)
+    own, mixed = array(gate)[channels:]
+    if needed_evenness(own, mixed, tiling.share) > _USUAL_EVENNESS * math.sqrt(int(w.size) / maps):
         return None
     packing = replace(Packing.of(tile, channels, streamed=False), dtype=w.dtype)
     plain = packed(w.move_axis(1, -1).move_axis(0, -1), 0, packing)
     transformed = derive(_transformed, FLOAT32, _packed_shape(maps, tiling), w, tiling)
     plain = plain.split_axis(0, [-(-maps // tile.width), *w.shape[2:], channels, tile.width])
-    gains, evenness = gate.slice(0, 0, channels), gate.select(0, channels)
-    weights = Weights._make([transformed, plain, gains, evenness])
+    gains, needs = gate.slice(0, 0, channels), gate.slice(0, channels, 2)
+    weights = Weights._make([transformed, plain, gains, needs])
     pixels = cast(x, FLOAT32).move_axis(1, -1)
     pixels = pixels if same(pixels.strides[-1], 1) else copy(pixels)
     out = empty(FLOAT32, (x.shape[0], *window.output, maps))

@@ -22,6 +22,8 @@ from lanewise.jit import (
     Variable,
     as_value,
     ceil_div,
+    concat,
+    constant,
     either,
     fma,
     fold_lanes,
@@ -30,14 +32,16 @@ from lanewise.jit import (
     minimum,
     parallel,
     scratch,
+    shuffle,
     spans,
+    split,
     volume,
     when,
     where,
     worker,
 )
 from lanewise.kernels.product.blocked import Blocks, HeldBlocks
-from lanewise.kernels.product.evenness import is_even
+from lanewise.kernels.product.evenness import Check
 from lanewise.kernels.product.row_block import Streams, add_slice, rows_of
 from lanewise.kernels.product.slices import FLOAT_TERMS, slices
 from lanewise.kernels.product.tile import PRODUCTS_PER_OPERATION, Tile
@@ -76,6 +80,11 @@ class Tiling:
     def depth(self) -> int:
         return self.channels * math.prod(axis.parts for axis in self.axes)
 
+    @property
+    def share(self) -> float:
+        """Of the inputs that a tile mixes, those of one output."""
+        return math.prod(axis.length / (axis.points * axis.parts) for axis in self.axes)
+
     @cached_property
     def strides(self) -> tuple[int, int, int]:
         """Between tiles and between points of the inputs, and between points of the sums.
@@ -101,35 +110,32 @@ class Weights(NamedTuple):
     transformed: View  # [vector, panel, point, depth, lane]
     plain: View  # [panel, *kernel, C, column]
     gains: View  # [C], and
-    least_evenness: View  # a scalar, as `evenness.Gate` has them
+    needs: View  # `own` and `mixed`, as `evenness.Gate` has them
 
 
-def _read_pixel(
-    x: Fused, index: Sequence[Int], into: Pointer, gains: View, squares: Variable, lanes: int
-) -> Value:
-    """Copy a pixel's channels, and add to the `squares`. Gives their mass, in `lanes` parts."""
-    mass = Variable(-0.0, FLOAT32, squares.lanes)  # unlike 0, it need not be added
-    for span in spans(0, gains.shape[0], squares.lanes):
+def _read_pixel(x: Fused, index: Sequence[Int], into: Pointer, gains: View, lanes: int) -> Value:
+    """Copy a pixel's channels. Gives their mass and then their squares, each in half the lanes."""
+    (channels,) = gains.shape
+    assert isinstance(channels, int)
+    # Several registers at a time, so that the sums do not wait for each other.
+    width = next((n * lanes for n in (4, 2) if channels % (n * lanes) == 0), lanes)
+    mass, squares = (Variable(-0.0, FLOAT32, width) for _ in range(2))  # -0 need not be added
+    for span in spans(0, channels, width):
         into[span] = value = x[*index, span]
         size = span.keep(abs(value) * gains[span], 0)
         mass += size
         squares.set(fma(size, size, squares))
-    return fold_lanes(mass.get(), Value.__add__, lanes)
+    both = [fold_lanes(total.get(), Value.__add__, lanes) for total in (mass, squares)]
+    lows, highs = zip(*(split(total, lanes // 2) for total in both), strict=True)
+    return concat(lows) + concat(highs)
 
 
-def _lightest_window(masses: Pointer, tiling: Tiling) -> Value:
-    """From the masses of a tile's pixels, each a vector of parts."""
-    extents, lanes = [axis.extent for axis in tiling.axes], tiling.tile.dot.lanes
-    lightest = Variable(math.inf, FLOAT32)
-    transform(
-        tiling.axes,
-        Axis.windows,
-        extents,
-        lambda at: masses[Span(flat(at, extents) * lanes, lanes)],
-        lambda _, window: lightest.set(minimum(lightest, fold_lanes(window, Value.__add__))),
-        lanes,
-    )
-    return lightest.get()
+def _mass_and_squares(measures: Value) -> tuple[Value, Value]:
+    """The sums of the two halves, which are added up side by side."""
+    half = measures.lanes // 2
+    for step in (half >> level for level in range(1, half.bit_length())):
+        measures += shuffle(measures, measures, [lane ^ step for lane in range(2 * half)])
+    return measures[0], measures[half]
 
 
 def _read_tile(
@@ -144,10 +150,8 @@ def _read_tile(
     """Copy a tile with its border, and tell whether it is even. No window reaches the `stops`."""
     axes, channels, lanes = tiling.axes, tiling.channels, tiling.tile.dot.lanes
     extents = [axis.extent for axis in axes]
-    # Several registers at a time, so that the sums do not wait for each other.
-    width = next((n * lanes for n in (4, 2) if channels % (n * lanes) == 0), lanes)
-    masses = scratch(FLOAT32, math.prod(extents) * lanes)
-    mass, squares = Variable(0, FLOAT32, lanes), Variable(0, FLOAT32, width)
+    measures, whole = scratch(FLOAT32, math.prod(extents) * lanes), Variable(0, FLOAT32, lanes)
+    boundless = constant([math.inf, *[0] * (lanes - 1)], FLOAT32)  # lets absent windows pass
     for part in grid([axis.parts for axis in axes]):
         for point in grid(tiling.point_shape):
             place = [p * axis.taps + i for axis, p, i in zip(axes, part, point, strict=True)]
@@ -160,18 +164,23 @@ def _read_tile(
             slot = Span(flat(place, extents) * lanes, lanes)
             for has_values in either(inside):
                 if has_values:
-                    read = _read_pixel(x, [image, *pixel], values, weights.gains, squares, lanes)
-                    masses[slot] = read
-                    mass += read
+                    read = _read_pixel(x, [image, *pixel], values, weights.gains, lanes)
+                    measures[slot] = read
+                    whole += read
                 else:
-                    for span in spans(0, channels, width):
+                    for span in spans(0, channels, lanes):
                         values[span] = 0
-                    masses[slot] = where(reached, as_value(0, FLOAT32), math.inf)
-    totals = [fold_lanes(total.get(), Value.__add__) for total in (mass, squares)]
-    share = math.prod(axis.length / (axis.points * axis.parts) for axis in axes)
-    return is_even(
-        _lightest_window(masses, tiling), totals[0], totals[1], weights.least_evenness[()], share
+                    measures[slot] = where(reached, 0, boundless)
+    check = Check(*_mass_and_squares(whole.get()), weights.needs[0], weights.needs[1])
+    transform(
+        axes,
+        Axis.windows,
+        extents,
+        lambda at: measures[Span(flat(at, extents) * lanes, lanes)],
+        lambda _, window: check.add(*_mass_and_squares(window)),
+        lanes,
     )
+    return check.passes(tiling.share)
 
 
 def _spread_tile(values: Pointer, tiling: Tiling) -> None:
