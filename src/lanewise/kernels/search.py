@@ -1,9 +1,10 @@
 """Finds values in sorted tables."""
 
-import math
 from collections.abc import Sequence
 
-from lanewise.dtypes import INT64, UINT64, integer
+import numpy as np
+
+from lanewise.dtypes import INT64, UINT64, Array, integer
 from lanewise.jit import (
     Int,
     Pointer,
@@ -11,6 +12,9 @@ from lanewise.jit import (
     Variable,
     any_lane,
     is_nan,
+    is_static,
+    maximum,
+    minimum,
     repeat,
     require,
     spans,
@@ -22,7 +26,7 @@ from lanewise.kernels.views import Fused, View
 
 MISSING = 0  # the key of NaN
 NOTHING = 1  # a key that no value has, below that of any number
-_CHUNK = 1024
+_CHUNK, _COST = 1024, 16
 
 
 def key_of(x: Value) -> Value:
@@ -32,34 +36,41 @@ def key_of(x: Value) -> Value:
     return where(is_nan(x), MISSING, where(x.view(integer(bits)) < 0, sign - size, size + sign))
 
 
-def ranks(table: Pointer, first_step: Int, keys: Sequence[Value]) -> list[Value]:
-    """How many entries are at most each key, among `2 * first_step - 1`: a power of 2 less 1.
+def as_heap(keys: Array) -> Array:
+    """Sorted keys as a full search tree: the root is entry 1, and entry n has 2n and 2n + 1 below.
 
-    The searches go side by side, to hide each other's latencies.
+    The largest key of the dtype fills it up.
     """
-    counts = [Variable(0, target().index, key.lanes) for key in keys]
-    step = Variable(first_step)
-    with repeat(lambda: step > 0):
-        for count, key in zip(counts, keys, strict=True):
-            entry = (table + (step - 1)).gather(count.get())
-            count.set(where(entry <= key, count + step, count))
-        step.set(step >> 1)
-    return [count.get() for count in counts]
+    size = 1 << len(keys).bit_length()
+    padded = np.full(size, ~keys.dtype.type(0))
+    padded[1 : len(keys) + 1] = keys
+    levels = (padded[size >> n :: size >> (n - 1)] for n in range(1, size.bit_length()))
+    return np.concatenate([padded[:1], *levels])
 
 
-def translate(x: Fused, keys: View, values: View, out: Fused, *, refusal: str = "") -> None:
+def ranks(heap: Pointer, size: Int, keys: Sequence[Value]) -> list[Value]:
+    """How many entries are at most each key. Searches side by side hide each other's latencies."""
+    index = target().index
+    entries, level = [Variable(1, index, key.lanes) for key in keys], Variable(1)
+    with repeat(lambda: level < size):
+        for entry, key in zip(entries, keys, strict=True):
+            entry.set(entry + entry + (heap.gather(entry.get()) <= key).astype(index))
+        level += level
+    return [entry - size for entry in entries]
+
+
+def translate(x: Fused, heap: View, keys: View, values: View, out: Fused, refusal: str) -> None:
     """`values[n + 1]` for the last n at which `keys` equals `x`, or else `values[0]`.
 
-    `keys` are sorted uint64, one less than a power of 2 of them. With a `refusal`, all must match.
+    `keys` are sorted uint64, and `heap` is made of them. With a `refusal`, all must be found.
     """
-    (*outer, length), (count,) = out.shape, keys.shape
-    assert isinstance(count, int)
-    for row, start, stop in row_chunks(outer, length, _CHUNK, 2 + int(math.log2(count))):
-        width = 1 if isinstance(length, int) and length == 1 else target().lanes(INT64)
+    (*outer, length), (size,) = out.shape, heap.shape
+    width = 1 if is_static(length, 1) else target().lanes(INT64)
+    for row, start, stop in row_chunks(outer, length, _CHUNK, _COST):
         for span in spans(start, stop, width):
             key = x[*row, span].astype(UINT64)
-            (rank,) = ranks(keys.pointer, (count + 1) // 2, [key])
-            is_found = keys.pointer.gather(where(rank > 0, rank - 1, 0)) == key
+            rank = minimum(ranks(heap.pointer, size, [key])[0], keys.shape[0])
+            is_found = keys.pointer.gather(maximum(rank - 1, 0)) == key
             if refusal:
                 require(~any_lane(span.mask & ~is_found), refusal)
             out[*row, span] = values.pointer.gather(where(is_found, rank, 0))

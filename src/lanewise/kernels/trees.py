@@ -85,7 +85,7 @@ class Walk(NamedTuple, Generic[Table]):
 
 class Scan(NamedTuple, Generic[Table]):
     features: Table  # [used + 1, (feature, its first cut, its first column)]
-    cuts: Table  # sorted keys, one less than a power of 2 for each feature
+    cuts: Table  # a heap of keys for each feature
     tests: Table  # [nodes, Test], each after its parents
     trees: Table  # [trees + 1, (first test, first leaf, the root's place)]
     votes: Table
@@ -144,7 +144,7 @@ class _Forest(NamedTuple):
                 rows = (minimum(start + first + n, stop - 1) for n in range(SIDE_BY_SIDE))
                 keys = [self.keys[row, feature] for row in rows]
                 for n, rank in enumerate(
-                    ranks(scan.cuts.at([cut]), (next_cut - cut + 1) >> 1, keys)
+                    ranks(scan.cuts.at([cut]), next_cut - cut, keys)
                 ):
                     found[first + n] = rank.astype(INT32)
             for part in loop(column, next_column):

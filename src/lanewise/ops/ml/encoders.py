@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lanewise.dtypes import FLOAT32, FLOAT64, INT32, INT64, STRING, Array, from_onnx, integer
+from lanewise.dtypes import FLOAT32, FLOAT64, INT32, INT64, STRING, UINT64, Array, from_onnx
 from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise
 from lanewise.graph.operands import Operand, merged, result, source
@@ -24,23 +24,21 @@ def _as_keys(listed_keys: Array) -> Array:
     return listed_keys.astype(np.uint64)
 
 
-def _sorted_keys(keys: Array, length: int) -> Array:
-    """The last is repeated up to `length`."""
-    return np.sort(_as_keys(keys)).take(range(length), mode="clip")
+def _sorted_keys(keys: Array) -> Array:
+    return np.sort(_as_keys(keys))
 
 
-def _sorted_values(keys: Array, values: Array, default: Array, length: int) -> Array:
-    order = np.argsort(_as_keys(keys), stable=True).take(range(length), mode="clip")
-    return np.concatenate([default, values[order]])
+def _sorted_values(keys: Array, values: Array, default: Array) -> Array:
+    return np.concatenate([default, values[np.argsort(_as_keys(keys), stable=True)]])
 
 
 def _as_numbers(x: Tensor) -> Tensor:
     return x.view(INT64) if x.dtype is STRING else x
 
 
-def _lower(x: Operand, keys: Tensor, values: Tensor, out: Operand, refusal: str) -> None:
+def _lower(x: Operand, tables: tuple[Tensor, ...], out: Operand, refusal: str) -> None:
     x, out = merged((x, out))
-    launch(search.translate, x, keys, values, out, refusal=refusal)
+    launch(search.translate, x, *tables, out, refusal)
 
 
 def _looked_up(
@@ -51,15 +49,15 @@ def _looked_up(
     expect(keys.size and keys.shape == values.shape, f"it has the keys {keys} for {values}")
     fits = default.shape == (1,) and default.dtype.kind == values.dtype.kind
     expect(fits, f"its default {default} does not fit its values {values}")
-    dtype, length = values.dtype, (1 << int(keys.size).bit_length()) - 1
+    dtype, count = values.dtype, int(keys.size)
     x, keys, values, default = map(_as_numbers, (x, keys, values, cast(default, dtype)))
-    key_dtype = integer(64, signed=False)
     if x.dtype.is_float:
-        x = elementwise(search.key_of, cast(x, FLOAT64), dtype=key_dtype)
-    table = known.derive(_sorted_keys, key_dtype, (length,), keys, length)
-    found = known.derive(_sorted_values, values.dtype, (length + 1,), keys, values, default, length)
+        x = elementwise(search.key_of, cast(x, FLOAT64), dtype=UINT64)
+    table = known.derive(_sorted_keys, UINT64, (count,), keys)
+    heap = known.derive(search.as_heap, UINT64, (1 << count.bit_length(),), table)
+    found = known.derive(_sorted_values, values.dtype, (count + 1,), keys, values, default)
     out = empty(dtype, x.shape)
-    defer(_lower, source(x), table, found, result(_as_numbers(out)), refusal)
+    defer(_lower, source(x), (heap, table, found), result(_as_numbers(out)), refusal)
     return out
 
 

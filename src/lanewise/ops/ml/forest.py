@@ -17,7 +17,7 @@ from lanewise.graph.plan import current, empty, launch, threads
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, is_nan, where
 from lanewise.kernels import trees as kernels
-from lanewise.kernels.search import NOTHING, key_of
+from lanewise.kernels.search import NOTHING, as_heap, key_of
 from lanewise.kernels.trees import RANKS_IN_COLUMN, SIDE_BY_SIDE, Scan, Step, Walk
 from lanewise.model.constants import Constant
 from lanewise.model.trees import Trees, levels, parent_counts
@@ -135,8 +135,7 @@ def _binned(nodes: Intervals) -> tuple[Array, Array, Array, Array]:
         part = np.maximum(ranks[1] - 2, 0) // RANKS_IN_COLUMN
         columns[users] = column + part
         bounds[:, users] = np.where(ranks == 0, 0, np.maximum(ranks - part * RANKS_IN_COLUMN, 1))
-        tables.append(np.full((1 << len(cuts).bit_length()) - 1, ~low.dtype.type(0)))
-        tables[-1][: len(cuts)] = cuts
+        tables.append(as_heap(cuts))
         features.append((feature, cut, column))
         cut, column = cut + len(tables[-1]), column + part.max() + 1
     return np.array([*features, (0, cut, column)]), np.concatenate(tables), columns, bounds
@@ -171,7 +170,7 @@ def _scan(nodes: Intervals, order: list[Array], roots: Array, votes: Array) -> S
 
 
 def _pays(scan: Scan[Array], depths: int) -> bool:
-    searches = np.log2(np.diff(scan.features[:, 1]) + 1).sum() + len(scan.features)
+    searches = np.log2(np.diff(scan.features[:, 1])).sum() + len(scan.features)
     comparisons = len(scan.tests) / current().target.lanes(UINT8)
     return bool(searches * _SEARCH_STEP + comparisons * _SCANNED_NODE < depths * _WALKED_LEVEL)
 
