@@ -1,7 +1,6 @@
 import json
 import os
 import re
-import shlex
 import subprocess
 import sys
 import venv
@@ -15,7 +14,6 @@ from support.helpers import model, shared_file
 
 import lanewise as lw
 from lanewise import demo
-from lanewise.cli import main
 
 X = np.array([[1, 3, 2], [-1, -2, -1]], np.float32)
 GRAPH = """g (float[batch, 3] x, int64 n) => (float[batch, 3] file) {
@@ -24,23 +22,11 @@ EXPECTED = np.exp(X) / np.exp(X).sum(1, keepdims=True)
 
 
 @pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    """Runs a command beside m.onnx and x.npy. Gives its JSON, its text, or its one error line."""
-    monkeypatch.chdir(tmp_path)
+def cli(invoke):
+    """Runs a command beside m.onnx and x.npy."""
     Path("m.onnx").write_bytes(model(GRAPH))
     np.save("x.npy", X)
-
-    def run(command, *more, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main([*shlex.split(command), *map(str, more)])
-        out, err = capsys.readouterr()
-        assert (stop.value.code or 0) == status, err
-        if status in (1, 2):
-            assert re.fullmatch("error: .+\n", err)
-            return err
-        return json.loads(out) if "--json" in command else out
-
-    return run
+    return invoke
 
 
 def test_the_demo_reads_its_digits(cli, rng):

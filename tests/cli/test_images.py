@@ -16,7 +16,7 @@ SHADES = LEVELS / 0xFFFF
 
 def read(path, dtype=FLOAT32, channels=3):
     port = Port("x", dtype=dtype, shape=(1, "h", "w", channels))
-    return images.read(path, port, images.Scaling())[0]
+    return images.read(path, port, images.Preparation())[0]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ Inputs = Annotated[
     list[str] | None,
     Argument(
         metavar="NAME=FILE",
-        help="A .npy, .npz, ONNX .pb or image file, or a value as in rate=16000 or k=[3]. "
+        help="A .npy, .npz, ONNX .pb, CSV, Parquet or image file, "
+        "or a value as in rate=16000 or k=[3]. "
         "Without NAME, a file goes by the names in it, or to the first input that is left.",
     ),
 ]

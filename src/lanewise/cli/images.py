@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from PIL.ExifTags import Base as Tag
 
+from lanewise.cli.quantization import Quantization
 from lanewise.dtypes import INT8, UINT8, Array
 from lanewise.errors import InvalidInputError, quote
 from lanewise.model.graph import Port
@@ -20,11 +21,12 @@ _FULL_RANGE_FORMATS = ("PNG", "PPM", "JPEG2000")  # Pillow stretches their deep 
 
 
 @dataclass(frozen=True)
-class Scaling:
-    """A float input gets `(pixel / 255 - mean) / std`, for all channels or for each."""
+class Preparation:
+    """An input stands for `(pixel / 255 - mean) / std`, for all channels or for each."""
 
-    mean: Sequence[float] = (0.0,)
-    std: Sequence[float] = (1.0,)
+    mean: Sequence[float] = ()
+    std: Sequence[float] = ()
+    size: tuple[int, int] | None = None  # width and height, where the model leaves them free
 
 
 def _axes(port: Port) -> str:
@@ -77,26 +79,44 @@ def _as_seen(path: Path) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
 
 
-def read(path: Path, port: Port, scaling: Scaling) -> Array:
+def has_batch_axis(port: Port) -> bool:
+    return _axes(port)[0] == "n"
+
+
+def _values(pixels: Array, port: Port, how: Preparation, coding: Quantization | None) -> Array:
+    assert port.dtype
+    if port.dtype in (INT8, UINT8) and not (how.mean or how.std):
+        codes: Array = np.rint(pixels).astype(np.int16) + port.dtype.lowest
+        return codes.astype(port.dtype.numpy)
+    mean, std, channels = how.mean or [0], how.std or [1], pixels.shape[-1]
+    if not {len(mean), len(std)} <= {1, channels} or 0 in std:
+        raise InvalidInputError(
+            f"--mean and --std take one number or one for each of the {channels} channels, "
+            f"and --std no zero, but they are {list(mean)} and {list(std)}"
+        )
+    real: Array = (pixels / 255 - np.array(mean)) / std
+    if port.dtype.is_float:
+        return real.astype(port.dtype.numpy)
+    if coding is None:
+        raise InvalidInputError(
+            "an image needs a float or quantized input, or an 8-bit one and no --mean or --std, "
+            f"but {quote(port.name)} is {port.dtype} without a scale"
+        )
+    return coding.codes(real, port.dtype)
+
+
+def read(path: Path, port: Port, how: Preparation, coding: Quantization | None = None) -> Array:
     image, axes = _as_seen(path), _axes(port)
     fixed = {a: n for a, n in zip(axes, port.shape or (), strict=True) if isinstance(n, int)}
-    channels, size = fixed.get("c", 1), (fixed.get("w", image.width), fixed.get("h", image.height))
+    width, height = how.size or image.size
+    channels, size = fixed.get("c", 1), (fixed.get("w", width), fixed.get("h", height))
+    if how.size not in (None, size):
+        raise InvalidInputError(
+            f"--size is {width}x{height}, "
+            f"but input {quote(port.name)} has the shape {shape_text(port.shape or ())}"
+        )
     if image.mode != "F":
         image = image.convert("RGB" if channels == 3 else "L")
     pixels: Array = np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.BILINEAR)))
-    pixels = np.broadcast_to(pixels, (1, *pixels.shape[:2], channels))
-    if port.dtype is not None and port.dtype.is_float:
-        if not {len(scaling.mean), len(scaling.std)} <= {1, channels} or 0 in scaling.std:
-            raise InvalidInputError(
-                f"--mean and --std take one number or one for each of the {channels} channels, "
-                f"and --std no zero, but they are {list(scaling.mean)} and {list(scaling.std)}"
-            )
-        pixels = ((pixels / 255 - np.array(scaling.mean)) / scaling.std).astype(port.dtype.numpy)
-    elif port.dtype not in (INT8, UINT8) or scaling != Scaling():
-        raise InvalidInputError(
-            f"an image needs a float input, or an 8-bit one and no --mean or --std, "
-            f"but {quote(port.name)} is {port.dtype}"
-        )
-    else:
-        pixels = (np.rint(pixels).astype(np.int16) + port.dtype.lowest).astype(port.dtype.numpy)
+    pixels = _values(np.broadcast_to(pixels, (1, *pixels.shape[:2], channels)), port, how, coding)
     return np.ascontiguousarray(np.einsum(f"nhwc->{axes}", pixels))

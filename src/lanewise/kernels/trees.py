@@ -42,7 +42,7 @@ SCANNED_REGISTERS = 4  # of rows, in a block
 # A feature with more cuts than this takes several columns of bytes. Of a column's other values, 0
 # is for a missing feature, and 1 and 255 are for all ranks below and above.
 RANKS_IN_COLUMN = 253
-_WALKED_BLOCK = 512  # rows that go through a tree while it is in the cache
+_WALKED_BLOCK = 1024  # rows that go through a tree while it is in the cache
 _FEWEST_SCANNED = 24  # rows; a scan costs the same however few its block has
 
 Table = TypeVar("Table")
@@ -143,9 +143,7 @@ class _Forest(NamedTuple):
             for first in loop(0, block, SIDE_BY_SIDE):
                 rows = (minimum(start + first + n, stop - 1) for n in range(SIDE_BY_SIDE))
                 keys = [self.keys[row, feature] for row in rows]
-                for n, rank in enumerate(
-                    ranks(scan.cuts.at([cut]), next_cut - cut, keys)
-                ):
+                for n, rank in enumerate(ranks(scan.cuts.at([cut]), next_cut - cut, keys)):
                     found[first + n] = rank.astype(INT32)
             for part in loop(column, next_column):
                 below = ((part - column) * RANKS_IN_COLUMN).astype(INT32)

@@ -126,7 +126,7 @@ class LoadedModel:
         graph, limit = Graph(inputs, outputs, self.model.graph.nodes), self._resources.allowance
         absent = tuple(port for port in self.model.graph.inputs if port not in inputs)
         of_tensors = functools.partial(self._of_tensors, absent)
-        return maps.with_maps(graph, self.model.strings, limit, of_tensors)
+        return maps.with_maps(graph, limit, of_tensors)
 
     def _of_tensors(self, absent: tuple[Port, ...], graph: Graph) -> Call:
         inputs, texts = graph.inputs, self.model.strings

@@ -3,7 +3,7 @@
 import collections
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import repeat
 from typing import Any
@@ -13,7 +13,6 @@ import numpy as np
 from lanewise.dtypes import STRING, Array, from_onnx
 from lanewise.errors import InvalidInputError, UnsupportedError, quote
 from lanewise.model import maps
-from lanewise.model.constants import Constant
 from lanewise.model.graph import Graph, Node, Port
 from lanewise.model.limits import check_memory
 
@@ -41,7 +40,7 @@ def _dicts(keys: Sequence[Any], limit: int, scores: Array) -> list[dict[Any, flo
 class _Reader:
     """Makes the tensor that one DictVectorizer or CastMap takes in place of a map input."""
 
-    def __init__(self, port: Port, node: Node, vocabulary: list[Any] | None, limit: int) -> None:
+    def __init__(self, port: Port, node: Node, limit: int) -> None:
         assert port.dtype and port.key_dtype
         self._name, self._limit = f"input {quote(port.name)}", limit
         self._type = f"{port.key_dtype} to {port.dtype}"
@@ -49,26 +48,28 @@ class _Reader:
             _PYTHON_TYPES.get(dtype.kind, _INTEGERS) for dtype in (port.key_dtype, port.dtype)
         )
         self._dtype = np.dtype(object) if port.dtype is STRING else port.dtype.numpy
+        vocabulary = node.attributes.get("vocabulary", ())
         self._is_sparse = node.attributes.get("map_form") == "SPARSE"
-        self._width = max(0, node.attributes.get("max_map", 1))
-        self._vocabulary = vocabulary
+        self._width = len(vocabulary) if vocabulary else max(0, node.attributes.get("max_map", 1))
         # A string that stands for an absent number must be read as one.
         is_parsed = "to" in node.attributes and from_onnx(node.attributes["to"]) is not STRING
         self._absent = ("0" if is_parsed else "") if port.dtype is STRING else 0
         self._columns: dict[Any, list[int]] = {}
-        for column, key in enumerate(vocabulary or ()):
+        for column, key in enumerate(vocabulary):
             self._columns.setdefault(key, []).append(column)
 
-    def _entries(self, given: Any) -> Iterator[tuple[Any, Any]]:
-        if not isinstance(given, dict | Mapping):
+    def _entries(self, given: Any) -> Iterable[tuple[Any, Any]]:
+        if type(given) is not dict and not isinstance(given, Mapping):
             raise InvalidInputError(f"{self._name} must be a dict, not {type(given).__name__}")
+        keys, values = self._keys, self._values
         for key, value in given.items():
-            if not (isinstance(key, self._keys) and isinstance(value, self._values)):
+            if not (isinstance(key, keys) and isinstance(value, values)):
                 raise InvalidInputError(
                     f"{self._name} must map {self._type}, but it maps the {type(key).__name__} "
                     f"{quote(key)} to the {type(value).__name__} {quote(value)}"
                 )
-            yield key, value
+        entries: Iterable[tuple[Any, Any]] = given.items()
+        return entries
 
     def _blank(self, rows: int, columns: int) -> Array:
         check_memory(rows * columns * self._dtype.itemsize, self._limit, self._name)
@@ -78,12 +79,13 @@ class _Reader:
 
     def _vectorized(self, given: Any) -> Array:
         """A list of dicts gives a row for each. Keys outside the vocabulary are left out."""
-        rows = given if isinstance(given, list) else [given]
-        out = self._blank(len(rows), len(self._vocabulary or ()))
+        rows, columns = given if isinstance(given, list) else [given], self._columns
+        out = self._blank(len(rows), self._width)
         for number, row in enumerate(rows):
+            filled = out[number]
             for key, value in self._entries(row):
-                for column in self._columns.get(key, ()):
-                    out[number, column] = value
+                for column in columns.get(key, ()):
+                    filled[column] = value
         return out
 
     def _in_order(self, given: Any) -> Array:
@@ -99,19 +101,13 @@ class _Reader:
 
     def __call__(self, given: Any) -> Array:
         try:
-            return self._in_order(given) if self._vocabulary is None else self._vectorized(given)
+            return self._vectorized(given) if self._columns else self._in_order(given)
         except OverflowError as error:
             raise InvalidInputError(f"{self._name} must map {self._type}: {error}") from None
 
 
-def _listed(keys: Constant, texts: Mapping[int, str] | None) -> list[Any]:
-    if keys.dtype is not STRING:
-        return list(keys.array.tolist())
-    return [(texts or {})[code] for code in keys.array["string"].tolist()]
-
-
 def _with_readers(
-    graph: Graph, origins: Mapping[str, Node | str], texts: Mapping[int, str] | None, limit: int
+    graph: Graph, origins: Mapping[str, Node | str], limit: int
 ) -> tuple[Graph, list[tuple[int, Callable[[Any], Any] | None]]]:
     """The graph with tensor inputs only; and for each, which argument gives it, and how."""
     places = {port.name: place for place, port in enumerate(graph.inputs)}
@@ -121,8 +117,7 @@ def _with_readers(
     for node in graph.nodes:
         if node.operator in maps.READERS:
             port = graph.inputs[place := places[str(origins[node.inputs[0]])]]
-            keys = node.attributes.get("vocabulary")
-            sources.append((place, _Reader(port, node, keys and _listed(keys, texts), limit)))
+            sources.append((place, _Reader(port, node, limit)))
             ports.append(Port(f"{node.outputs[0]}\0map", port.dtype, (None, None)))
             nodes.append(replace(node, inputs=(ports[-1].name,)))
         elif not any(isinstance(origins.get(name), str) for name in node.outputs):
@@ -130,22 +125,20 @@ def _with_readers(
     return replace(graph, inputs=tuple(ports), nodes=tuple(nodes)), sources
 
 
-def with_maps(
-    graph: Graph, texts: Mapping[int, str] | None, limit: int, call_of: Callable[[Graph], Call]
-) -> Call:
+def with_maps(graph: Graph, limit: int, call_of: Callable[[Graph], Call]) -> Call:
     """A call of the graph that takes and gives dicts, around that of a graph without any."""
     fed = [port.name for port in graph.inputs if "map" in port.containers]
     origins, makers = maps.origins(graph.nodes, fed), []
     for position, port in enumerate(graph.outputs):
         if isinstance(origin := origins.get(port.name), Node):
-            keys = _listed(origin.attributes["classlabels"], texts)
+            keys = origin.attributes["classlabels"]
             makers.append((position, functools.partial(_dicts, keys, limit)))
         elif origin:
             raise UnsupportedError(f"{quote(port.name)} is a map input, which cannot be fetched")
     if not (fed or makers):
         return call_of(graph)
     outputs = tuple(Port(port.name) if port.name in origins else port for port in graph.outputs)
-    graph, sources = _with_readers(replace(graph, outputs=outputs), origins, texts, limit)
+    graph, sources = _with_readers(replace(graph, outputs=outputs), origins, limit)
     inner = call_of(graph)
 
     def call(*values: Any) -> list[Any]:

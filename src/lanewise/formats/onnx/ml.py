@@ -1,7 +1,7 @@
 """Gives the attributes of `ai.onnx.ml` one spelling, and checks what can be checked at load.
 
-Each list becomes a constant, and a name loses the suffix that tells its type: `keys_strings`,
-`keys_int64s` and `keys_tensor` are all `keys`. An ensemble's lists become `trees`.
+Each list but a map's keys becomes a constant, and a name loses the part that tells its type:
+`keys_strings` and `keys_tensor` are both `keys`. An ensemble's lists become `trees`.
 """
 
 import re
@@ -78,6 +78,8 @@ def _converted(operator: str, attributes: dict[str, Any]) -> tuple[str, dict[str
     attributes = _without_types(attributes)
     if operator == "LabelEncoder":
         attributes = _with_default(attributes)
+    elif operator in ("ZipMap", "DictVectorizer"):  # the session looks their keys up
+        attributes = {name: tuple(np.ravel(keys).tolist()) for name, keys in attributes.items()}
     elif operator == "CastMap":
         if (cast := attributes.pop("cast_to", "TO_FLOAT")) not in _CASTS:
             raise InvalidModelError(f"cast_to cannot be {quote(cast)}")
@@ -131,8 +133,7 @@ def _map_problems(graph: Graph, *, is_outermost: bool) -> list[str]:
         taken = [origins[name] for name in node.inputs if name in origins]
         if node.operator in maps.READERS:
             port = fed.get(taken[0]) if taken and isinstance(taken[0], str) else None
-            vocabulary = node.attributes.get("vocabulary")
-            has_texts = vocabulary is not None and vocabulary.dtype is STRING
+            has_texts = isinstance(node.attributes.get("vocabulary", [0])[0], str)
             if port is None or (port.key_dtype is STRING) != has_texts:
                 problems.append(node.label)
         elif taken and node.operator != "Identity":

@@ -1,5 +1,7 @@
 """Operators that look values up. Strings are looked up by their codes, in a kernel."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from lanewise.dtypes import FLOAT32, FLOAT64, INT32, INT64, STRING, UINT64, Array, from_onnx
@@ -13,7 +15,6 @@ from lanewise.kernels import search
 from lanewise.model.constants import Constant
 from lanewise.ops.checks import expect, numeric
 from lanewise.ops.ml.intervals import keys_of
-from lanewise.ops.ml.scores import listed
 from lanewise.ops.onnx.elementwise.casts import convert
 from lanewise.ops.registry import operator
 
@@ -101,14 +102,14 @@ def one_hot_encoder(x: Tensor, *, cats: Constant, zeros: int = 1) -> Tensor:
 
 
 @operator("ai.onnx.ml.ZipMap")
-def zip_map(x: Tensor, *, classlabels: Constant) -> Tensor:
+def zip_map(x: Tensor, *, classlabels: Sequence[int | str]) -> Tensor:
     expect(x.dtype is FLOAT32 and x.rank in (1, 2), f"it needs rows of float32, but got {x}")
-    listed(classlabels, "its list of labels", int(x.shape[-1]))
+    expect(x.shape[-1] == len(classlabels), f"it has {len(classlabels)} labels for {x}")
     return x if x.rank == 2 else x.unsqueeze(0)
 
 
 @operator("ai.onnx.ml.DictVectorizer")
-def dict_vectorizer(row: Tensor, *, vocabulary: Constant) -> Tensor:
+def dict_vectorizer(row: Tensor, *, vocabulary: Sequence[int | str]) -> Tensor:
     return row
 
 
