@@ -13,16 +13,12 @@ class Caches:
     line: int = 64
     page: int = 4 * _KIB  # the processor's own prefetching stops at the end of one
     followed_row: int = _KIB  # it learns to follow rows that are longer than this
+    resident: int = 100 * _KIB  # smaller weights are soon in the cache, if they ever leave it
 
     @property
     def working_set(self) -> int:
         """What a kernel can expect to keep in the second level, beside what passes through."""
         return self.second_level * 7 // 16
-
-    @property
-    def resident(self) -> int:
-        """Weights under this size are soon in the cache, if they ever leave it."""
-        return self.second_level // 10
 
 
 @dataclass(frozen=True)
