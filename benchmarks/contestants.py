@@ -11,18 +11,19 @@ from typing import Any
 Run = Callable[[dict[str, Any]], Any]
 
 
-def _session(module: Any, path: Path, threads: int) -> Run:
-    options = module.SessionOptions()
+def _session(module: Any, path: Path, threads: int, **choices: Any) -> Run:
+    options = module.SessionOptions(**choices)
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     session = module.InferenceSession(path, options)
     return lambda feeds: session.run(None, feeds)
 
 
-def _openvino(module: Any, path: Path, threads: int) -> Run:
+def _openvino(module: Any, path: Path, threads: int, precision: str | None = "f32") -> Run:
+    """Without a `precision` it takes its own default: bfloat16, where the processor has that."""
     config = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",
+        **({"INFERENCE_PRECISION_HINT": precision} if precision else {}),
         "ENABLE_HYPER_THREADING": True,  # or it may take fewer threads than the others get
     }
     request = module.Core().compile_model(path, "CPU", config).create_infer_request()
@@ -55,7 +56,7 @@ def _micro(module: Any, path: Path, threads: int) -> Run:
 
 
 # By a model's suffix: each runtime's module, and its opener.
-RUNTIMES = {
+RUNTIMES: dict[str, dict[str, tuple[str, Callable[..., Run]]]] = {
     ".onnx": {
         "lanewise": ("lanewise", _session),
         "onnxruntime": ("onnxruntime", _session),
@@ -73,5 +74,5 @@ def module_of(runtime: str, path: Path) -> Any:
     return importlib.import_module(RUNTIMES[path.suffix][runtime][0])
 
 
-def open_model(runtime: str, path: Path, threads: int) -> Run:
-    return RUNTIMES[path.suffix][runtime][1](module_of(runtime, path), path, threads)
+def open_model(runtime: str, path: Path, threads: int, **choices: Any) -> Run:
+    return RUNTIMES[path.suffix][runtime][1](module_of(runtime, path), path, threads, **choices)

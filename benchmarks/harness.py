@@ -43,7 +43,7 @@ class Result:
     @property
     def speedup(self) -> float | None:
         """Lanewise's speed over that of the fastest peer."""
-        peers = {name: seconds for name, seconds in self.seconds.items() if name != OURS}
+        peers = {name: time for name, time in self.seconds.items() if not name.startswith(OURS)}
         if OURS not in self.seconds or peers.keys() <= UNTUNED:
             return None
         return min(peers.values()) / self.seconds[OURS]
