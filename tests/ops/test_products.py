@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.helpers import evaluate, function
-from support.sums import convolved, scattered
+from support.sums import convolved, kernels_of, scattered
 
 import lanewise as lw
 from lanewise.dtypes import INT32, INT64
@@ -115,6 +115,15 @@ def test_convolution(seed):
     x, w, bias = (draw(rng, shape, np.float32) for shape in (x_shape, w_shape, w_shape[:1]))
     exact = convolved(x.astype(float), w, **attributes) + bias.reshape(-1, *[1] * (x.ndim - 2))
     assert_close(run(conv, x, w, seed % 4, bias, **attributes), exact)
+
+
+@pytest.mark.parametrize(("depth", "maps", "stride"), [(1, 1, 1), (3, 4, 2)])
+def test_groups_of_few_maps_read_wide_planes_as_they_lie(rng, depth, maps, stride):
+    x, w = (draw(rng, s, np.float32) for s in ((2, 20 * depth, 4, 203), (20 * maps, depth, 2, 3)))
+    how = {"group": 20, "strides": [1, stride], "pads": [1, 0, 0, 2]}
+    layer = function(lambda x: conv(x, constant(w), **how))
+    assert_close(*layer.call(x), convolved(x.astype(float), w, **how))
+    assert "lanewise_thin_product" in kernels_of(layer)
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -5,7 +5,7 @@ from functools import partial
 
 from lanewise.dtypes import BOOL, FLOAT32, INT16, INT32, DType
 from lanewise.graph.compute import cast, copy, elementwise, reshape
-from lanewise.graph.dims import Dim, product, same
+from lanewise.graph.dims import Dim, hint, product, same
 from lanewise.graph.known import array, constant, is_constant
 from lanewise.graph.operands import result
 from lanewise.graph.plan import current, empty, launch
@@ -13,7 +13,7 @@ from lanewise.graph.tensor import Tensor, merge_axes
 from lanewise.jit.memory import SMALL_STRIDE
 from lanewise.kernels.product import dots
 from lanewise.kernels.product.depthwise import depthwise
-from lanewise.kernels.product.thin import thin_product
+from lanewise.kernels.product.thin import MOST_ROWS, thin_product
 from lanewise.ops.checks import expect, floating, integral, same_dtype
 from lanewise.ops.contraction import (
     ZeroPoints,
@@ -29,6 +29,8 @@ from lanewise.ops.registry import operator
 from lanewise.ops.windows import Window, channels_last
 
 Ints = Sequence[int] | None
+
+_WIDE_ROW = 6  # vectors, which keep most of the thin product's sums busy
 
 
 def _padded(x: Tensor, window: Window, value: Tensor) -> Tensor:
@@ -72,6 +74,13 @@ def _wastes_lanes(x: Tensor, maps: int, window: Window) -> bool:
     return fits and 4 * maps <= lanes and is_wide and pays
 
 
+def _is_in_planes(x: Tensor, maps: int, window: Window) -> bool:
+    """Whether a group of a few `maps` is sooner computed as `x` lies than after turning it."""
+    is_wide = hint(window.output[-1]) >= _WIDE_ROW * current().target.lanes(x.dtype)
+    fits = x.dtype.is_float and window.strides[-1] <= SMALL_STRIDE and maps <= MOST_ROWS
+    return fits and is_wide and same(x.strides[-1], 1) and not same(x.strides[1], 1)
+
+
 def _planar(x: Tensor, w: Tensor, window: Window, group: int, total: DType) -> Tensor:
     """With lanes along the last spatial axis, and each channel in a plane of its own."""
     padded = window.padded(x, constant(0, x.dtype), range(x.rank))
@@ -110,6 +119,8 @@ def convolve(
     is_depthwise = group > 1 and channels == maps == group
     side_by_side = maps if is_depthwise else maps // group
     if isinstance(side_by_side, int) and _wastes_lanes(x, side_by_side, window):
+        return _planar(x, w, window, group, total)
+    if group > 1 and isinstance(maps, int) and _is_in_planes(x, maps // group, window):
         return _planar(x, w, window, group, total)
     if is_depthwise:
         return _depthwise(x, w, window, total, zeros)
