@@ -14,7 +14,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from benchmarks import contestants, harness, startup, zoo
 from lanewise.profiling.contestant import new_process
@@ -30,7 +29,7 @@ class _Graph:
     def __init__(self) -> None:
         self.random = np.random.default_rng(0)
         self._nodes: list[str] = []
-        self._constants: list[onnx.TensorProto] = []
+        self._constants: dict[str, zoo.Array] = {}
 
     def __call__(self, operator: str, *inputs: object) -> str:
         """The name of the node's output. An input that is no name is a constant."""
@@ -40,7 +39,7 @@ class _Graph:
 
     def _constant(self, value: object) -> str:
         name = f"c{len(self._constants)}"
-        self._constants.append(onnx.numpy_helper.from_array(np.asarray(value), name))
+        self._constants[name] = np.asarray(value)
         return name
 
     def conv(self, x: str, channels: int, maps: int, how: str = "pads=[1, 1, 1, 1]") -> str:
@@ -60,8 +59,11 @@ class _Graph:
         text = f"""<ir_version: 10, opset_import: ["" : 21]>
             g (float[1, 3, H, W] x{more}) => (float[A, B, C, D] y)
             {{ {" ".join(self._nodes)} y = Identity({last}) }}"""
+        import onnx  # not in the processes that are timed
+
         proto = onnx.parser.parse_model(text)
-        proto.graph.initializer.extend(self._constants)
+        for name, value in self._constants.items():
+            proto.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
         calls = [
             {"x": self.random.standard_normal((1, 3, *size), np.float32)}
             | {name: make(number) for name, make in feeds.items()}

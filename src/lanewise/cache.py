@@ -64,8 +64,11 @@ def digest(*parts: object) -> str:
 def source_digest() -> str:
     """Stands for Lanewise's own source, and the Python and NumPy that run it."""
     hashed = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        hashed.update(path.read_bytes())
+    for root, folders, names in os.walk(os.path.dirname(__file__)):  # pathlib takes twice as long
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with io.FileIO(os.path.join(root, name)) as file:
+                hashed.update(file.read())
     return digest(hashed.digest(), sys.version, sys.flags.optimize, np.__version__)
 
 

@@ -4,8 +4,9 @@ import numpy as np
 from rich.console import Console
 
 from lanewise.graph.known import constant
+from lanewise.jit.module import Arithmetic
 from lanewise.jit.targets import host
-from lanewise.kernels.product.dots import Arithmetic, pair_lanes
+from lanewise.kernels.product.dots import pair_lanes
 from lanewise.ops.products import matmul, matmul_integer
 from lanewise.profiling import peak, recorder, report
 from lanewise.runtime.planner import compiled

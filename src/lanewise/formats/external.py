@@ -59,7 +59,7 @@ class Folder:
         self.supplied = supplied = supplied or Supplied()
         if supplied.folder:
             model_path = supplied.folder / "model"
-        self._model_path, self._unpacked_bytes = model_path, 0
+        self._model_path, self.model_bytes, self._unpacked_bytes = model_path, model_bytes, 0
         self._sizes: dict[object, int] = {None: model_bytes + supplied.nbytes}
         self.found: dict[str, tuple[Path, tuple[int, ...]]] = {}
 

@@ -97,7 +97,8 @@ def _stored(source: ModelSource, reread: stored.Reread) -> Model | None:
     # A pipe can only be read once.
     if isinstance(source, str | os.PathLike) and os.path.isfile(source):
         with contextlib.suppress(OSError):
-            return stored.find(file_digest(Path(source)), Folder(Path(source)), reread)
+            if stored.may_hold(os.path.getsize(path := Path(source))):
+                return stored.find(file_digest(path), Folder(path), reread)
     return None
 
 

@@ -32,6 +32,15 @@ def _locations_key(digest: bytes) -> str:
     return cache.digest("data files", digest)
 
 
+def _size_key(size: int) -> str:
+    return cache.digest("a model of this size", cache.source_digest(), size)
+
+
+def may_hold(size: int) -> bool:
+    """Whether it is worth hashing a file of this size to look for it."""
+    return size <= _READ_AT_ONCE or cache.read(_size_key(size)) is not None
+
+
 def _encoded(model: Model) -> tuple[bytes, list[Constant]]:
     blobs: dict[str, tuple[int, Constant]] = {}
 
@@ -101,6 +110,8 @@ def store(model: Model, digest: bytes, folder: Folder, reread: Reread) -> Model:
         return model
     if sum(constant.nbytes for constant in constants) > MOST_GROWTH * model.file_bytes:
         return model
+    if folder.model_bytes > _READ_AT_ONCE:
+        cache.write(_size_key(folder.model_bytes), b"")
     if folder.found:
         cache.write(_locations_key(digest), json.dumps(list(folder.found)).encode())
     cache.write(model.key, content, [constant.memory for constant in constants])

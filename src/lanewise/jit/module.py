@@ -7,8 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from enum import StrEnum
 
 from lanewise.jit.targets import Target
+
+
+class Arithmetic(StrEnum):
+    """The kinds of step that have a peak rate of their own."""
+
+    FLOAT32 = "float32"
+    PAIRED = "paired float32"
+    INT16 = "int16"
+    INT8 = "int8"
 
 
 @dataclass(frozen=True)

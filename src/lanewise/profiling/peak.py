@@ -10,9 +10,9 @@ from lanewise.graph.operands import mutable
 from lanewise.graph.plan import empty, launch
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Int, Span, Value, Variable, fold_lanes, loop, parallel, scratch, target
+from lanewise.jit.module import Arithmetic
 from lanewise.jit.targets import host
 from lanewise.kernels.product import dots
-from lanewise.kernels.product.dots import Arithmetic
 from lanewise.kernels.product.paired import Paired
 from lanewise.kernels.product.tile import Tile
 from lanewise.kernels.views import Strided, View

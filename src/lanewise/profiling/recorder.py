@@ -12,8 +12,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from lanewise.compiler.program import Program
-from lanewise.jit.module import Source
-from lanewise.kernels.product.dots import Arithmetic
+from lanewise.jit.module import Arithmetic, Source
 from lanewise.runtime.linking import Linked
 from lanewise.runtime.settings import Setting, Settings
 

@@ -12,7 +12,7 @@ from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
-from lanewise.kernels.product.dots import Arithmetic
+from lanewise.jit.module import Arithmetic
 from lanewise.profiling import peak
 from lanewise.profiling.recorder import Event
 

@@ -19,7 +19,6 @@ from lanewise.compiler.program import (
 from lanewise.dtypes import Array
 from lanewise.errors import LanewiseError, LimitError
 from lanewise.graph import randomness
-from lanewise.graph.operands import flatten
 from lanewise.model import sequences
 from lanewise.runtime import heap, interrupts, linking
 from lanewise.runtime.block_loop import BlockWord, ModelWord
@@ -144,6 +143,8 @@ class Blocks:
         try:
             with randomness.drawing_for(call.node, self._resources.generators):
                 results = list(call.function(*arguments))
+            from lanewise.graph.operands import flatten  # most starts from the cache do without
+
             arrays = [
                 np.require(as_native(x), requirements="C")
                 for x in flatten(results)

@@ -2,21 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from enum import StrEnum
 
 from lanewise.dtypes import INT8, INT16, INT32, UINT8, UINT32, DType, integer
 from lanewise.jit import Pointer, Span, Value, Variable, call, concat, constant, fma, target
 from lanewise.jit.memory import opaque
+from lanewise.jit.module import Arithmetic
 from lanewise.jit.targets import Target
-
-
-class Arithmetic(StrEnum):
-    """The kinds of step that have a peak rate of their own."""
-
-    FLOAT32 = "float32"
-    PAIRED = "paired float32"
-    INT16 = "int16"
-    INT8 = "int8"
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,8 @@ from lanewise.jit import (
     table,
     where,
 )
-from lanewise.kernels.product.dots import Arithmetic, Dot
+from lanewise.jit.module import Arithmetic
+from lanewise.kernels.product.dots import Dot
 from lanewise.kernels.product.recoded import CORRECTION, EVENNESS, FACTOR, Piece, Slicing
 from lanewise.kernels.views import Strided, View
 

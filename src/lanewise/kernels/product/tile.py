@@ -15,9 +15,9 @@ from lanewise.jit import (
     loop,
     when,
 )
-from lanewise.jit.module import current
+from lanewise.jit.module import Arithmetic, current
 from lanewise.jit.targets import Target
-from lanewise.kernels.product.dots import Arithmetic, Dot
+from lanewise.kernels.product.dots import Dot
 from lanewise.kernels.views import Strided
 
 PRODUCTS_PER_OPERATION = 8  # of a tile, in the units in which `parallel` counts work
