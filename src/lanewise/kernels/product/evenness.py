@@ -18,7 +18,7 @@ from lanewise.dtypes import Array
 from lanewise.jit import Value, Variable, fma, maths, maximum, minimum
 
 _ERROR_PER_NORM = 0.05  # 1e4 times the error of a tile's worst output on real layers
-_WEAK = np.float32([1 / 8, 1 / 16, 1 / 32])  # each is safe, and the least demanding is taken
+_WEAK = 1 / 8, 1 / 16, 1 / 32  # each is safe, and the least demanding is taken
 # Inputs that are all alike round alike, so their errors add up as their mass does, not as its norm.
 # So a sum's inputs must also have this part of their fair share of the mass.
 _LEAST_FAIR_SHARE = 0.2
@@ -47,7 +47,8 @@ class Gate(NamedTuple):
         gains = _root_mean_square(filters[scales > 0] / scales[scales > 0, None], 0)
         gains = np.maximum(gains / gains.max(), _LEAST_GAIN)
         shortfalls = np.max([_shortfalls(part, gains) for part in parts], 0)
-        gates = map(cls, [gains] * len(_WEAK), shortfalls / _WEAK, _ERROR_PER_NORM / _WEAK)
+        pairs = zip(shortfalls, _WEAK, strict=True)
+        gates = [cls(gains, lack / weak, _ERROR_PER_NORM / weak) for lack, weak in pairs]
         return min(gates, key=lambda gate: needed_evenness(gate.own, gate.mixed, share))
 
 
