@@ -1,12 +1,15 @@
 """Forests and tabular pipelines, beside onnxruntime and the libraries that trained them.
 
 python -m benchmarks.tabular [--match TEXT] [--threads 1] [--save benchmarks/results/tabular.md]
+
+For lleaves, add `--lleaves FOLDER` after
+pip install --no-deps --target FOLDER lleaves llvmlite==0.43.0
 """
 
 import argparse
 import functools
-import importlib.util
 import pickle
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -42,26 +45,37 @@ def _runtime(runtime: str, path: Path, rows: int, threads: int) -> Call:
 
 
 def _library(library: str, path: Path, rows: int, threads: int) -> Call:
-    """Each one's fastest documented way to predict from an array."""
+    """Each one's booster, without the scikit-learn wrapper around it."""
     estimator, x = _loaded(path, ".estimator"), _loaded(path, ".feeds")["X"][:rows]
     if library == "xgboost":
         booster = estimator.get_booster()
         booster.set_param("nthread", threads)
         return functools.partial(booster.inplace_predict, x)
-    if library == "lightgbm":
-        return functools.partial(estimator.booster_.predict, x, num_threads=threads)
+    return functools.partial(estimator.booster_.predict, x, num_threads=threads)
+
+
+def _lleaves(folder: Path, path: Path, rows: int, threads: int) -> Call:
+    """It needs an older llvmlite, which replaces Lanewise's in this process."""
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+        for name in [name for name in sys.modules if name.startswith("llvmlite")]:
+            del sys.modules[name]
     import lleaves
 
+    estimator, x = _loaded(path, ".estimator"), _loaded(path, ".feeds")["X"][:rows]
     estimator.booster_.save_model(path.with_suffix(".txt"))
     model = lleaves.Model(str(path.with_suffix(".txt")))
     model.compile(cache=str(path.with_suffix(".o")))
     return functools.partial(model.predict, x.astype(np.float64), n_jobs=threads)
 
 
-def _libraries(name: str) -> list[str]:
-    if name.startswith("LightGBM"):
-        return ["lightgbm", *["lleaves"] * bool(importlib.util.find_spec("lleaves"))]
-    return ["xgboost"] if name.startswith("XGBoost") else []
+def _setups(name: str, path: Path, rows: int, lleaves: Path | None) -> dict[str, harness.Setup]:
+    setups = {n: functools.partial(_runtime, n, path, rows) for n in (harness.OURS, "onnxruntime")}
+    for library in (library for library in ("xgboost", "lightgbm") if library in name.lower()):
+        setups[library] = functools.partial(_library, library, path, rows)
+    if lleaves and "lightgbm" in setups:
+        setups["lleaves"] = functools.partial(_lleaves, lleaves, path, rows)
+    return dict(setups)
 
 
 def _verdict(results: list[harness.Result]) -> str:
@@ -83,6 +97,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, ROWS])
     parser.add_argument("--seconds", type=float, default=0.3)
+    parser.add_argument("--lleaves", type=Path, metavar="FOLDER")
     parser.add_argument("--save", type=Path)
     options = parser.parse_args()
     paths = {name: prepared(name) for name in PIPELINES if options.match in name}
@@ -90,10 +105,8 @@ def main() -> None:
         for name, path in paths.items():
             takes_a_dict = dict in map(type, _loaded(path, ".feeds").values())
             for rows in [1] if takes_a_dict else options.rows:
-                setups = dict.fromkeys([harness.OURS, "onnxruntime"], _runtime)
-                setups |= dict.fromkeys(_libraries(name), _library)
-                bound = {n: functools.partial(setup, n, path, rows) for n, setup in setups.items()}
-                race.run(f"{name}: {rows}", options.threads, bound)
+                setups = _setups(name, path, rows, options.lleaves)
+                race.run(f"{name}: {rows}", options.threads, setups)
     print(_verdict(race.results))
     if options.save:
         harness.save(race.results, options.save, _verdict(race.results))

@@ -22,6 +22,7 @@ from lanewise.model.trees import Trees
 DOMAIN = "ai.onnx.ml"
 
 _TYPE_IN_NAME = re.compile(r"_(as_tensor|tensor|strings|floats|ints|int64s)$|^(string|int64)_")
+_ENSEMBLES = {f"{DOMAIN}.TreeEnsemble{kind}" for kind in ("", "Classifier", "Regressor")}
 _LIST_TYPES = {int: np.int64, float: np.float32, str: object}
 # By NumPy's kind of an encoder's values: the attribute with their default, and its own default.
 _DEFAULTS = {
@@ -73,7 +74,9 @@ def _with_default(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _converted(operator: str, attributes: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    if operator == "CategoryMapper" or "classes_strings" in attributes:
+    if operator == "CategoryMapper" or (
+        operator == "LabelEncoder" and "classes_strings" in attributes
+    ):
         return "CategoryMapper", _as_categories(attributes)
     attributes = _without_types(attributes)
     if operator == "LabelEncoder":
@@ -149,8 +152,8 @@ def check(graph: Graph, *, is_outermost: bool) -> None:
     """Refuse trees that read past a declared input, and maps away from the model's edge."""
     shapes = {port.name: port.shape for port in graph.inputs}
     for node in graph.nodes:
-        if node.operator.startswith(DOMAIN) and "trees" in node.attributes and node.inputs:
-            _check_features(node, shapes.get(node.inputs[0]))
+        if node.operator in _ENSEMBLES:
+            _check_features(node, shapes.get(next(iter(node.inputs), "")))
     if problems := _map_problems(graph, is_outermost=is_outermost):
         raise UnsupportedError(
             "a map may only lead from the model's input to a DictVectorizer or CastMap with its "

@@ -38,6 +38,7 @@ def listed(values: Constant, name: str, *lengths: int) -> Tensor:
 
 
 def plus(scores: Tensor, addends: Tensor) -> Tensor:
+    numeric(addends)
     return elementwise(lambda score, addend: score + addend.astype(score.dtype), scores, addends)
 
 
