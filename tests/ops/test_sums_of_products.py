@@ -14,10 +14,12 @@ from support.sums import (
     hard_inputs,
     hard_weights,
     kernels_of,
+    scattered,
 )
 
 from lanewise.graph.known import constant
 from lanewise.ops.convolution import conv
+from lanewise.ops.onnx.layers.transposed_convolution import conv_transpose
 from lanewise.ops.products import matmul, sums_of_products
 
 WINOGRAD = [
@@ -136,6 +138,22 @@ def test_matrix_products_keep_the_rule(rows, columns, fixed, rng):
         for name, a in hard_inputs(rng, (rows, 301)).items():
             limit = 0 if name == kind == "whole" else 1e-4
             assert_sums(compiled.call(a, b)[0], np.matmul, a, b, limit=limit)
+
+
+@pytest.mark.parametrize("odd", [0.0, np.inf])
+@pytest.mark.parametrize(
+    ("kernel", "strides", "dilations", "pads", "extra"),
+    [((3, 2), [2, 1], [1, 2], [1, 0, 0, 1], [1, 0]), ((4,), [2], [1], [0, 0], [0])],
+)
+def test_transposed_convolutions_keep_the_rule(kernel, strides, dilations, pads, extra, odd, rng):
+    """Unlike in a convolution, nothing beyond the input's edge is a term."""
+    w = rng.standard_normal((6, 5, *kernel), np.float32)
+    w.flat[0], w.flat[-1] = odd, -odd
+    attributes = {"group": 2, "strides": strides, "dilations": dilations, "pads": pads}
+    attributes["output_padding"] = extra
+    compiled = function(lambda x: conv_transpose(x, constant(w), **attributes))
+    for x in hard_inputs(rng, (2, 6, *[5] * len(kernel))).values():
+        assert_sums(compiled.call(x)[0], functools.partial(scattered, **attributes), x, w)
 
 
 def long_terms(count):

@@ -5,18 +5,22 @@ fewer taps get a convolution of their own: filling up with zero weights would wa
 carry a NaN to outputs that it is no term of.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lanewise.dtypes import INT32, DType
+import numpy as np
+
+from lanewise.dtypes import BOOL, INT32, Array, DType
 from lanewise.errors import LimitError, quote
-from lanewise.graph.compute import copy, pad, reshape
-from lanewise.graph.dims import Size, ceil_div, hint, same
-from lanewise.graph.known import constant
+from lanewise.graph.compute import copy, elementwise, pad, reshape
+from lanewise.graph.dims import Size, ceil_div, hint, product, same
+from lanewise.graph.known import array, constant, derive, is_constant
 from lanewise.graph.plan import current, empty
 from lanewise.graph.tensor import Tensor
+from lanewise.jit import Value
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.contraction import ZeroPoints
 from lanewise.ops.convolution import Ints, check_kernel, convolve, with_bias, zero_points
@@ -173,6 +177,38 @@ def _transposed(
     return out
 
 
+def _all_finite(w: Array) -> Array:
+    return np.array(np.isfinite(w).all())
+
+
+def _tap_by_tap(
+    x: Tensor,
+    w: Tensor,
+    group: int,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    kept: Sequence[tuple[Size, Size]],
+    total: DType,
+) -> Tensor:
+    """Without a border of zeros, which a weight that is not finite would turn into NaN."""
+    reaches = [(size - 1) * stride + 1 for size, stride in zip(x.shape[2:], strides, strict=True)]
+    sums = []
+    for tap in itertools.product(*map(range, w.shape[2:])):
+        one = w
+        for axis, position in enumerate(tap, 2):
+            one = one.slice(axis, position, 1)
+        part = _transposed(
+            x, one, group, strides, dilations, [(0, n) for n in reaches], total, None
+        )
+        for axis, (first, length) in enumerate(kept):
+            before = tap[axis] * dilations[axis]
+            borders: list[tuple[Size, Size]] = [(0, 0)] * x.rank
+            borders[2 + axis] = before, max(first + length - before - reaches[axis], 0)
+            part = pad(part, borders, constant(0, total)).slice(2 + axis, first, length)
+        sums.append(part)
+    return functools.reduce(lambda a, b: elementwise(Value.__add__, a, b), sums)
+
+
 @operator("ConvTranspose")
 def conv_transpose(
     x: Tensor,
@@ -220,5 +256,10 @@ def conv_transpose(
         kept.append((first, length))
     if x.dtype.is_float:
         dtype = floating(x, w, bias)
+        is_finite = not is_constant(w) or array(derive(_all_finite, BOOL, [], w))
+        if not (is_finite or x.is_empty) and product(w.shape[2:]) <= _MOST_CONVOLUTIONS:
+            return with_bias(
+                _tap_by_tap(x, w, group, steps, gaps, kept, dtype.compute), bias, dtype
+            )
     zeros = None if x.dtype.is_float else zero_points(x, x_zero_point, w, w_zero_point)
     return with_bias(_transposed(x, w, group, steps, gaps, kept, dtype.compute, zeros), bias, dtype)
