@@ -18,6 +18,11 @@ ONNX = model("g (float[3, 640] x) => (float[3, 512] y) { y = MatMul(x, w) }", w=
 in_int16 = pytest.mark.skipif(not pair_lanes(host()), reason="needs a faster step in int16")
 
 
+def tflite_layer():
+    inputs = [T("float32", X.shape), T("float32", W.shape, data=W)]
+    return content(graph(op("FULLY_CONNECTED", inputs, T("float32", (3, 512)), "FullyConnected")))
+
+
 def precision_of(y):
     exact = X.astype(float) @ W.T
     error = np.linalg.norm(y - exact) / np.linalg.norm(exact)
@@ -38,9 +43,7 @@ def test_sessions_of_one_file_keep_their_own_precision(tmp_path):
 @in_int16
 @pytest.mark.parametrize("keywords", [{}, {"precision": "fast"}])
 def test_an_interpreter(keywords):
-    x, y = T("float32", X.shape), T("float32", (3, 512))
-    layer = op("FULLY_CONNECTED", [x, T("float32", W.shape, data=W)], y, "FullyConnected")
-    interpreter = lw.Interpreter(model_content=content(graph(layer)), **keywords)
+    interpreter = lw.Interpreter(model_content=tflite_layer(), **keywords)
     interpreter.set_tensor(interpreter.get_input_details()[0]["index"], X)
     interpreter.invoke()
     got = interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
@@ -75,7 +78,7 @@ def test_any_other_value_is_refused(wrong):
     for attempt in (
         lambda: lw.SessionOptions(precision=wrong),
         lambda: lw.InferenceSession(ONNX, options),
-        lambda: lw.Interpreter(model_content=b"", precision=wrong),
+        lambda: lw.Interpreter(model_content=tflite_layer(), precision=wrong),
     ):
         with pytest.raises(lw.InvalidInputError, match="precision must be 'float32' or 'fast'"):
             attempt()
