@@ -22,6 +22,7 @@ from lanewise.export.guards import Guards, Point
 from lanewise.graph import known
 from lanewise.graph.compute import copy
 from lanewise.graph.dims import Dim, hint
+from lanewise.graph.known import Pause
 from lanewise.graph.operands import flatten
 from lanewise.graph.tensor import Tensor
 from lanewise.model.constants import Constant
@@ -183,6 +184,23 @@ class BlindTracer(BlockTracer):
             raise
         items = flatten([self._values[name].item for name in node.outputs if name])
         self._check(node, before, [item for item in items if isinstance(item, Tensor)])
+
+    def _unknown_sizes(self, names: Sequence[str]) -> set[str]:
+        items = {name: self._values[name].item for name in names}
+        tensors = ((name, item) for name, item in items.items() if isinstance(item, Tensor))
+        return {name for name, x in tensors if known.holds_sizes(x) and not known.is_knowable(x)}
+
+    def _pause(self, position: int, node: Node, pause: Pause, answers: dict[int, Any]) -> Program:
+        """End where the data first is a few integers, to see that `k` and `k + 1` are 1 apart."""
+        wanted, end = self._unknown_sizes(node.inputs), position
+        for earlier in reversed(range(self._block.position, position)):
+            if pause.function or not isinstance(maker := self._flow.instructions[earlier], Node):
+                break
+            if not wanted.isdisjoint(maker.outputs):
+                wanted, end = wanted | self._unknown_sizes(maker.inputs), earlier + 1
+        if end < position:
+            return self._leave(end - 1, [Block(end)])
+        return super()._pause(position, node, pause, answers)
 
     def plan(self) -> Program:
         with self._planner.plan.active():

@@ -141,7 +141,8 @@ class _Allocator:
 
     def _copy(self, copy: Copy, since: int) -> int:
         """Make it now, from a source that has waited `since`. Gives the moment of writing."""
-        _use(copy.source, since, self._now + 1)
+        # One that starts inside its cell must not end up in the same place as its target.
+        _use(copy.source, since, self._now + 1 + bool(copy.source.offset))
         self._copies.append((copy, self._now + 1))
         self._now += 2
         return self._now

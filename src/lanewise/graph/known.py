@@ -135,7 +135,7 @@ def from_sizes(sizes: Any, dtype: DType = INT64) -> Tensor:
     return out.restride(listed.shape, dense_strides(listed.shape))
 
 
-def _holds_sizes(x: Tensor) -> bool:
+def holds_sizes(x: Tensor) -> bool:
     return x.is_static and x.size <= _MOST_SIZES and (x.dtype.is_integer or x.dtype is BOOL)
 
 
@@ -143,7 +143,7 @@ def _is_known(x: Tensor) -> bool:
     return x.buffer.constant is not None or isinstance(x.buffer.sizes, np.ndarray)
 
 
-def _is_knowable(x: Tensor) -> bool:
+def is_knowable(x: Tensor) -> bool:
     if x.buffer.sizes is not None:
         return x.dtype is x.buffer.dtype
     return not x.buffer.varies or x.buffer.address is not None
@@ -201,7 +201,7 @@ def read(x: Tensor) -> Array:
     if x.dtype is STRING:
         raise InvalidInputError(f"it needs numbers, but got {x}")
     current().questions += 1
-    return elements(x if x.is_empty or _is_knowable(x) else _ask(Pause(x)))
+    return elements(x if x.is_empty or is_knowable(x) else _ask(Pause(x)))
 
 
 def require_at_hand(*items: Item) -> None:
@@ -210,7 +210,7 @@ def require_at_hand(*items: Item) -> None:
     In the next block any input can be read, and a sequence is `Ragged`.
     """
     tensors = (item.table if isinstance(item, Ragged) else item for item in items)
-    if not all(isinstance(x, Tensor) and _is_knowable(x) for x in tensors):
+    if not all(isinstance(x, Tensor) and is_knowable(x) for x in tensors):
         raise Pause([])
 
 
@@ -243,7 +243,7 @@ def with_sizes(out: Tensor, rule: Callable[..., Any], *inputs: Tensor) -> Tensor
 
     The rule runs now if all the sizes are at hand, and otherwise only if `read` asks for them.
     """
-    if not (all(map(_holds_sizes, (out, *inputs))) and all(map(_is_knowable, inputs))):
+    if not (all(map(holds_sizes, (out, *inputs))) and all(map(is_knowable, inputs))):
         return out
 
     def made() -> Array:
@@ -275,6 +275,6 @@ def _wrapped(size: Size, dtype: DType) -> Size:
 
 def sizes_at_hand(x: Tensor) -> tuple[Size, ...] | None:
     """The elements of a shape-like tensor, if they are known without a guard."""
-    if _holds_sizes(x) and _is_known(x) and x.dtype.kind == "int" and not x.is_empty:
+    if holds_sizes(x) and _is_known(x) and x.dtype.kind == "int" and not x.is_empty:
         return tuple(elements(x).flat)
     return None
