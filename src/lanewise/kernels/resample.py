@@ -105,7 +105,8 @@ def resample(out: Fused, x: Fused, samplings: Sequence[Sampling], *, nearby: boo
     along_line = not is_static(samplings[0].positions.first.strides[-1], 0)
     wide = samplings[0].weights.first.dtype if samplings[0].weights else x.dtype
     lanes = min(target().lanes(wide), target().lanes(INT32 if along_line else wide))
-    nearby &= target().has("avx2") and x.dtype.compute.bits == wide.bits == 32
+    nearby &= target().has("avx512f" if lanes == 16 else "avx2")
+    nearby &= x.dtype.compute.bits == wide.bits == 32
 
     def fetch(at: list[Value], row: list[Int], span: Span) -> Value:
         if not along_line:
