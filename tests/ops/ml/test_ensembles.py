@@ -97,6 +97,16 @@ def test_sets_and_each_float_type(rng, scans, dtype, nodes):
     assert bool(scans) == (nodes < 255)
 
 
+@pytest.mark.parametrize("mode", ["EQ", "LEQ"])
+def test_each_of_many_splits_on_one_feature_counts(scans, mode):
+    """Their ranks fill several columns of bytes, so some lie at each seam."""
+    trees = [Branch(0, mode, n, False, Leaf([(0, 1)]), Leaf([(0, 0)])) for n in range(600)]
+    x = np.float32([np.nan, *np.arange(-1, 601, 0.5)])[:, None]
+    got = opened(REGRESSOR, x, n_targets=1, **forests.by_id(trees))(x)
+    np.testing.assert_array_equal(got, forests.answers(trees, x, 1))
+    assert scans
+
+
 def test_splits_in_float64_keep_their_meaning_for_float32(rng):
     splits = np.array([0.1, -0.1, 1e-50, 1e300, -1e300, 0.5])
     modes = [*ORDERED, "EQ"]
