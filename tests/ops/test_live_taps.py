@@ -14,7 +14,7 @@ def drawn(rng):
     rank, group = pick(rng, 1, 2, 2), pick(rng, 1, 1, 2)
     depth, maps = pick(rng, (64, 5), (64, 16), (3, 8), (1, 1))
     kernel = [pick(rng, 2, 3, 3, 5) for _ in range(rank)]
-    dilations = [pick(rng, 3, 6, 12) for _ in range(rank)]
+    dilations = [pick(rng, 7, 6, 12) for _ in range(rank)]
     halves = [((k - 1) * d + 1) // 2 for k, d in zip(kernel, dilations, strict=True)]
     attributes = {
         "group": group,

@@ -26,6 +26,8 @@ _MOST_LIVE_SHARE = 0.7
 _LEAST_DEPTH = 64
 _MOST_PRODUCTS = 9
 _MOST_TAPS = 64  # along an axis: each is looked at while planning
+# Which taps are live is guarded. Below this, only a tiny image would gain for the plans it costs.
+_LEAST_GUARDED_DILATION = 6
 
 
 class _Reach(NamedTuple):
@@ -84,9 +86,10 @@ def _one_tap(
 def by_live_taps(x: Tensor, w: Tensor, window: Window, convolve: Convolve) -> Tensor | None:
     """The sums, from `convolve` of smaller layers, if enough of the products lie in the padding."""
     axes, taps = range(x.rank - 2), w.shape[2:]
-    if max(window.dilations) == 1 or not current().optimise or not is_constant(w):
+    is_fixed = all(isinstance(size, int) for size in x.shape[2:])
+    if max(window.dilations) < (2 if is_fixed else _LEAST_GUARDED_DILATION):
         return None
-    if max(map(int, taps)) > _MOST_TAPS:
+    if not current().optimise or not is_constant(w) or max(map(int, taps)) > _MOST_TAPS:
         return None
     # Judged on the call at hand, so that the usual layers record no guard.
     seen = [_reaches(x, window, axis, hint) for axis in axes]
