@@ -74,7 +74,7 @@ def test_planned_arena_is_a_third_of_the_float_one(rng, tmp_path):
     (wide := tmp_path / "wide.onnx").write_bytes(unet("bilinear", "AveragePool", 31, rng, depth=1))
     narrow = quantized(wide, tmp_path / "narrow.onnx", feeds, "QUInt8", per_channel=True)
     target = targets.find("cortex-m4", None)[0].target
-    programs = (plan(files.load(path), target, {}).program for path in (wide, narrow))
+    programs = (plan(files.load(path), target, {}).versions[0].program for path in (wide, narrow))
     before, after = (program.slots[program.arena_bytes] for program in programs)
     assert 3 * after <= before
 
