@@ -91,6 +91,10 @@ def test_ranges_of_plain_numbers():
     ]:
         np.testing.assert_array_equal(lw.arange(*bounds), np.arange(*bounds), strict=True)
     assert lw.arange(np.float32(0), 2).dtype == np.float32
+    for kind in (np.int8, np.uint8, np.int32, np.uint64):  # the span of the first overflows it
+        first = -100 if np.iinfo(kind).min else 3
+        wanted = np.array(range(first, 120, 7), kind)
+        np.testing.assert_array_equal(lw.arange(kind(first), kind(120), 7), wanted, strict=True)
 
 
 def test_awkward_arrays_give_the_same_result(rng):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,15 @@ def _dtype(given: Any) -> DType:
     return _dtypes.setdefault(given, dtype)
 
 
+@functools.cache
+def _promoted(*types: type) -> DType | None:
+    """What NumPy makes of bounds of these types, if they are plain integers and floats."""
+    plain = (kind in _PYTHON or issubclass(kind, np.integer | np.floating) for kind in types)
+    if not all(plain) or np.timedelta64 in types:
+        return None
+    return _dtype(np.result_type(*(kind(0) for kind in types)))
+
+
 def _number(bound: Any, name: str) -> Any:
     """A Python number or a NumPy scalar."""
     if type(bound) in _PYTHON:
@@ -53,9 +63,15 @@ def _number(bound: Any, name: str) -> Any:
 
 
 def _integers(dtype: DType, *bounds: Any) -> tuple[int, int, int]:
-    if not all(isinstance(bound, int) or float(bound).is_integer() for bound in bounds):
-        raise InvalidInputError(f"a range of {dtype} needs whole numbers, but got {bounds}")
-    start, limit, delta = map(int, bounds)
+    try:
+        start, limit, delta = map(operator.index, bounds)
+    except TypeError:
+        if not all(isinstance(bound, int) or float(bound).is_integer() for bound in bounds):
+            wrong = f"a range of {dtype} needs whole numbers, but got {bounds}"
+            raise InvalidInputError(wrong) from None
+        start, limit, delta = map(int, bounds)
+    if delta > 0 and 0 <= start <= limit < _SMALL - delta and dtype.bits >= 32:
+        return start, delta, (limit - start + delta - 1) // delta
     length = int(ranges.integer_length(start, limit, delta))
     ends = start, start + (length - 1) * delta
     if length and not dtype.lowest <= min(ends) <= max(ends) <= dtype.largest:
@@ -97,8 +113,8 @@ def arange(
         if dtype is out is None and delta > 0 and 0 <= start <= limit < _SMALL - delta:
             return _count_up()(start, delta, (limit - start + delta - 1) // delta)[0]
         usual = INT64
-    elif type(start) in _PYTHON and type(limit) in _PYTHON and type(delta) in _PYTHON:
-        usual = FLOAT64
+    elif (found := _promoted(type(start), type(limit), type(delta))) is not None:
+        usual = found
     else:
         start, limit, delta = map(_number, (start, limit, delta), ("start", "limit", "delta"))
         usual = _dtype(np.result_type(start, limit, delta))
