@@ -17,7 +17,7 @@ from lanewise.compiler.program import Opcode, Slot
 from lanewise.dtypes import INT64
 from lanewise.formats import files
 from lanewise.graph.dims import hint
-from lanewise.jit import compiler, when
+from lanewise.jit import compiler, helpers, when
 from lanewise.jit.foreign import evaluate
 from lanewise.runtime import cpython, heap, linking, running
 from lanewise.runtime.heap import Cell
@@ -98,6 +98,7 @@ def _guard_outputs():
     heap.can_grow = lambda cell, size: can_grow(cell, size) & is_inside(cell)
     running.ALIGNED_BYTES = 1 << 62  # so every output comes from `new_array`
     cpython._method.cache_clear()
+    helpers.compile_ahead = lambda _: None  # it would leave the hooked loops in the cache
 
 
 def _guard_weights():
