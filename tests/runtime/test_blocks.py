@@ -221,6 +221,12 @@ def test_a_model_with_blocks_is_freed_without_the_collector():
         ("e = Gather(x, i) r = Greater(e, s)", (0, 4), np.bool_),
         ("a = Unsqueeze(i, front) b = Add(a, one) r = Slice(x, a, b)", (0, 1, 4), np.float32),
         ("r = NonZero(s)", (0, 1, 0), np.int64),
+        (
+            "k = ArgMax<keepdims=0>(s) a = Cast<to=6>(s) l = SequenceConstruct(a, a) "
+            "m = SequenceInsert(l, a, k) o = SequenceErase(m, k) r = SequenceAt(o, k)",
+            (0, 4),
+            np.int32,
+        ),
     ],
 )
 def test_scan_outputs_without_iterations_have_the_bodys_shapes(body, shape, dtype):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lanewise.arrays.calls import Native, as_array, into, native
-from lanewise.dtypes import BY_NAME, FLOAT64, INT64, Array, DType, from_numpy
+from lanewise.dtypes import BY_NAME, INT64, Array, DType, from_numpy
 from lanewise.errors import InvalidInputError, printable
 from lanewise.graph import known
 from lanewise.graph.dims import LARGEST_SIZE

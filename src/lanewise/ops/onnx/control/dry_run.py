@@ -12,8 +12,11 @@ from lanewise.graph import known
 from lanewise.graph.known import Item
 from lanewise.graph.plan import current, empty
 from lanewise.graph.randomness import RandomKeys
-from lanewise.graph.tensor import Shape, Tensor
+from lanewise.graph.sequences import count_of, item_of
+from lanewise.graph.tensor import Ragged, Shape, Tensor
 from lanewise.model.graph import Graph, Node, Port
+
+_BY_POSITION = "SequenceAt", "SequenceInsert", "SequenceErase"
 
 
 def unknown(dtype: DType, shape: Shape) -> Tensor:
@@ -45,6 +48,17 @@ def _trace_operator(node: Node, values: dict[str, Item]) -> None:
                 plan.answers[pause.ordinal] = zeros
             else:
                 return
+
+
+def _trace_at_any_position(node: Node, values: dict[str, Item]) -> None:
+    """Where data chooses an item of a sequence, the first one stands for it."""
+    sequence, *others = current().compiler.trace((), values, node.inputs)
+    if isinstance(sequence, Ragged):
+        has_first = known.is_knowable(sequence.table) and count_of(sequence) > 0
+        sequence = [item_of(sequence, 0) if has_first else unknown(sequence.data.dtype, (0,))]
+    if isinstance(sequence, list):
+        items = sequence + others[: node.operator == "SequenceInsert"]
+        values[node.outputs[0]] = items[0] if items and node.operator == "SequenceAt" else items
 
 
 def _trace_loop(node: Node, body: Graph, values: dict[str, Item]) -> None:
@@ -79,6 +93,9 @@ def _trace(nodes: Sequence[Node], values: dict[str, Item]) -> None:
                 _trace_loop(node, node.attributes["body"], values)
             else:
                 _trace_operator(node, values)
+        if node.operator in _BY_POSITION and node.outputs[0] not in values:
+            with contextlib.suppress(LanewiseError, KeyError):
+                _trace_at_any_position(node, values)
     values.pop("", None)
 
 
