@@ -18,10 +18,12 @@ _PATIENCE = 20  # seconds
 # The inference is native code that a malformed model can crash, so it gets a process of its own.
 # That loads one extension module, and none of the Python of the package around it.
 _CHILD = """
-import contextlib, importlib.util, sys
+import contextlib, importlib.util, os, sys
 with contextlib.suppress(ImportError, ValueError):  # where the system can cap memory
     import resource
     resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
+with contextlib.suppress(AttributeError, OSError):  # a Windows wheel keeps its libraries there
+    os.add_dll_directory(os.path.dirname(sys.argv[1]) + ".libs")
 spec = importlib.util.spec_from_file_location("onnx_cpp2py_export", sys.argv[1])
 spec.loader.exec_module(native := importlib.util.module_from_spec(spec))
 model = sys.stdin.buffer.read()
