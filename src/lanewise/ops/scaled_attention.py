@@ -12,7 +12,9 @@ from lanewise.graph.operands import Operand, result, source, viewed
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor, broadcast_shapes
 from lanewise.jit import Value
-from lanewise.kernels import attention as kernels
+from lanewise.kernels.attention.few import attention_of_one
+from lanewise.kernels.attention.panels import attention
+from lanewise.kernels.attention.scoring import Scoring
 from lanewise.kernels.product import dots
 from lanewise.kernels.product.tile import Tile
 from lanewise.ops.checks import expect, floating
@@ -97,13 +99,13 @@ def attend(
     )
     if len(batch) < 2:  # as if it had a batch of 1, so that other batches need no other kernel
         operands = viewed(operands, lambda tensor: tensor.unsqueeze(0))
-    scoring = kernels.Scoring(scale, softcap, unseeing, clears_nan)
+    scoring = Scoring(scale, softcap, unseeing, clears_nan)
     flops = 2 * queries.size // max(size, 1) * length * (size + value_size)
     if single:
-        launch(kernels.attention_of_one, *operands, scoring=scoring, flops=flops)
+        launch(attention_of_one, *operands, scoring=scoring, flops=flops)
     else:
         on = current().target
         tile = Tile.of_width(on, dots.plain(on, dtype, dtype.compute, dtype.compute), 2)
         tile = replace(tile, rows=min(tile.rows, _MOST_ROWS))
-        launch(kernels.attention, *operands, scoring=scoring, tile=tile, flops=flops)
+        launch(attention, *operands, scoring=scoring, tile=tile, flops=flops)
     return out

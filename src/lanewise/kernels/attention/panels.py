@@ -1,10 +1,8 @@
-"""softmax(queries @ keys.T) @ values, a block of keys at a time, without the matrix of scores."""
+"""Attention for many queries, a panel of them against a block of keys at a time."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from lanewise.dtypes import INT32
 from lanewise.jit import (
@@ -13,7 +11,6 @@ from lanewise.jit import (
     Span,
     Value,
     Variable,
-    as_value,
     ceil_div,
     clamp,
     concat,
@@ -36,9 +33,17 @@ from lanewise.jit import (
     when,
     where,
 )
+from lanewise.kernels.attention.scoring import (
+    Adjustments,
+    Scoring,
+    Softmax,
+    causal_offset,
+    open_axes,
+    seen_blocks,
+)
 from lanewise.kernels.product.packing import pack_panel
 from lanewise.kernels.product.tile import Tile
-from lanewise.kernels.sizes import OpenAxes, open_sizes
+from lanewise.kernels.sizes import open_sizes
 from lanewise.kernels.views import Fused, Strided, View
 
 _KEYS = 96  # in a block, whose scores stay in the first-level cache
@@ -46,74 +51,6 @@ _KEYS_AT_ONCE = 4  # whose exponentials overlap: each is one long chain of instr
 _SHARING_QUERIES = 128  # the most that take their turns at a block while the cache holds it
 _LARGEST_SHARED_HEAD = 256  # with larger ones, the queries themselves would fill the cache
 _LEAST_TASKS = 16  # queries share less rather than leave threads idle
-
-# Each is a function of a score and, if it has an operand, of that one's [batch, key, query].
-Adjustments = Sequence[tuple[Callable[..., Value], Fused | None]]
-
-
-@dataclass(frozen=True)
-class Scoring:
-    scale: float
-    softcap: float
-    unseeing: float  # the result for a query that sees no key
-    clears_nan: bool  # a query with a weight that is NaN sees none
-
-    def __call__(self, product: Value) -> Value:
-        if self.softcap:
-            return maths.tanh(product * (self.scale / self.softcap)) * self.softcap
-        return product * self.scale
-
-
-class _Softmax:
-    """The running state of a softmax whose scores come in blocks."""
-
-    def __init__(self, like: Value, scoring: Scoring) -> None:
-        self._scoring = scoring
-        self._peak = Variable(-math.inf, like.dtype, like.lanes)
-        self.total = Variable(0, like.dtype, like.lanes)
-
-    @contextmanager
-    def kept_in(self, memory: Pointer) -> Iterator[None]:
-        """Take up the state that is there, and put it back afterwards."""
-        self._peak.set(memory[Span(0, self.total.lanes)])
-        self.total.set(memory[Span(self.total.lanes, self.total.lanes)])
-        yield
-        self.save(memory)
-
-    def save(self, memory: Pointer) -> None:
-        memory[Span(0, 2 * self.total.lanes)] = concat([self._peak.get(), self.total.get()])
-
-    def rebase(self, block_peak: Value) -> tuple[Value, Value]:
-        """What to subtract from the block's scores, and the factor for all earlier sums."""
-        peak = maximum(self._peak, block_peak)
-        base = where(peak == -math.inf, 0, peak)
-        shrink = maths.exp_nonpositive(self._peak - base)
-        self._peak.set(peak)
-        self.total.set(self.total * shrink)
-        return base, self.cleared(shrink)
-
-    def cleared(self, weight: Value, gate: Value | None = None) -> Value:
-        """What the values are multiplied by. The total keeps any NaN, to tell of it at the end."""
-        weight = weight if gate is None else weight * gate
-        return where(weight >= 0, weight, 0) if self._scoring.clears_nan else weight
-
-    def scale(self) -> Value:
-        sees = self.total > 0 if self._scoring.clears_nan else self.total != 0
-        return where(sees, 1 / self.total, self._scoring.unseeing)
-
-
-def _blocks(keys: Int, last_seen: Value | None, size: int) -> Iterator[tuple[Int, Int]]:
-    seen = keys if last_seen is None else clamp(last_seen + 1, 0, keys)
-    for start in loop(0, seen, size):
-        yield start, minimum(size, seen - start)
-
-
-def _offset(offsets: Fused | None, batch: Sequence[Int], limit: Int) -> Value | None:
-    if offsets is None:
-        return None
-    offset = offsets[batch]
-    bound = as_value(limit).astype(offset.dtype)
-    return clamp(offset, -bound, bound).astype(target().index)
 
 
 def _by_key(
@@ -159,14 +96,7 @@ class _Queries:
                         self.sums[span] = fma(self.sums[span], factor, total)
 
 
-def _open_axes(*operands: Any, **_: Any) -> OpenAxes:
-    """The batch, and the keys. The size of a head is fixed."""
-    batch = range(len(operands[0].shape) - 2)
-    with_keys = range(len(batch) + 1)
-    return {0: batch, **dict.fromkeys(range(1, 5), with_keys), 5: batch, 6: batch}
-
-
-@open_sizes(_open_axes)
+@open_sizes(open_axes)
 def attention(
     queries: View,
     keys: View,
@@ -198,8 +128,8 @@ def attention(
             scratch(dtype, most * rows * width),
             scratch(dtype, (_KEYS + tile.rows) * width),
         )
-        softmax = _Softmax(constant(0, dtype, width), scoring)
-        offset = _offset(offsets, batch, length + count)
+        softmax = Softmax(constant(0, dtype, width), scoring)
+        offset = causal_offset(offsets, batch, length + count)
 
         def each_panel() -> Iterator[_Queries]:
             for panel in loop(low, high):
@@ -240,7 +170,7 @@ def attention(
             softmax.save(panel.state)
             for row in loop(value_size):
                 panel.sums[Span(row * width, width)] = 0
-        for start, block in _blocks(length, last_seen(high * width), _KEYS):
+        for start, block in seen_blocks(length, last_seen(high * width), _KEYS):
             these_keys, these_values = (
                 View((block, x.shape[-1]), x.strides[-2:], x.at([*batch, start]))
                 for x in (keys, values)
@@ -273,57 +203,3 @@ def _write_turned(
             for lane in loop(minimum(lanes, present - query)):
                 vector = square[Span(lane * lanes, lanes)] * scales[query + lane]
                 out[*batch, first + query + lane, span] = vector
-
-
-@open_sizes(_open_axes)
-def attention_of_one(
-    queries: View,
-    keys: View,
-    values: View,
-    adjustments: Adjustments,
-    gate: Fused | None,
-    offsets: Fused | None,
-    out: Fused,
-    *,
-    scoring: Scoring,
-) -> None:
-    """The same for a single query, as in decoding. Lanes run along each key and value."""
-    *batch_shape, length, size = keys.shape
-    value_size, dtype = values.shape[-1], out.dtype.compute
-    assert isinstance(value_size, int)
-    lanes, block_size = target().lanes(dtype), 8 * _KEYS
-    for batch in parallel(batch_shape, 2 * length * (size + value_size)):
-        scores, sums = scratch(dtype, block_size), scratch(dtype, value_size + lanes)
-        for span in spans(0, value_size, lanes):
-            sums[span] = 0
-        softmax = _Softmax(sums[0], scoring)
-        for start, block in _blocks(length, _offset(offsets, batch, length), block_size):
-            for key in loop(block):
-                product = Variable(0, dtype, lanes)
-                for span in spans(0, size, lanes, unroll=4):
-                    pairs = queries[*batch, span, 0] * keys[*batch, start + key, span]
-                    product += fold_lanes(span.keep(pairs, 0), Value.__add__, lanes)
-                scores[key] = fold_lanes(product.get(), Value.__add__)
-            peak = Variable(-math.inf, dtype, lanes)
-            for span in spans(0, block, lanes):
-                score = scoring(scores[span])
-                for function, x in adjustments:
-                    given = [x[*batch, span.at(start + span.start), 0]] if x else []
-                    score = function(score, *given)
-                scores[span] = score
-                peak.set(maximum(peak, span.keep(score, -math.inf)))
-            base, shrink = softmax.rebase(fold_lanes(peak.get(), maximum))
-            total = Variable(0, dtype, lanes)
-            for span in spans(0, block, lanes):
-                weights = maths.exp_nonpositive(scores[span] - base)
-                given = [gate[*batch, span.at(start + span.start), 0]] if gate else []
-                scores[span] = softmax.cleared(weights, *given)
-                total += span.keep(weights, 0)
-            softmax.total += fold_lanes(total.get(), Value.__add__)
-            for span in spans(0, value_size, lanes, unroll=4):
-                weighted = Variable(0, dtype, span.width)
-                for key in loop(block):
-                    weighted.set(fma(values[*batch, start + key, span], scores[key], weighted))
-                sums[span] = fma(sums[span], shrink, weighted)
-        for span in spans(0, value_size, lanes):
-            out[*batch, 0, span] = sums[span] * softmax.scale()

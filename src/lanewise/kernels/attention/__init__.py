@@ -1,0 +1,1 @@
+"""softmax(queries @ keys.T) @ values, without the matrix of scores."""
