@@ -11,6 +11,7 @@ import numpy as np
 
 from lanewise.export import ExportedModel, export_model, targets
 from lanewise.jit import llvm
+from lanewise.jit.targets import processor
 
 FIRMWARE = Path(__file__).parents[1] / "examples" / "firmware"
 # Each board, and the megahertz of its SysTick. With `-icount 0` an instruction takes 1 ns.
@@ -142,7 +143,9 @@ def missing(target):
         tools = ["ld.lld", _LINUX[target][0][0]]
     else:
         tools, wanted = ["cc"], targets.find(target, None)[0].target.features
-        if target != "host" and (platform.system() != "Linux" or not wanted <= llvm.host()[2]):
+        if target != "host" and (
+            platform.system() != "Linux" or not wanted <= processor().features
+        ):
             return f"Linux on an {target} processor"
     return " and ".join(tool for tool in tools if not shutil.which(tool))
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from lanewise.errors import InvalidInputError, quote
-from lanewise.jit.targets import X86_LEVELS, Target, host
+from lanewise.jit.targets import LEVELS, Target, host, level
 
 
 @dataclass(frozen=True)
@@ -12,15 +12,6 @@ class Platform:
 
     target: Target
     flags: str = ""
-
-
-def _application(triple: str, cpu: str, features: tuple[str, ...], size: int) -> Platform:
-    registers = 16 if cpu == "x86-64" and size < 64 else 32
-    return Platform(
-        Target(
-            f"{triple}-unknown-linux-gnu", cpu, frozenset(features), size, registers, threaded=False
-        )
-    )
 
 
 def _bare(triple: str, cpu: str, features: str, registers: int, abi: str = "") -> Target:
@@ -53,14 +44,13 @@ def _riscv(extensions: str, abi: str) -> Platform:
 # For each name, its float ABIs. The first is the default.
 _PLATFORMS = {
     **{
-        name: {"hard": _application("x86_64", "x86-64", *level)}
-        for name, level in X86_LEVELS.items()
+        name: {"hard": Platform(replace(level(name, "unknown-linux-gnu"), threaded=False))}
+        for name in LEVELS
     },
-    "aarch64": {"hard": _application("aarch64", "generic", ("neon",), 16)},
-    "aarch64-dotprod": {"hard": _application("aarch64", "generic", ("neon", "dotprod"), 16)},
     "cortex-m0plus": _cortex("cortex-m0plus", "thumbv6m", "strict-align"),
     "cortex-m4": _cortex("cortex-m4", "thumbv7em", "dsp", "vfp4d16sp"),
     "cortex-m7": _cortex("cortex-m7", "thumbv7em", "dsp", "fp-armv8d16"),
+    "cortex-m33": _cortex("cortex-m33", "thumbv8m.main", "dsp", "fp-armv8d16sp"),
     "cortex-m55": _cortex("cortex-m55", "thumbv8.1m.main", "dsp", "mve mve.fp"),
     "riscv32": {
         "soft": _riscv("mc", "ilp32"),

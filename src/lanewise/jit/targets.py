@@ -6,14 +6,23 @@ from functools import cache
 
 from lanewise.dtypes import DType, integer
 from lanewise.errors import InvalidInputError, quote
-from lanewise.jit import llvm
+from lanewise.jit import arm, llvm
 from lanewise.jit.tuning import GENERIC, MEASURED, MICROCONTROLLER, Caches, Tuning
 
 _V2 = ("sse", "sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16", "64bit")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
-# The features and vector bytes of each level of the x86-64 ABI.
-X86_LEVELS = {"x86-64-v2": (_V2, 16), "x86-64-v3": (_V3, 32), "x86-64-v4": (_V4, 64)}
+# The features of each level: x86-64's as in its ABI. Within an architecture the best comes last.
+LEVELS = {
+    "x86-64-v2": _V2,
+    "x86-64-v3": _V3,
+    "x86-64-v4": _V4,
+    "x86-64-v4-vnni": (*_V4, "avx512vnni"),
+    "aarch64": ("neon",),
+    "aarch64-dotprod": ("neon", "dotprod"),
+    "aarch64-i8mm": ("neon", "dotprod", "i8mm"),
+}
+_AARCH64 = "aarch64", "arm64"  # how its triples start
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,7 @@ class Target:
 
     @property
     def converts_float16(self) -> bool:
-        return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))
+        return self.has("f16c") or self.triple.startswith(_AARCH64)
 
     def masks(self, dtype: DType) -> bool:
         """Whether one instruction loads or stores part of a vector of `dtype`."""
@@ -69,17 +78,47 @@ class Target:
         return self.triple, self.cpu, ",".join(flags), self.abi, self.relocation
 
 
+def _with_features(triple: str, cpu: str, features: frozenset[str]) -> Target:
+    vector_bytes = 64 if "avx512bw" in features else 32 if "avx2" in features else 16
+    registers = 16 if triple.startswith("x86") and "avx512f" not in features else 32
+    return Target(triple, cpu, features, vector_bytes, registers)
+
+
+@cache
+def processor() -> Target:
+    """This machine, whatever `LANEWISE_CPU` says."""
+    triple, cpu, features, absent = llvm.host()
+    if triple.startswith(_AARCH64):
+        found = {name for name in arm.EXTENSIONS if arm.has(name, triple)}
+        features, absent = features | found | {"neon"}, absent.union(arm.EXTENSIONS) - found
+    return replace(_with_features(triple, cpu, features), disabled=absent)
+
+
+def level(name: str, system: str = "") -> Target:
+    """Any processor of a level. It runs this process's system, unless `system` ends a triple."""
+    if name not in LEVELS:
+        raise InvalidInputError(f"there is no level {quote(name)}; use {', '.join(LEVELS)}")
+    architecture, cpu = ("x86_64", "x86-64") if name.startswith("x86") else ("aarch64", "generic")
+    triple = f"{architecture}-{system or processor().triple.partition('-')[2]}"
+    return _with_features(triple, cpu, frozenset(LEVELS[name]))
+
+
+def runnable_levels() -> list[str]:
+    """Those whose code this process may run, the best first."""
+    return [name for name in reversed(LEVELS) if host().features.issuperset(LEVELS[name])]
+
+
 @cache
 def host() -> Target:
-    """This machine, or as much of it as the x86-64 level in `LANEWISE_CPU` allows."""
-    triple, cpu, features, absent = llvm.host()
-    vector_bytes = 64 if "avx512bw" in features else 32 if "avx2" in features else 16
-    is_x86 = triple.startswith("x86")
-    if level := os.environ.get("LANEWISE_CPU"):
-        if level not in X86_LEVELS:
-            raise InvalidInputError(f"LANEWISE_CPU is {quote(level)}; use {', '.join(X86_LEVELS)}")
-        allowed, vector_bytes = X86_LEVELS[level]
-        if is_x86:
-            cpu, features, absent = "x86-64", features.intersection(allowed), frozenset()
-    registers = 16 if is_x86 and "avx512f" not in features else 32
-    return Target(triple, cpu, features, vector_bytes, registers, disabled=absent)
+    """This machine, or as much of it as the level in `LANEWISE_CPU` allows."""
+    own, name = processor(), os.environ.get("LANEWISE_CPU")
+    if not name:
+        return own
+    if name not in LEVELS:
+        raise InvalidInputError(f"LANEWISE_CPU is {quote(name)}; use {', '.join(LEVELS)}")
+    wanted = level(name)
+    if wanted.triple.startswith("x86") != own.triple.startswith("x86"):
+        return replace(own, vector_bytes=wanted.vector_bytes)
+    # The level's width stays, so that kernels can be tested at widths that the processor lacks.
+    allowed = _with_features(wanted.triple, wanted.cpu, wanted.features & own.features)
+    return replace(allowed, vector_bytes=wanted.vector_bytes)
