@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from onnx import ValueInfoProto, helper, numpy_helper
 
-from tests.support import tflite_helpers as lite
+from benchmarks.drawn_files import Node, as_onnx, as_tflite
 
 _MOST_ELEMENTS, _MOST_PRODUCTS = 1 << 21, 1 << 29  # so that no call takes long
+_MOST_TAPS = 125
 _CHANNELS = 1, 3, 4, 8, 16, 24, 32, 40, 64, 96, 128, 144, 256, 512, 960
 _SIDES = {1: (50, 300, 1500, 16000), 2: (7, 14, 19, 28, 40, 56, 112, 224), 3: (4, 8, 14, 28)}
-_STEP = 1 / 32  # of quantized activations
 
 
 @dataclass
@@ -22,19 +21,6 @@ class Layer:
     suffix: str
     content: bytes
     feeds: dict[str, np.ndarray]
-
-
-@dataclass
-class Node:
-    """An ONNX node. Its first `fed` inputs are the model's, and the others are constants."""
-
-    operator: str
-    inputs: list[np.ndarray | None]
-    attributes: dict[str, Any] = field(default_factory=dict)
-    fed: int = 1
-    outputs: int = 1
-    free: Sequence[int] = (0,)  # the axes of its first input that a model may leave symbolic
-    quantizable: bool = False
 
 
 class Draw:
@@ -51,16 +37,31 @@ class Draw:
 
     def _image(self, rank: int = 2) -> np.ndarray:
         while True:
-            sides = [self._of(*_SIDES[rank])] * rank
+            sides = [self._near(self._of(*_SIDES[rank]))] * rank
             sides[-1] += self._of(0, 0, 1, sides[-1] // 2)
             shape = self._of(1, 1, 1, 2, 8), self._of(*_CHANNELS), *sides
             if math.prod(shape) <= _MOST_ELEMENTS:
                 return self._normal(*shape)
 
     def _rows(self) -> np.ndarray:
-        length = self._of(2, 10, 64, 100, 384, 768, 1000, 4096, 32000)
+        length = self._near(self._of(2, 4, 10, 24, 64, 100, 384, 768, 1000, 4096, 32000, 150000))
         counts = [n for n in (1, 3, 16, 128, 1000, 20000) if n * length <= _MOST_ELEMENTS]
-        return self._normal(self._of(*counts), length)
+        return self._normal(self._near(self._of(*counts)), length)
+
+    def _near(self, size: int) -> int:
+        """Half of all sizes are not round."""
+        return self._of(size, round(size * self._random.uniform(0.75, 1.25)))
+
+    def _tensor(self) -> np.ndarray:
+        """Rows, an image or a batch of sequences."""
+        return self._of(self._rows, self._rows, self._image, lambda: self._image(1))()
+
+    def _along(self, operator: str, x: np.ndarray, *more: Any, **attributes: Any) -> Node:
+        free = (0, 2, 3) if x.ndim == 4 else self._of((0,), range(x.ndim))
+        return Node(operator, [x, *more], attributes, free=free)
+
+    def _axis(self, x: np.ndarray) -> int:
+        return self._of(x.ndim - 1, x.ndim - 1, 1, int(self._random.integers(x.ndim)))
 
     def _spatial(self, operator: str, inputs: list[Any], **attributes: Any) -> Node:
         free = 0, *range(2, inputs[0].ndim)
@@ -96,23 +97,35 @@ class Draw:
     def transposed_convolution(self) -> Node | None:
         return self.convolution(transposed=True)
 
-    def pooling(self) -> Node:
-        rank = self._of(1, 2, 2, 2, 3)
-        size, stride = self._of((2, 2), (3, 2), (3, 1), (5, 1))
+    def pooling(self) -> Node | None:
+        x = self._image(rank := self._of(1, 2, 2, 2, 2, 3))
+        operator = self._of("MaxPool", "AveragePool")
+        size, stride = self._of(
+            (2, 2), (2, 2), (3, 2), (3, 1), (3, 3), (4, 4), (5, 1), (9, 1), (0, 0)
+        )
+        if not size:
+            return self._spatial(f"Global{operator}", [x])
+        if size > min(x.shape[2:]) or size**rank > _MOST_TAPS:
+            return None
         return self._spatial(
-            self._of("MaxPool", "AveragePool"),
-            [self._image(rank)],
+            operator,
+            [x],
             kernel_shape=[size] * rank,
             strides=[stride] * rank,
-            pads=[(size - 1) // 2] * 2 * rank,
+            pads=[(size - 1) // 2 * (stride < size)] * 2 * rank,
         )
 
     def resize(self) -> Node | None:
-        x, scale = self._image(), self._of(0.5, 2, 2, 4)
-        if x.size * scale**2 > _MOST_ELEMENTS:
+        x, scale = self._image(), self._of(0.25, 0.5, 0.7, 1.5, 2, 2, 2, 4, 8)
+        sizes = np.int64([*x.shape[:2], *(max(int(side * scale), 2) for side in x.shape[2:])])
+        if sizes.prod() > _MOST_ELEMENTS:
             return None
-        scales = np.float32([1, 1, scale, scale])
-        return self._spatial("Resize", [x, None, scales], mode=self._of("nearest", "linear"))
+        mode = self._of("nearest", "nearest", "linear", "linear", "cubic")
+        transform = self._of("half_pixel", "asymmetric" if mode == "nearest" else "align_corners")
+        how = {"mode": mode, "coordinate_transformation_mode": transform}
+        how |= {"nearest_mode": "floor"} if transform == "asymmetric" else {}
+        by = [np.float32([1, 1, scale, scale])] if scale % 1 == 0 else [None, sizes]
+        return self._spatial("Resize", [x, None, *by], **how)
 
     def product(self) -> Node | None:
         rows = self._of(1, 2, 5, 8, 32, 197, 1024)
@@ -120,27 +133,43 @@ class Draw:
         if rows * depth * columns > _MOST_PRODUCTS:
             return None
         weights = self._normal(depth, columns) / np.float32(math.sqrt(depth))
-        fed = self._of(1, 1, 2)
-        return Node("MatMul", [self._normal(rows, depth), weights], fed=fed, quantizable=fed == 1)
+        fed = self._of([0], [0], [0, 1])
+        return Node("MatMul", [self._normal(rows, depth), weights], fed=fed, quantizable=fed == [0])
 
     def gather(self) -> Node | None:
-        x, axis, count = self._rows(), self._of(0, 1), self._of(1, 10, 300, 5000)
+        x, count = self._tensor(), self._of(1, 10, 300, 5000)
+        axis = self._of(0, self._axis(x))
         if x.size // x.shape[axis] * count > _MOST_ELEMENTS:
             return None
-        return Node(
-            "Gather", [x, self._random.integers(x.shape[axis], size=count)], {"axis": axis}, 2
-        )
+        operator = self._of("Gather", "Gather", "Gather", "GatherElements", "GatherND")
+        if operator == "GatherND":
+            places = self._random.integers(x.shape[: axis + 1], size=(count, axis + 1))
+            return Node(operator, [x, places], fed=[0, 1])
+        shape = [count] if operator == "Gather" else [*x.shape[:axis], count, *x.shape[axis + 1 :]]
+        places = self._random.integers(x.shape[axis], size=shape)
+        return Node(operator, [x, places], {"axis": axis}, self._of([0], [1], [0, 1]))
 
-    def transpose(self) -> Node:
-        order = self._of([0, 2, 3, 1], [0, 3, 1, 2], [0, 2, 1, 3], [0, 1, 3, 2], [2, 3, 0, 1])
-        return Node("Transpose", [self._image()], {"perm": order}, free=(0, 2, 3))
+    def transpose(self) -> Node | None:
+        x = self._of(self._tensor, self._image, lambda: self._image(3))()
+        usual = [0, *range(2, x.ndim), 1], [0, 2, 1, *range(3, x.ndim)]
+        order = self._random.permutation(x.ndim).tolist()
+        order = self._of(order, order, *usual) if x.ndim > 2 else [1, 0]
+        if order == sorted(order):
+            return None
+        if self._of(True, False):  # the way back, such as from a few channels that come last
+            x, order = np.ascontiguousarray(x.transpose(order)), np.argsort(order).tolist()
+        return replace(self._along("Transpose", x, perm=order), quantizable=True)
 
     def normalisation(self) -> Node:
-        if self._of(True, False):
+        kind = self._of("Layer", "Layer", "RMS", "Lp", "Instance", "Group", "Batch")
+        if kind in ("Layer", "RMS", "Lp"):
             x = self._rows()
-            return Node("LayerNormalization", [x, *self._normal(2, x.shape[1])])
+            parameters = self._normal({"Layer": 2, "RMS": 1, "Lp": 0}[kind], x.shape[1])
+            return Node(f"{kind}Normalization", [x, *parameters])
         x = self._image()
-        return Node("InstanceNormalization", [x, *self._normal(2, x.shape[1])], free=(0, 2, 3))
+        parameters = abs(self._normal(4 if kind == "Batch" else 2, x.shape[1]))
+        groups = {"num_groups": math.gcd(x.shape[1], self._of(8, 32))} if kind == "Group" else {}
+        return self._along(f"{kind}Normalization", x, *parameters, **groups)
 
     def suppression(self) -> Node:
         count = self._of(10, 100, 1000, 8400)
@@ -149,134 +178,80 @@ class Draw:
         boxes = np.concatenate([corners, ends], axis=-1, dtype=np.float32)
         limits = np.int64([100]), np.float32([0.5]), np.float32([self._of(0, 1.5, 3)])
         scores = self._normal(1, self._of(1, 4, 80), count)
-        return Node("NonMaxSuppression", [boxes, scores, *limits], fed=2, free=(1,))
+        return Node("NonMaxSuppression", [boxes, scores, *limits], fed=[0, 1], free=(1,))
 
     def grid_sample(self) -> Node:
         x = self._image()
         grid = self._normal(len(x), *x.shape[2:], 2) / 2
-        padding = self._of("zeros", "border")
-        return Node("GridSample", [x, grid], {"padding_mode": padding}, 2, free=(2, 3))
+        if self._of(True, False):  # a flow field, which moves each pixel a little
+            rows, columns = (np.linspace(-1, 1, side, dtype=np.float32) for side in x.shape[2:])
+            grid = grid / 20 + np.stack(np.meshgrid(columns, rows), axis=-1)
+        how = {
+            "mode": self._of("linear", "linear", "linear", "nearest"),
+            "padding_mode": self._of("zeros", "zeros", "border", "reflection"),
+            "align_corners": self._of(0, 1),
+        }
+        return Node("GridSample", [x, grid], how, [0, 1], free=(2, 3))
 
     def softmax(self) -> Node:
-        operator = self._of("Softmax", "LogSoftmax", "Hardmax")
-        return Node(operator, [self._rows()], {"axis": self._of(1, 1, 0)})
+        x, operator = self._tensor(), self._of("Softmax", "LogSoftmax", "Hardmax")
+        node = self._along(operator, x, axis=self._axis(x))
+        return replace(node, quantizable=operator != "Hardmax")
 
     def top_k(self) -> Node:
-        x = self._rows()
-        return Node("TopK", [x, np.int64([min(self._of(1, 5, 50), x.shape[1])])], outputs=2)
+        axis = self._axis(x := self._tensor())
+        k = np.int64([min(self._of(1, 2, 5, 50, 300), x.shape[axis])])
+        return replace(self._along("TopK", x, k, axis=axis, largest=self._of(1, 1, 0)), outputs=2)
 
     def reduction(self) -> Node:
-        operator = self._of("ReduceSum", "ReduceMax", "ReduceMean", "ReduceL2")
-        axes = np.int64(self._of([1], [3], [2, 3], [0, 2, 3]))
-        return Node(operator, [self._image(), axes], free=(0, 2, 3))
+        x = self._tensor()
+        name = self._of("Sum", "Max", "Min", "Mean", "Mean", "L2", "Prod", "LogSumExp", "ArgMax")
+        if name == "ArgMax":
+            return self._along(name, x, axis=self._axis(x))
+        several = [[2, 3], [0, 2, 3]] if x.ndim == 4 else []
+        axes = np.int64(self._of([self._axis(x)], [self._axis(x)], [*range(x.ndim)], *several))
+        node = self._along(f"Reduce{name}", 1 + x / 1000 if name == "Prod" else x, axes)
+        return replace(node, quantizable=name in ("Max", "Mean"))
 
     def scatter(self) -> Node:
-        x = self._rows()
-        count = max(x.shape[1] // self._of(1, 4, 100), 1)
-        places = self._random.integers(x.shape[1], size=(len(x), count))
-        attributes = {"axis": 1, "reduction": self._of("add", "max")}
-        return Node("ScatterElements", [x, places, self._normal(*places.shape)], attributes, 3)
+        axis = self._axis(x := self._tensor())
+        count = max(x.shape[axis] // self._of(1, 4, 100), 1)
+        how = {"reduction": self._of("none", "add", "max")}
+        # Without a reduction, the standard allows only one update for each place.
+        if self._of(True, False):
+            count = max(math.prod(x.shape[: axis + 1]) // self._of(1, 4, 100), 1)
+            flat = self._random.permutation(math.prod(x.shape[: axis + 1]))[:count]
+            places = np.stack(np.unravel_index(flat, x.shape[: axis + 1]), axis=-1)
+            updates = self._normal(count, *x.shape[axis + 1 :])
+            return Node("ScatterND", [x, places, updates], how, [0, 1, 2])
+        places = self._random.random(x.shape).argsort(axis).take(range(count), axis)
+        inputs = [x, places, self._normal(*places.shape)]
+        return Node("ScatterElements", inputs, how | {"axis": axis}, [0, 1, 2])
 
-
-def _codes(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    # With all 8 bits, onnxruntime saturates on processors without VNNI.
-    scale = np.abs(weights).max() / np.float32(63)
-    return np.rint(weights / scale).astype(np.int8), scale
-
-
-def _onnx(node: Node, symbolic: bool, quantized: bool) -> tuple[bytes, dict[str, np.ndarray]]:
-    values = {f"x{number}": x for number, x in enumerate(node.inputs) if x is not None}
-    used = [f"x{number}" if x is not None else "" for number, x in enumerate(node.inputs)]
-    fed, made = used[: node.fed], [f"y{number}" for number in range(node.outputs)]
-    outputs, before, after = made, [], []
-    if quantized:  # the QDQ format, with integers at both ends
-        values |= {"step": np.float32(_STEP), "zero": np.uint8(128)}
-        values["x0"] = np.clip(np.rint(values["x0"] / _STEP) + 128, 0, 255).astype(np.uint8)
-        steps = {"x0": ["step", "zero"]}
-        if node.operator.startswith(("Conv", "MatMul")):
-            values["x1"], values["step1"] = _codes(values["x1"])
-            values["zero1"], steps["x1"] = np.int8(0), ["step1", "zero1"]
-        if node.operator.startswith("Conv"):
-            values["step2"], steps["x2"] = values["step"] * values["step1"], ["step2"]
-            values["x2"] = np.rint(values["x2"] / values["step2"]).astype(np.int32)
-        before = [helper.make_node("DequantizeLinear", [x, *steps[x]], [x + "f"]) for x in steps]
-        after = [helper.make_node("QuantizeLinear", ["y0", "step", "zero"], outputs := ["codes"])]
-        used = [name + "f" if name in steps else name for name in used]
-    ports = []
-    for name in fed:
-        free = node.free if symbolic and name == "x0" else ()
-        shape = [f"n{axis}" if axis in free else n for axis, n in enumerate(values[name].shape)]
-        dtype = helper.np_dtype_to_tensor_dtype(values[name].dtype)
-        ports.append(helper.make_tensor_value_info(name, dtype, shape))
-    graph = helper.make_graph(
-        [*before, helper.make_node(node.operator, used, made, **node.attributes), *after],
-        "layer",
-        ports,
-        [ValueInfoProto(name=name) for name in outputs],
-        [numpy_helper.from_array(np.asarray(x), n) for n, x in values.items() if n not in fed],
-    )
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
-    return model.SerializeToString(), {name: values[name] for name in fed}
-
-
-def _tflite(node: Node, quantized: bool) -> tuple[bytes, dict[str, np.ndarray]] | None:
-    """The node's counterpart, with the channels last and SAME padding, if it has one."""
-    x, *others = node.inputs
-    given = node.attributes
-    if x.ndim == 4:
-        x = np.ascontiguousarray(x.transpose(0, 2, 3, 1))
-
-    def activations(*shape: int) -> lite.T:
-        return lite.T("int8", shape, _STEP) if quantized else lite.T("float32", shape)
-
-    def parameters(weights: np.ndarray, bias: np.ndarray) -> list[lite.T]:
-        if not quantized:
-            return [lite.const(weights, "float32"), lite.const(bias, "float32")]
-        codes, scale = _codes(weights)
-        step = scale * _STEP
-        return [lite.const(codes, "int8", scale), lite.const(np.rint(bias / step), "int32", step)]
-
-    source = activations(*x.shape)
-    if node.operator == "MatMul" and node.fed == 1:
-        columns = others[0].shape[1]
-        inputs = [source, *parameters(others[0].T, np.zeros(columns))]
-        op = lite.op("FULLY_CONNECTED", inputs, activations(len(x), columns), "FullyConnected")
-    elif x.ndim != 4:
-        return None
-    elif node.operator == "Resize":
-        sides = [int(side * others[1][2]) for side in x.shape[1:3]]
-        method = {"nearest": "NearestNeighbor", "linear": "Bilinear"}[given["mode"]]
-        name = {"nearest": "RESIZE_NEAREST_NEIGHBOR", "linear": "RESIZE_BILINEAR"}[given["mode"]]
-        out = activations(len(x), *sides, x.shape[3])
-        op = lite.op(name, [source, lite.const(sides)], out, f"Resize{method}")
-    elif node.operator in ("Conv", "MaxPool", "AveragePool"):
-        stride = given["strides"][0]
-        maps = len(others[0]) if others else x.shape[3]
-        out = activations(len(x), *(-(-side // stride) for side in x.shape[1:3]), maps)
-        window = {"padding": "SAME", "stride_h": stride, "stride_w": stride}
-        if node.operator != "Conv":
-            window |= dict.fromkeys(["filter_height", "filter_width"], given["kernel_shape"][0])
-            name = "MAX_POOL_2D" if node.operator == "MaxPool" else "AVERAGE_POOL_2D"
-            op = lite.op(name, [source], out, "Pool2D", **window)
-        else:
-            window |= dict.fromkeys(
-                ["dilation_h_factor", "dilation_w_factor"], given["dilations"][0]
-            )
-            name, table, order = "CONV_2D", "Conv2D", (0, 2, 3, 1)
-            if 1 < given["group"] == maps == x.shape[3]:
-                name, table, order = "DEPTHWISE_CONV_2D", "DepthwiseConv2D", (1, 2, 3, 0)
-                window["depth_multiplier"] = 1
-            inputs = [source, *parameters(others[0].transpose(order), others[1])]
-            op = lite.op(name, inputs, out, table, **window)
-    else:
-        return None
-    fed = np.clip(np.rint(x / _STEP), -128, 127).astype(np.int8) if quantized else x
-    return lite.content(lite.graph(op)), {"x0": fed}
+    def range(self) -> Node:
+        dtype, count = self._of(np.int64, np.int32, np.float32), self._of(10, 512, 20000, 1000000)
+        bounds = [np.array(bound, dtype) for bound in (2, 2 + 3 * self._near(count), 3)]
+        return Node("Range", bounds, fed=[0, 1, 2], free=())
 
 
 KINDS: dict[str, Callable[[Draw], Node | None]] = {
     name: method for name, method in vars(Draw).items() if not name.startswith("_")
 }
+
+
+def _described(node: Node) -> str:
+    words = []
+    for number, x in enumerate(node.inputs):
+        if x is not None and x.size <= 4 and x.ndim <= 1 and (number or not x.ndim):
+            is_weight = node.operator.endswith(("Conv", "ConvTranspose", "Normalization"))
+            words.append("" if is_weight else str(x.tolist()))
+        elif x is not None and number < 2 and (x.ndim > 1 or node.operator == "Gather"):
+            words.append("x".join(map(str, x.shape)))
+    for key, value in node.attributes.items():
+        first = value[0] if key in ("strides", "dilations", "kernel_shape") else value
+        if key != "pads" and (first != 1 or key == "axis"):
+            words.append(first if isinstance(first, str) else f"{key}={first}")
+    return " ".join([node.operator, *(word.replace(" ", "") for word in words if word)])
 
 
 def draw(seed: int, number: int, kinds: Sequence[str]) -> Layer:
@@ -287,17 +262,10 @@ def draw(seed: int, number: int, kinds: Sequence[str]) -> Layer:
     kind = KINDS[choices.choice(kinds, p=shares / shares.sum())]
     while (node := kind(drawing)) is None:
         pass
-    symbolic, quantized, as_tflite = choices.random(3) < (0.5, 0.25, 0.3)
+    symbolic, quantized, is_tflite = choices.random(3) < (0.5, 0.25, 0.3)
     quantized &= node.quantizable
-    made = _tflite(node, quantized) if as_tflite else None
+    made = as_tflite(node, quantized) if is_tflite else None
     notes = ["TFLite"] if made else ["symbolic"] if symbolic else []
-    shapes = ["x".join(map(str, x.shape)) for x in node.inputs[:2] if x is not None and x.ndim > 1]
-    for key, value in node.attributes.items():
-        first = value[0] if key in ("strides", "dilations", "kernel_shape") else value
-        if key != "pads" and (first != 1 or key == "axis"):
-            shapes.append(f"{key}={first}".replace(" ", ""))
-    if node.operator == "Resize" or node.operator.startswith(("Reduce", "TopK")):
-        shapes.append(str(node.inputs[-1].tolist()).replace(" ", ""))
-    name = " ".join([f"{number}", node.operator, *shapes, *notes, *["8-bit"] * bool(quantized)])
+    name = " ".join([str(number), _described(node), *notes, *["8-bit"] * bool(quantized)])
     suffix = ".tflite" if made else ".onnx"
-    return Layer(name, suffix, *(made or _onnx(node, symbolic, quantized)))
+    return Layer(name, suffix, *(made or as_onnx(node, symbolic, quantized)))

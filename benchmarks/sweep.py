@@ -48,13 +48,14 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=300)
     parser.add_argument("--only", type=int, nargs="+", help="the numbers of layers to time again")
     parser.add_argument("--kinds", nargs="+", choices=kinds, default=kinds)
+    parser.add_argument("--without", nargs="+", choices=kinds, default=[], help="kinds to skip")
     parser.add_argument("-t", "--threads", type=int, default=1)
     parser.add_argument("--out", type=Path, help="a Markdown file for the results")
     options = parser.parse_args()
-    differences = []
-    with harness.Race(seconds=0.02, turns=2) as race:
+    differences, kinds = [], [kind for kind in options.kinds if kind not in options.without]
+    with harness.Race(seconds=0.012, turns=2) as race:
         for number in options.only or range(options.count):
-            layer = drawn_layers.draw(options.seed, number, options.kinds)
+            layer = drawn_layers.draw(options.seed, number, kinds)
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "layer").with_suffix(layer.suffix)
                 path.write_bytes(layer.content)
@@ -67,6 +68,7 @@ def main() -> None:
                     how := _difference(*answers)
                 ):
                     differences.append(f"{layer.name} differs from {runtimes[1]}: {how}.")
+                    print("   ", differences[-1], flush=True)
     worst = sorted(race.results, key=lambda result: result.speedup or 0)
     verdict = "\n".join([harness.summary(worst), *differences])
     slower = [result for result in worst if (result.speedup or 0) < 1]
