@@ -11,7 +11,8 @@ from lanewise.arrays.calls import Body, as_array, native, whole
 from lanewise.dtypes import Array
 from lanewise.graph.compute import copy
 from lanewise.graph.tensor import Tensor
-from lanewise.ops.onnx.movement.scatter import Scatter, by_elements, by_tuples
+from lanewise.ops.onnx.movement.scatter import by_elements, by_tuples
+from lanewise.ops.scattering import Scatter
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 

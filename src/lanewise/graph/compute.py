@@ -9,7 +9,7 @@ from lanewise.graph.dims import Dim, Size, amount, hint, product, same
 from lanewise.graph.operands import Expression, Operand, Term, merged
 from lanewise.graph.plan import defer, empty, launch
 from lanewise.graph.tensor import COUNTER, Tensor, broadcast_shapes
-from lanewise.jit import Value
+from lanewise.jit import Value, where
 from lanewise.jit.memory import SMALL_STRIDE
 from lanewise.kernels import elementwise as kernels
 
@@ -20,6 +20,11 @@ Input: TypeAlias = Tensor | Dim | int
 
 def identity(x: Value) -> Value:
     return x
+
+
+def kept_before(x: Value, position: Value, end: Value) -> Value:
+    """For a copy whose elements from `end` on do not matter: an update in place leaves them."""
+    return where(position < end, x, 0)
 
 
 def fill(out: Operand) -> None:

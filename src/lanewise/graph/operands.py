@@ -94,6 +94,7 @@ class Operand:
 @dataclass(frozen=True, eq=False)
 class Mutable:
     tensor: Tensor
+    saver: Callable[..., None] | None = None
 
 
 def source(tensor: Tensor) -> Operand:
@@ -109,8 +110,10 @@ def result(tensor: Tensor) -> Operand:
     return Operand(tensor.dtype, None, tensor)
 
 
-def mutable(tensor: Tensor) -> Mutable:
-    return Mutable(tensor)
+def mutable(tensor: Tensor, saver: Callable[..., None] | None = None) -> Mutable:
+    """Only with a `saver` can the step update a caller's memory in place. That is a kernel with
+    the same arguments, which gives `kernels.journal.save` all that the step will overwrite."""
+    return Mutable(tensor, saver)
 
 
 def flatten(argument: Any) -> Iterator[Any]:

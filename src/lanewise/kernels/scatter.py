@@ -36,6 +36,7 @@ from lanewise.jit import (
     volume,
     when,
 )
+from lanewise.kernels import journal
 from lanewise.kernels.rows.folds import Fold
 from lanewise.kernels.rows.traverse import Row
 from lanewise.kernels.views import Fused, View
@@ -84,7 +85,7 @@ class _Share:
     combine: Callable[[Value, Value], Value] | None
     owned: tuple[Int, Int] | None
 
-    def _locate(self, at: Sequence[Int], span: Span) -> tuple[Value, Value]:
+    def locate(self, at: Sequence[Int], span: Span) -> tuple[Value, Value]:
         """The offsets that the indices give, and which of them are this thread's."""
         offset, is_mine = as_value(0), span.mask
         for number, (listing, axis) in enumerate(zip(self.indices, self.axes, strict=True)):
@@ -111,7 +112,7 @@ class _Share:
         is_dense = all(is_static(step, 1) or is_static(step, 2) for step in steps)
         listed = Variable(0)
         for span in spans(0, count, target().lanes(INT64) if is_dense else 1):
-            offsets, is_mine = self._locate(index, span.at(start + span.start))
+            offsets, is_mine = self.locate(index, span.at(start + span.start))
             if not self.owned:
                 words[Span(span.start, span.width)] = offsets
                 continue
@@ -162,7 +163,7 @@ class _Share:
             for one_by_one in either(differ):
                 count = span.width if span.count is None else span.count
                 for column in loop(span.start, span.start + (count if one_by_one else 1)):
-                    offset, is_mine = self._locate(at, Span(column, 1))
+                    offset, is_mine = self.locate(at, Span(column, 1))
                     with when(is_mine):
                         part = Span(column, 1) if one_by_one else span
                         self._apply(self.out.at(at) + offset, at, part)
@@ -184,6 +185,11 @@ def _shares(
             yield [0] * rank, (axes[0].length * first // threads, axes[0].length * last // threads)
 
 
+def _are_fixed_from(axis: int, indices: Sequence[Fused]) -> bool:
+    steps = (step for listing in indices for leaf in listing.leaves for step in leaf.strides[axis:])
+    return all(is_static(step, 0) for step in steps)
+
+
 def scatter(
     out: View,
     indices: Sequence[Fused],
@@ -200,9 +206,20 @@ def scatter(
     each of the `indices` gives a position along one of the `axes`.
     """
     outer, inner = ranks[0], sum(ranks)
-    steps = (step for i in indices for leaf in i.leaves for step in leaf.strides[inner:])
-    by_slices = all(is_static(step, 0) for step in steps)
+    by_slices = _are_fixed_from(inner, indices)
     for index, owned in _shares(updates.shape, outer, axes, threads):
         share = _Share(out, indices, updates, axes, combine, owned)
         for rest in grid(updates.shape[outer : inner - 1 if by_slices else -1]):
             (share.slices if by_slices else share.elements)([*index, *rest])
+
+
+def save_places(
+    out: View, indices: Sequence[Fused], updates: Fused, axes: Sequence[Axis], *_: Any, **__: Any
+) -> None:
+    """Save what `scatter` overwrites, given its arguments."""
+    share, by_rows = _Share(out, indices, updates, axes, None, None), _are_fixed_from(-1, indices)
+    *outer, width = updates.shape
+    for row in grid(outer):
+        for column in loop(1 if by_rows else width):
+            offset, _mine = share.locate(row, Span(column, 1))
+            journal.save(out.at([*row, column]) + offset, width if by_rows else 1, out.strides[-1])

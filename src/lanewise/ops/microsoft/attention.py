@@ -26,7 +26,8 @@ from lanewise.ops.onnx.layers.attention import (
     with_past,
 )
 from lanewise.ops.onnx.layers.rotary import rotary_embedding
-from lanewise.ops.onnx.movement.gathers import along, tensor_scatter
+from lanewise.ops.onnx.movement.gathers import along
+from lanewise.ops.onnx.movement.scatter import tensor_scatter
 from lanewise.ops.onnx.movement.shapes import pieces
 from lanewise.ops.onnx.reductions.layer_normalization import normalise
 from lanewise.ops.products import matmul

@@ -14,7 +14,7 @@ from lanewise.graph.operands import mutable, source
 from lanewise.graph.plan import launch
 from lanewise.graph.tensor import Tensor, broadcast_shapes
 from lanewise.jit import Value, where
-from lanewise.kernels.window import write_window
+from lanewise.kernels.window import save_window, write_window
 from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, integral, same_dtype
 from lanewise.ops.onnx.movement import gathers, shapes
@@ -314,7 +314,7 @@ def dynamic_update_slice(x: Stored, update: Stored, starts: Stored) -> Tensor:
     if update.is_empty or not x.rank:
         return x if x.rank else update
     out = compute.copy(x)
-    launch(write_window, mutable(out), source(update), starts)
+    launch(write_window, mutable(out, save_window), source(update), starts)
     return out
 
 

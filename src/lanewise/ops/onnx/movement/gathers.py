@@ -6,17 +6,16 @@ from typing import Any
 import numpy as np
 
 from lanewise.dtypes import INT64, UINT64, Array
-from lanewise.errors import quote
 from lanewise.graph import known
 from lanewise.graph.compute import elementwise, iota, layout_of
 from lanewise.graph.dims import LARGEST_SIZE, Size
 from lanewise.graph.operands import Operand, merged, result, source, viewed
 from lanewise.graph.plan import defer, empty, launch
 from lanewise.graph.tensor import Tensor
-from lanewise.jit import Span, Value, any_lane, minimum, require, where
+from lanewise.jit import Span, Value, any_lane, require, where
 from lanewise.kernels import gather as kernels
 from lanewise.kernels.views import SpanAware
-from lanewise.ops.checks import expect, numeric, same_dtype
+from lanewise.ops.checks import expect, numeric
 from lanewise.ops.registry import operator
 
 
@@ -148,48 +147,3 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -
     positions = along(iota(count), axis, indices.rank + 1)
     off, on = values.select(0, 0), values.select(0, 1)
     return elementwise(choose, off, on, indices.unsqueeze(axis), positions, count)
-
-
-@operator("TensorScatter")
-def tensor_scatter(
-    past: Tensor,
-    update: Tensor,
-    write_indices: Tensor | None = None,
-    *,
-    axis: int = -2,
-    mode: str = "linear",
-) -> Tensor:
-    """Each position of the cache looks up the update that lands on it, if any does."""
-    axis = past.axis(axis)
-    same_dtype(past, update)
-    expect(mode in ("linear", "circular"), f"mode cannot be {quote(mode)}")
-    expect(axis > 0, "axis cannot be 0, the batch")
-    fits = update.rank == past.rank and update.shape[axis] <= past.shape[axis]
-    expect(
-        fits and update.select(axis, 0).shape == past.select(axis, 0).shape,
-        f"the update {update} does not fit along axis {axis} of {past}",
-    )
-    starts = write_indices or known.constant(0, INT64).broadcast_to(past.shape[:1])
-    expect(
-        starts.dtype is INT64 and starts.shape == past.shape[:1],
-        f"write_indices {starts} must have an int64 for each of the batch of {past}",
-    )
-    room, count = past.shape[axis], update.shape[axis]
-    if count == 0:
-        return past
-
-    @SpanAware
-    def step_at(position: Value, start: Value, room: Value, count: Value, span: Span) -> Value:
-        if mode == "circular":
-            return ((position - start % room) % room + room) % room
-        wrong = span.mask & ((start < 0) | (start > room - count))
-        require(~any_lane(wrong), "a write index is not between 0 and {}", (room - count)[0])
-        return where(position < start, count, position - start)
-
-    positions, starts = along(iota(room), axis, past.rank), along(starts, 0, past.rank)
-    steps = elementwise(step_at, positions, starts, room, count)
-    nearest = elementwise(minimum, steps, count - 1).broadcast_to(past.shape)
-    found = gather_elements(update, nearest, axis=axis)
-    return elementwise(
-        lambda old, new, step, n: where(step < n, new, old), past, found, steps, count
-    )
