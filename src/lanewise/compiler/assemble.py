@@ -144,6 +144,8 @@ class Result(NamedTuple):
     source: int = 0  # a register
     reused: Size = 0  # elements
     dtype: DType | None = None  # as other programs see it, if that differs
+    copying: Step | None = None  # what it does without when it is in its source's memory
+    saving: tuple[Step, ...] | None = None  # what it needs in a caller's, if it can be there
 
 
 def _output(code: _Code, result: Result) -> Output:
@@ -161,6 +163,8 @@ def _output(code: _Code, result: Result) -> Output:
         tensor.is_contiguous,
         int(result.placement),
         result.source,
+        code.new() if result.copying else Slot.ZERO,
+        Slot.ZERO if result.saving is None else code.new(1),
     )
 
 
@@ -194,12 +198,16 @@ def assemble(
             return Slot.ARENA, code.apply(Opcode.ADD, offsets[argument.buffer], offset)
         return bases[argument.buffer], offset
 
+    unless: dict[Step | None, int] = {}
+    for result, out in zip(results, outputs, strict=True):
+        unless[result.copying] = out.skips_copy
+        unless |= dict.fromkeys(result.saving or (), out.skips_saving)
     kernels: dict[Source, int] = {}
     launches = []
     for step, (source, words) in zip(steps, bind(steps, target, once=once), strict=True):
-        figures = code.size(step.flops), code.size(_bytes_moved(step))
+        slots = code.size(step.flops), code.size(_bytes_moved(step)), unless.get(step, Slot.ZERO)
         kernel = kernels.setdefault(source, len(kernels))
-        launches.append(Launch(kernel, tuple(map(word, words)), step.label, *figures))
+        launches.append(Launch(kernel, tuple(map(word, words)), step.label, *slots))
     total_bytes = code.fold(Opcode.ADD, [arena_bytes, *(out.size for out in outputs)])
     return Program(
         tuple(inputs),

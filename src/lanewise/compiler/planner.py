@@ -129,10 +129,10 @@ class Planner:
     def is_whole_input(self, x: Tensor, dtype: DType) -> bool:
         return x.view(dtype).key in self._whole
 
-    def finish(self, results: Sequence[Tensor]) -> Program:
+    def finish(self, results: Sequence[Tensor], spent: Collection[int] = ()) -> Program:
         """The program that returns `results`, each in a new contiguous array."""
         self.plan.label = self.plan.label or "output"
-        return self.assembled([Result(copy(tensor)) for tensor in results])
+        return self.assembled([Result(copy(tensor)) for tensor in results], spent)
 
     def assembled(self, results: Sequence[Result], spent: Collection[int] = ()) -> Program:
         """A result may take over the memory of an input in one of the `spent` registers."""

@@ -60,13 +60,14 @@ class Input(NamedTuple):
 
 
 class Placement(IntEnum):
-    """Where an output of a block lies. All but the first start from a register's tensor."""
+    """Where an output lies. All but the first start from a register's tensor."""
 
     NEW = 0
     SAME = 1
     VIEW = 2
-    REUSED = 3  # it starts with that tensor's bytes, in place if nothing else holds them
-    APPENDED = 4  # it is one more row of that tensor, in the same way
+    APPENDED = 3  # it is one more row of that tensor, in place if nothing else holds that
+    REUSED = 4  # it starts with that tensor's bytes, in the same way
+    LENT = 5  # likewise, but in place only in memory that the caller has bound to an output
 
 
 class Output(NamedTuple):
@@ -79,6 +80,10 @@ class Output(NamedTuple):
     is_contiguous: bool
     placement: int
     source: int  # a register
+    # Slots that make steps be left out. In place, it needs no copy of its source. In a caller's
+    # memory, it needs the steps that save old bytes; without those the second slot is ZERO.
+    skips_copy: int = Slot.ZERO
+    skips_saving: int = Slot.ZERO
 
 
 class Launch(NamedTuple):
@@ -87,6 +92,7 @@ class Launch(NamedTuple):
     label: str
     flops: int  # slots, for profiles
     bytes_moved: int
+    unless: int = Slot.ZERO  # a slot: the step runs if that is 0
 
 
 # How tensors make up a value: one of these two, a tuple for a list, or None for an absent one.

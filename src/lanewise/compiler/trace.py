@@ -216,7 +216,9 @@ class BlockTracer:
     def _return(self, names: Sequence[str]) -> Program:
         results = [item for item, _ in self._lowered([self._get(name) for name in names])]
         self._planner.plan.label = ""
-        program, nesting = self._planner.finish([*tensors_in(results)]), nesting_of(results)
+        # Only a caller can lend memory for the model's outputs, and an export has no way to.
+        spent = set(self._planner.registers.values()) if self._planner.plan.target.threaded else ()
+        program, nesting = self._planner.finish([*tensors_in(results)], spent), nesting_of(results)
         if nesting == (TENSOR,) * len(results):
             return program
         return replace(program, ending=Ending(results=nesting))

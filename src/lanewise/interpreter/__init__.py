@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import Any, NoReturn
 
@@ -13,9 +13,10 @@ from lanewise.dtypes import Array
 from lanewise.errors import InvalidInputError, InvalidModelError, UnsupportedError, quote
 from lanewise.formats import files
 from lanewise.interpreter.entry import Details, Entry, scalar_type
-from lanewise.model.state import State
 from lanewise.runtime import native
+from lanewise.runtime.bound import labels
 from lanewise.runtime.settings import Precision, Settings
+from lanewise.runtime.state import State
 
 
 class SignatureRunner:
@@ -33,7 +34,8 @@ class SignatureRunner:
         self._signature = signatures[signature_key]
         self._entry = interpreter._entry(self._signature.subgraph)
 
-    def __call__(self, /, **inputs: Any) -> dict[str, Array]:
+    def _fitting(self, inputs: dict[str, Any]) -> dict[int, Array]:
+        """The inputs by their tensors, which now have their shapes."""
         entry, indices = self._entry, self._signature.inputs
         if inputs.keys() != indices.keys():
             wanted, given = (", ".join(map(quote, names)) for names in (indices, inputs))
@@ -43,10 +45,39 @@ class SignatureRunner:
         arrays = {i: entry.fitting(i, inputs[name], any_shape=True) for name, i in indices.items()}
         if shapes := {i: a.shape for i, a in arrays.items() if a.shape != entry.inputs[i].shape}:
             entry.resize(shapes)
-        for index, array in arrays.items():
+        return arrays
+
+    def __call__(self, /, **inputs: Any) -> dict[str, Array]:
+        entry = self._entry
+        for index, array in self._fitting(inputs).items():
             entry.inputs[index][...] = array
         entry.step()
         return {name: entry.array(index).copy() for name, index in self._signature.outputs.items()}
+
+    def run_into(self, buffers: Mapping[str, Array], /, **inputs: Any) -> dict[str, Array]:
+        """A call that copies no input, and computes the outputs named in `buffers` in those.
+
+        An array that is given as both an input and a buffer, as a cache is, is updated in place.
+        """
+        entry, outputs = self._entry, self._signature.outputs
+        if not buffers.keys() <= outputs.keys():
+            wanted, given = (", ".join(map(quote, names)) for names in (outputs, buffers))
+            raise InvalidInputError(f"the signature's outputs are {wanted}, but it got {given}")
+        if strays := [index for index in outputs.values() if index not in entry.places]:
+            raise InvalidModelError(f"the signature gives {entry.label(strays[0])}, no output")
+        if not all(isinstance(buffer, np.ndarray) for buffer in buffers.values()):
+            raise InvalidInputError("each buffer must be a NumPy array")
+        bound = {outputs[name]: np.asarray(buffer) for name, buffer in buffers.items()}
+        if len(bound) < len(buffers):
+            raise InvalidInputError("two of the buffers are for the same tensor")
+        results = entry.step_into(self._fitting(inputs), bound, self._label)
+        return {name: results[entry.places[index]] for name, index in outputs.items()}
+
+    def _label(self, number: int) -> str:
+        source, signature = self._entry.source, self._signature
+        sides = (signature.outputs, source.outputs), (signature.inputs, source.inputs)
+        named = (({i: name for name, i in names.items()}, indices) for names, indices in sides)
+        return labels(*([names.get(i, "") for i in indices] for names, indices in named))(number)
 
     def get_input_details(self) -> dict[str, Details]:
         return {name: self._entry.details(i) for name, i in self._signature.inputs.items()}

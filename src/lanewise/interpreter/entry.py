@@ -19,12 +19,13 @@ from lanewise.errors import (
 )
 from lanewise.model import strings
 from lanewise.model.graph import Model, Port
-from lanewise.model.state import Carrier, State
 from lanewise.model.tensor_spec import TensorSpec
+from lanewise.runtime.bound import Label
 from lanewise.runtime.function import MOST_PROGRAMS
 from lanewise.runtime.resources import Resources
 from lanewise.runtime.runner import Runner
 from lanewise.runtime.settings import Settings
+from lanewise.runtime.state import Carrier, State
 
 if TYPE_CHECKING:
     from lanewise.formats.tflite.file import Subgraph
@@ -80,12 +81,11 @@ class Entry:
         self.source, self.model, self.settings = source, model, settings
         self.resources = Resources(model, settings)
         self.variables = {variable.name for variable in model.variables}
-        self._state, self._carrier = state, Carrier(model, state)
+        self._state, self._carrier = state, Carrier(model, state, settings)
         self.inputs: dict[int, Array] = {}
         self.slots: dict[int, tuple[Array, object, object]] = {}  # also the dtype and the shape
         self.arguments: list[Array] = []  # the inputs, and then the variables before the last run
         self.results: list[Array] = []  # the outputs, and then the variables after it
-        self._fed_back = slice(len(source.inputs), None), slice(len(source.outputs), None)
         self._runs: dict[tuple[_Shape, ...], Callable[..., list[Array]]] = {}
         self.places = {index: place for place, index in enumerate(source.outputs)}
         self.resize({index: source.tensors[index].spec.shape for index in source.inputs})
@@ -135,7 +135,8 @@ class Entry:
 
         def converting(*arguments: Array) -> list[Array]:
             with strings.table({} if texts is None else texts):
-                results = itertools.zip_longest(run(*map(_held, arguments)), specs)
+                held = map(_held, arguments[: len(graph.inputs)])  # a loan is of no use here
+                results = itertools.zip_longest(run(*held), specs)
                 return [_shown(value, spec) for value, spec in results]
 
         return converting
@@ -146,6 +147,7 @@ class Entry:
         inputs = (self.inputs[index] for index in self.source.inputs)
         self.arguments[:] = [*inputs, *self._carrier.before()]
         self.results = []
+        self._carrier.forget()
         self.run: Callable[..., list[Array]] = self._run_after_resize
 
     def _run_after_resize(self, *arguments: Array) -> list[Array]:
@@ -163,10 +165,20 @@ class Entry:
 
     def step(self) -> None:
         """Run once, and update the variables."""
-        arguments, (before, after) = self.arguments, self._fed_back
-        arguments[before] = self._carrier.before()
-        self.results = results = self.run(*arguments)
-        self._carrier.after(results[after])
+        source, carrier = self.source, self._carrier
+        self.arguments[len(source.inputs) :] = carrier.before()
+        self.results = carrier.step(self.run, self.arguments, len(source.outputs))
+
+    def step_into(
+        self, inputs: dict[int, Array], buffers: dict[int, Array], label: Label
+    ) -> list[Array]:
+        """The same on the caller's arrays, by their tensors. This entry keeps nothing of them."""
+        given = (inputs.get(index, self.inputs[index]) for index in self.source.inputs)
+        arguments, outputs = [*given, *self._carrier.before()], self.source.outputs
+        places = [buffers.get(i) if self.places[i] == n else None for n, i in enumerate(outputs)]
+        self.arguments[len(self.source.inputs) :] = self._carrier.before()
+        self.results = []
+        return self._carrier.step(self.run, arguments, len(outputs), places, label)
 
     def _variable(self, index: int) -> str | None:
         """The name of a variable tensor's state."""
@@ -217,6 +229,7 @@ class Entry:
         if name in self.model.constants and name not in self.variables:
             with strings.table(self.model.strings or {}):
                 return _shown(self.model.constants[name].array.copy(), self._spec(index))
+        self._carrier.restore_arguments()
         return self._runner([(index, Port(name))], self._input_shapes())(*self.arguments)[0]
 
     def shape(self, index: int) -> tuple[int, ...]:

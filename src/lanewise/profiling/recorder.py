@@ -72,7 +72,8 @@ class Recorder:
             program = linked.program
             launch, start = program.steps[done - 1], self._starts[thread]
             figures = slots[launch.flops], slots[launch.bytes_moved], slots[program.arena_bytes]
-            self.events.append(Event(program, done - 1, start, end - start, *figures, thread))
+            if not slots[launch.unless]:
+                self.events.append(Event(program, done - 1, start, end - start, *figures, thread))
         self._starts[thread] = time.perf_counter()
 
 

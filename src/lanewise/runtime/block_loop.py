@@ -21,7 +21,6 @@ from lanewise.jit import (
     either,
     leave,
     loop,
-    minimum,
     repeat,
     when,
     where,
@@ -35,6 +34,7 @@ from lanewise.runtime.cpython import call_python, is_null, python, word_of
 from lanewise.runtime.failures import Failure
 from lanewise.runtime.heap import Area, Cell, Heap
 from lanewise.runtime.linking import ExitWord, InputWord, OutputWord, Table
+from lanewise.runtime.loans import Loan, LoanWord, Use
 from lanewise.runtime.running import Described, Run, Stop, aligned, is_dtype, null_pointer
 from lanewise.runtime.settings import Setting, Settings
 
@@ -61,6 +61,7 @@ class _State(IntEnum):
     NEW_HEAP = 3
     ON_MISS = 4
     ON_HOST = 5
+    LOAN_TYPE = 6
 
 
 class HostResult(IntEnum):
@@ -138,7 +139,7 @@ class _BlockRun(Run):
         size = 8 * self.model[ModelWord.REGISTERS]
         self._registers.set(self.reserve(Area.REGISTERS, size, stop).address)
         invoke("llvm.memset", self.registers, as_value(0, UINT8), size, False)
-        for position in loop(count):
+        for position in loop(self.take_loan(arguments, count, self.item(_State.LOAN_TYPE))):
             given = arguments.follow(position, INT64)
             with when(word_of(given) != self.settings[Setting.NONE]):
                 self.put_array(position, given, stop)
@@ -204,8 +205,25 @@ class _BlockRun(Run):
             self.slots[output[OutputWord.SLOT]] = cell[Cell.ADDRESS]
         return cell
 
-    def _grown(self, source: Pointer, rank: Value, kept: Value, size: Value, stop: Stop) -> Pointer:
-        """A cell of `size` bytes that start with the source's first `kept`."""
+    def _owned(self, register: Value) -> Value:
+        cell = self.registers.follow(register, INT64)
+        return where((cell[Cell.REFERENCES] == 1) & (cell[Cell.OWNER] == 0), cell[Cell.ADDRESS], 0)
+
+    def _is_lent(self, output: Pointer) -> Value:
+        """Whether an output may stay in its source, which the caller has bound to some output."""
+        is_lent, size = Variable(False), self.slots[output[OutputWord.BYTES]]
+        fits = (size == self.slots[output[OutputWord.OFFSET]]) & ~is_null(self.loan)
+        with when(fits & (output[OutputWord.SKIPS_SAVING] != Slot.ZERO)):
+            # A long loop does better to copy the tensor once than to keep saving parts of it.
+            with when(self.loan[LoanWord.USED] < self.loan[LoanWord.SHARED]):
+                count, address = self.loan[LoanWord.COUNT], self._owned(output[OutputWord.SOURCE])
+                for number in loop(count):
+                    use, start = (self.loan[LoanWord.USES + n * count + number] for n in range(2))
+                    is_lent.set(is_lent | ((use == Use.UPDATE) & (start == address)))
+        return is_lent.get()
+
+    def _grown(self, source: Pointer, rank: Value, size: Value, stop: Stop) -> Pointer:
+        """A cell of `size` bytes: the source if that can grow, which may be null, or a new one."""
         made, cell = null_pointer()
         with (
             when(~is_null(source)),
@@ -217,15 +235,21 @@ class _BlockRun(Run):
             source[Cell.BYTES] = size
         with when(is_null(cell)):
             made.set(self.allocate(rank, size, stop).address)
-            with when(kept > 0):
-                copy_elements(
-                    cell.follow(Cell.ADDRESS, UINT8), source.follow(Cell.ADDRESS, UINT8), kept
-                )
         return Pointer(made.get(), INT64)
 
     def _place_reused(self, output: Pointer, source: Pointer, stop: Stop) -> Pointer:
-        size, kept = self.slots[output[OutputWord.BYTES]], self.slots[output[OutputWord.OFFSET]]
-        cell = self._grown(source, output[OutputWord.RANK], minimum(kept, size), size, stop)
+        rank, size = output[OutputWord.RANK], self.slots[output[OutputWord.BYTES]]
+        made = Variable(source.address)
+        cell = Pointer(made, INT64)
+        for is_lent in either(self._is_lent(output) & (source[Cell.RANK] == rank)):
+            if is_lent:
+                heap.retain(source)
+                self.update_in_place(output)
+                continue
+            with when(output[OutputWord.PLACEMENT] == Placement.LENT):
+                made.set(0)
+            made.set(self._grown(cell, rank, size, stop).address)
+            self.slots[output[OutputWord.SKIPS_COPY]] = (made == source.address).astype(INT64)
         self._describe(cell, output)
         self.slots[output[OutputWord.SLOT]] = cell[Cell.ADDRESS]
         return cell
@@ -245,7 +269,10 @@ class _BlockRun(Run):
             for axis in loop(rank):
                 with when(earlier.shape[axis + 1] != self.slots[output[axis + OutputWord.SHAPE]]):
                     self.fail(Failure.ROW_CHANGED, stop, count)
-        cell = self._grown(source, rank + 1, count * row, count * row + row, stop)
+        cell = self._grown(source, rank + 1, count * row + row, stop)
+        with when((cell.address != source.address) & (count > 0)):
+            into, rows = (each.follow(Cell.ADDRESS, UINT8) for each in (cell, source))
+            copy_elements(into, rows, count * row)
         self._describe(cell, output, first_axis=1)
         cell[Cell.SHAPE], cell[rank + (Cell.SHAPE + 1)] = count + 1, row
         self.slots[output[OutputWord.SLOT]] = cell[Cell.ADDRESS] + count * row
@@ -256,12 +283,12 @@ class _BlockRun(Run):
         for number, output in self.outputs():
             self.cells[number] = 0
             self._cell_count.set(number + 1)
-            with when(output[OutputWord.PLACEMENT] < Placement.REUSED):
+            with when(output[OutputWord.PLACEMENT] < Placement.APPENDED):
                 self.cells[number] = word_of(self._place(output, stop))
         with when(self.table[Table.REUSES] != 0):
             for number, output in self.outputs():
                 source = self.registers.follow(output[OutputWord.SOURCE], INT64)
-                with when(output[OutputWord.PLACEMENT] == Placement.REUSED):
+                with when(output[OutputWord.PLACEMENT] >= Placement.REUSED):
                     self.cells[number] = word_of(self._place_reused(output, source, stop))
                 with when(output[OutputWord.PLACEMENT] == Placement.APPENDED):
                     self.cells[number] = word_of(self._place_appended(output, source, stop))
@@ -323,7 +350,7 @@ class _BlockRun(Run):
             for returns in either(is_last):
                 if returns:
                     self.hold_gil()
-                    self.allocate_results(stop)
+                    self.allocate_results(self._owned, stop)
                 else:
                     self.place_outputs(stop)
             with when((size := self.slot(Table.ARENA_BYTES)) > 0):
@@ -382,4 +409,5 @@ def builtin(
     `on_miss` is given a block, the list of its programs that was tried, and the heap. `on_host` is
     given the linked program and the heap, and gives a `HostResult`.
     """
-    return cpython.builtin(trace, (settings.words, model, heaps, heap.new_heap, on_miss, on_host))
+    state = settings.words, model, heaps, heap.new_heap, on_miss, on_host, Loan
+    return cpython.builtin(trace, state)

@@ -11,6 +11,7 @@ from lanewise.errors import InvalidInputError
 from lanewise.jit import float_modes, forks, stacks
 from lanewise.runtime import native
 from lanewise.runtime.linking import Linked
+from lanewise.runtime.loans import Loan
 from lanewise.runtime.settings import Settings
 
 MOST_PROGRAMS = 64
@@ -42,7 +43,7 @@ def planning(settings: Settings, work: Callable[[], None]) -> None:
 
 
 class Function:
-    """`call(*arguments)` gives the list of outputs.
+    """`call(*arguments)` gives the list of outputs. A `Loan` may follow the arguments.
 
     `plan(*arguments)` makes a linked program. `prepare` checks and converts arguments; it
     only sees calls that no program takes as they are.
@@ -64,10 +65,11 @@ class Function:
                 programs[:] = [plan(*arguments), *programs[: MOST_PROGRAMS - 1]]
 
         def on_miss(*given: Any) -> Any:
-            arguments = prepare(given)
+            loan = given[-1:] if given and type(given[-1]) is Loan else ()
+            arguments = prepare(given[: len(given) - len(loan)])
             for _ in range(MOST_PROGRAMS):  # other threads may add programs in between
                 newest = programs[:1]
-                if (outputs := attempt(*arguments)) is not None:
+                if (outputs := attempt(*arguments, *loan)) is not None:
                     return outputs
                 planning(settings, functools.partial(add_program, arguments, newest))
             raise InvalidInputError("the inputs keep changing while they are being read")

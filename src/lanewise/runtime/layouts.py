@@ -11,6 +11,7 @@ HEAD = object.__basicsize__ // 8  # a float's value comes next, as do an array's
 TYPE = HEAD - 1
 DATA, RANK, SHAPE, STRIDES, _BASE, DTYPE, FLAGS = range(HEAD, HEAD + 7)
 DTYPE_LETTERS = HEAD + 1  # a byte each for its kind, its type and its byte order
+DTYPE_BYTES = HEAD + 3
 
 
 def _holds(thing: object, word: int, expected: bytes) -> bool:
@@ -26,6 +27,7 @@ def _as_expected() -> bool:
         (array, DTYPE, np.uint64(id(array.dtype))),
         (array, FLAGS, np.int32(array.flags.num)),
         (array.dtype, DTYPE_LETTERS, np.bytes_(f"ih{array.dtype.byteorder}")),
+        (array.dtype, DTYPE_BYTES, np.int64(array.itemsize)),
         (0.1, HEAD, np.float64(0.1)),
     ]
     if not all(_holds(thing, word, value.tobytes()) for thing, word, value in fields):

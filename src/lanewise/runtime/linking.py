@@ -58,7 +58,9 @@ class OutputWord(IntEnum):
     IS_CONTIGUOUS = 5
     PLACEMENT = 6
     SOURCE = 7
-    SHAPE = 8  # and then the strides
+    SKIPS_COPY = 8
+    SKIPS_SAVING = 9
+    SHAPE = 10  # and then the strides
 
 
 class StepWord(IntEnum):
@@ -66,7 +68,8 @@ class StepWord(IntEnum):
     COUNT = 1
     BYTES_MOVED = 2
     FLOPS = 3
-    ARGUMENTS = 4  # two slots for each
+    UNLESS = 4
+    ARGUMENTS = 5  # two slots for each
 
 
 class ExitWord(IntEnum):
@@ -84,11 +87,12 @@ class Linked(NamedTuple):
 
 def _output(out: Output) -> list[int]:
     head = id(BY_NAME[out.dtype].numpy), out.slot, len(out.shape), out.size, out.offset
-    return [*head, out.is_contiguous, out.placement, out.source, *out.shape, *out.strides]
+    place = out.is_contiguous, out.placement, out.source, out.skips_copy, out.skips_saving
+    return [*head, *place, *out.shape, *out.strides]
 
 
 def _step(step: Launch, kernel: int) -> list[int]:
-    head = kernel, len(step.arguments), step.bytes_moved, step.flops
+    head = kernel, len(step.arguments), step.bytes_moved, step.flops, step.unless
     return [*head, *itertools.chain(*step.arguments)]
 
 
@@ -129,7 +133,7 @@ def link(
     words[Table.WORDS] = len(slots) + arguments
     words[Table.DELEGATE], words[Table.FINISH] = (id(f) if f else 0 for f in (delegate, finish))
     words[Table.CALLS_HOST] = program.ending.host is not None
-    words[Table.REUSES] = any(out.placement >= Placement.REUSED for out in program.outputs)
+    words[Table.REUSES] = any(out.placement >= Placement.APPENDED for out in program.outputs)
     linked = Linked(np.array(words, np.int64), program, [weights, libraries, delegate, finish])
     linked.words[Table.LINKED] = id(linked)
     return linked

@@ -33,6 +33,7 @@ from lanewise.runtime import cpython, layouts
 from lanewise.runtime.cpython import is_null, python, word_of
 from lanewise.runtime.failures import Failure
 from lanewise.runtime.linking import InputWord, Linked, Table
+from lanewise.runtime.loans import Loan
 from lanewise.runtime.running import Described, Run, Stop, aligned, null_pointer
 from lanewise.runtime.settings import Setting, Settings
 
@@ -50,6 +51,7 @@ class _State(IntEnum):
     PROGRAMS = 1
     ARENAS = 2
     ON_MISS = 3
+    LOAN_TYPE = 4
 
 
 def _read_argument(run: Run, given: Pointer, wanted: Pointer, reject: Stop) -> None:
@@ -92,14 +94,17 @@ def _take_arena(run: Run, idle: Callable[[], Pointer], held: Variable, stop: Sto
         run.slots[Slot.ARENA] = aligned(arena[layouts.DATA])
 
 
-def _run_matched(run: Run, state: Pointer) -> Pointer:
+def _run_matched(run: Run, state: Pointer, arguments: Pointer) -> Pointer:
+    def owned(position: Value) -> Value:
+        return arguments.follow(position, INT64)[layouts.DATA]
+
     def idle() -> Pointer:
         return python("PyTuple_GetItem", state, _State.ARENAS)
 
     held, arena = null_pointer()
     with repeat() as stop:
         run.check_memory(0, stop)
-        run.allocate_results(stop)
+        run.allocate_results(owned, stop)
         _take_arena(run, idle, held, stop)
         run.run_steps(stop)
         stop()
@@ -113,8 +118,9 @@ def _run_matched(run: Run, state: Pointer) -> Pointer:
 
 
 def _try_program(
-    run: Run, state: Pointer, linked: Pointer, arguments: Pointer, count: Value
+    run: Run, state: Pointer, linked: Pointer, arguments: Pointer, count: Value, inputs: Value
 ) -> None:
+    """`inputs` is the `count` of arguments, less a loan."""
     run.choose(python("PyTuple_GetItem", linked, 0).follow(layouts.DATA, INT64))
     words, (on_heap, memory) = run.table[Table.WORDS], null_pointer()
 
@@ -129,7 +135,7 @@ def _try_program(
             leave(python("PyErr_NoMemory").address)
     run.begin(Pointer(where(is_null(memory), (run.stack + _SLOTS_AT).address, on_heap), INT64))
     with repeat() as reject:  # never repeats: a program that fits returns
-        with when(run.table[Table.INPUTS] != count):
+        with when(run.table[Table.INPUTS] != inputs):
             reject()
         for position, wanted in run.inputs():
             _read_argument(run, arguments.follow(position, INT64), wanted, reject)
@@ -138,7 +144,7 @@ def _try_program(
         delegate, (made, result) = run.table.follow(Table.DELEGATE, INT64), null_pointer()
         for runs_here in either(is_null(delegate)):
             if runs_here:
-                made.set(_run_matched(run, state).address)
+                made.set(_run_matched(run, state, arguments).address)
             run.return_stack()
             if not runs_here:
                 made.set(python("PyObject_Vectorcall", delegate, arguments, count, 0).address)
@@ -153,8 +159,10 @@ def trace() -> Source:
         state, arguments, count = given
         run = Run(python("PyTuple_GetItem", state, _State.SETTINGS).follow(layouts.DATA, INT64))
         programs = python("PyTuple_GetItem", state, _State.PROGRAMS)
+        inputs = run.take_loan(arguments, count, python("PyTuple_GetItem", state, _State.LOAN_TYPE))
         for number in loop(evaluate(INT64, "PyList_Size", programs)):
-            _try_program(run, state, python("PyList_GetItem", programs, number), arguments, count)
+            linked = python("PyList_GetItem", programs, number)
+            _try_program(run, state, linked, arguments, count, inputs)
         run.return_stack()
         handler = python("PyTuple_GetItem", state, _State.ON_MISS)
         with when(word_of(handler) == run.settings[Setting.NONE]):
@@ -177,4 +185,4 @@ def builtin(
 ) -> Callable[..., Any]:
     """`arenas` are those that no call is using. A call that no program fits goes to `on_miss`, or
     without that returns None."""
-    return cpython.builtin(trace, (settings.words, programs, arenas, on_miss))
+    return cpython.builtin(trace, (settings.words, programs, arenas, on_miss, Loan))

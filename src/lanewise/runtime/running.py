@@ -18,6 +18,7 @@ from lanewise.jit import (
     leave,
     loop,
     maximum,
+    repeat,
     scratch,
     stacks,
     when,
@@ -25,11 +26,13 @@ from lanewise.jit import (
 )
 from lanewise.jit.foreign import checked, evaluate, invoke
 from lanewise.jit.kernel import MOST_DETAILS, Context
+from lanewise.kernels.journal import JOURNAL
 from lanewise.model.constants import ALIGNMENT
 from lanewise.runtime import layouts, output_pool
 from lanewise.runtime.cpython import call_python, is_null, nanoseconds, python, word_of
 from lanewise.runtime.failures import Failure
 from lanewise.runtime.linking import CodeWord, InputWord, OutputWord, StepWord, Table
+from lanewise.runtime.loans import JOURNAL_FULL, Loan, LoanWord, Use
 from lanewise.runtime.settings import Setting
 
 MOST_RANK = 64  # NumPy's own limit
@@ -43,6 +46,8 @@ _POLL_SHARE = 20  # waiting for the GIL takes at most one part in this many of a
 _NEVER = 1 << 62
 
 Stop = Callable[[], None]  # leaves the block of code that is being traced
+# Given a register, the address of its tensor if nothing else in the run sees that memory, or 0.
+Owned = Callable[[Value], Value]
 
 
 class Described(NamedTuple):
@@ -89,11 +94,13 @@ class Run:
     """One call. `table` and `slots` are those of the program that it is trying, or running."""
 
     def __init__(self, settings: Pointer) -> None:
-        self.settings, self.context = settings, scratch(INT64, Context.SIZE)
+        self.settings, self.context = settings, scratch(INT64, JOURNAL + 1)
         self.context[Context.FORK] = settings[Setting.FORK]
         self.context[Context.THREADS], self.context[Context.STATUS] = settings[Setting.THREADS], 0
         (self._table, self.table), (self._slots, self.slots) = null_pointer(), null_pointer()
         self._results, self.results = null_pointer()
+        # The parts of the call's `Loan`, or null.
+        (self._loan, self.loan), (self._buffers, self.buffers) = null_pointer(), null_pointer()
         self.failure = Variable(Failure.NONE)
         self._thread = Variable(constant(0, ADDRESS))  # its state, while it is without the GIL
         self._patience, self._deadline = Variable(_BRIEF_WORK), Variable(0)
@@ -120,6 +127,22 @@ class Run:
         idle = self.setting(Setting.IDLE_STACK)
         self.stack[0] = idle[0]
         idle[0] = word_of(self.stack)
+
+    def take_loan(self, arguments: Pointer, count: Value, loan_type: Pointer) -> Value:
+        """Note the last argument if it is a `Loan`, and give the number of the others."""
+        inputs = Variable(count)
+        with when(count > 0):
+            last = arguments.follow(count - 1, INT64)
+            with when(last[layouts.TYPE] == word_of(loan_type)):
+                words, buffers = (
+                    python("PyTuple_GetItem", last, Loan._fields.index(name))
+                    for name in ("words", "buffers")
+                )
+                self._loan.set(words.follow(layouts.DATA, INT64).address)
+                self._buffers.set(buffers.address)
+                self.context[JOURNAL] = word_of(self.loan)
+                inputs.set(count - 1)
+        return inputs.get()
 
     def hold_gil(self) -> None:
         with when(self._thread != 0):
@@ -262,7 +285,42 @@ class Run:
                     invoke(*(("Py_DecRef", memory) if failed else ("set_base", made, memory)))
         return Pointer(made.get(), INT64)
 
-    def allocate_results(self, stop: Stop) -> None:
+    def update_in_place(self, output: Pointer) -> None:
+        """Have the steps treat an output as lying in its source, which is a caller's memory."""
+        self.slots[output[OutputWord.SKIPS_COPY]] = 1
+        self.slots[output[OutputWord.SKIPS_SAVING]] = 0
+
+    def _lent_buffer(self, number: Int, output: Pointer, shape: Pointer, owned: Owned) -> Pointer:
+        """The caller's buffer for an output, if that can be computed there. Otherwise null."""
+        taken, result = null_pointer()
+        with repeat() as done:
+            with when(is_null(self.loan)):
+                done()
+            is_nested = self.table[Table.FINISH] != 0  # these arrays are then not the outputs
+            with when(is_nested | (self.loan[LoanWord.COUNT] != self.table[Table.OUTPUTS])):
+                done()
+            use = self.loan[number + LoanWord.USES]
+            with when(use == Use.NOTHING):
+                done()
+            buffer = python("PyList_GetItem", self.buffers, number)
+            given, dtype = Described.of_array(buffer), output.follow(OutputWord.DTYPE, INT64)
+            with when(~is_dtype(given.dtype, dtype) | (given.rank != output[OutputWord.RANK])):
+                done()
+            for axis in loop(given.rank):
+                with when(given.shape[axis] != shape[axis]):
+                    done()
+            with when(use == Use.UPDATE):
+                with when(output[OutputWord.SKIPS_SAVING] == Slot.ZERO):
+                    done()
+                with when(owned(output[OutputWord.SOURCE]) != given.address):
+                    done()
+                self.update_in_place(output)
+            invoke("Py_IncRef", buffer)
+            taken.set(buffer.address)
+            done()
+        return result
+
+    def allocate_results(self, owned: Owned, stop: Stop) -> None:
         """The outputs, as a list of arrays. It needs the GIL."""
         shape = scratch(INT64, MOST_RANK)
         self._results.set(python("PyList_New", self.table[Table.OUTPUTS]).address)
@@ -272,7 +330,10 @@ class Run:
             rank, size = output[OutputWord.RANK], self.slots[output[OutputWord.BYTES]]
             for axis in loop(rank):
                 shape[axis] = self.slots[output[axis + OutputWord.SHAPE]]
-            array = self._new_output(output.follow(OutputWord.DTYPE, INT64), rank, shape, size)
+            made = Variable(self._lent_buffer(number, output, shape, owned).address)
+            array, dtype = Pointer(made, INT64), output.follow(OutputWord.DTYPE, INT64)
+            with when(is_null(array)):
+                made.set(self._new_output(dtype, rank, shape, size).address)
             with when(is_null(array)):
                 self.fail(Failure.RAISED, stop)
             self.slots[output[OutputWord.SLOT]] = array[layouts.DATA]
@@ -291,16 +352,18 @@ class Run:
             Table.STEPS, lambda step: 2 * step[StepWord.COUNT] + StepWord.ARGUMENTS
         )
         for number, step in steps:
-            flops = slots[step[StepWord.FLOPS]] // _FLOPS_FOR_A_BYTE
-            self.spend(slots[step[StepWord.BYTES_MOVED]] + flops, stop)
-            for place in loop(step[StepWord.COUNT]):
-                pair = step + (2 * place + StepWord.ARGUMENTS)
-                arguments[place] = slots[pair[0]] + slots[pair[1]]
-            kernel = step.follow(StepWord.KERNEL, UINT8).address
-            stacks.invoke_on(self.stack, kernel, arguments, self.context)
-            with when(self.context[Context.STATUS] != 0):
-                self.failure.set(number)
-                stop()
+            with when(slots[step[StepWord.UNLESS]] == 0):
+                flops = slots[step[StepWord.FLOPS]] // _FLOPS_FOR_A_BYTE
+                self.spend(slots[step[StepWord.BYTES_MOVED]] + flops, stop)
+                for place in loop(step[StepWord.COUNT]):
+                    pair = step + (2 * place + StepWord.ARGUMENTS)
+                    arguments[place] = slots[pair[0]] + slots[pair[1]]
+                kernel = step.follow(StepWord.KERNEL, UINT8).address
+                stacks.invoke_on(self.stack, kernel, arguments, self.context)
+                with when((status := self.context[Context.STATUS]) != 0):
+                    is_full = status == JOURNAL_FULL
+                    self.failure.set(where(is_full, Failure.OVER_MEMORY_LIMIT, number))
+                    stop()
             observe(number + 1)
 
     def outcome(self) -> Pointer:

@@ -4,27 +4,53 @@ from __future__ import annotations
 
 import copy
 import ctypes
-import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from lanewise.dtypes import Array
 from lanewise.errors import InvalidInputError, quote
+from lanewise.runtime import interrupts
+from lanewise.runtime.bound import BoundCall, labels
 from lanewise.session.devices import require_cpu
+from lanewise.session.loaded import LoadedModel
+from lanewise.session.options import RunOptions
 from lanewise.session.values import OrtValue, OrtValueVector, numpy_dtype
 
+# Every address but 0, as one buffer: a ctypes type for each size takes many microseconds to make.
+_MEMORY = (ctypes.c_byte * (1 << 62)).from_address(1)
+_NO_BUFFER = OrtValue(None)
+_array_of = operator.attrgetter("_value")
 
-def _at_address(element_type: Any, shape: Sequence[int], address: int) -> Array:
+
+def _at_address(element_type: Any, shape: Sequence[int], address: int) -> OrtValue:
     """The caller's memory, which the caller answers for."""
     dtype = numpy_dtype(element_type)
-    if dtype.kind in "OSUT" or min(shape, default=0) < 0:
-        raise InvalidInputError(f"a buffer cannot hold {dtype.name}{list(shape)}")
-    size = math.prod(shape) * dtype.itemsize
-    if size and not address:
-        raise InvalidInputError(f"a buffer of {size} bytes cannot be at address 0")
-    return np.asarray((ctypes.c_byte * size).from_address(address)).view(dtype).reshape(shape)
+    if dtype.kind not in "OSUT" and -1 not in shape and (address or 0 in shape):
+        try:
+            return OrtValue(np.ndarray(shape, dtype, _MEMORY, address and address - 1))
+        except (TypeError, ValueError, OverflowError):
+            pass
+    raise InvalidInputError(f"a buffer at address {address} cannot hold {dtype.name}{list(shape)}")
+
+
+def run_bound(
+    loaded: LoadedModel,
+    inputs: Mapping[str, OrtValue],
+    names: Collection[str],
+    buffers: Iterable[OrtValue],
+    run_options: RunOptions | None,
+) -> list[Any]:
+    """The named outputs, each in its buffer if that holds an array."""
+    if run_options is not None:
+        run_options._check()
+        with interrupts.checking(run_options._check):
+            return run_bound(loaded, inputs, names, buffers, None)
+    arrays, limit = [*map(_array_of, inputs.values())], loaded.settings.memory_limit
+    call = loaded.call_for(names, inputs)
+    return BoundCall(arrays, [*map(_array_of, buffers)], limit).run(call, labels(names, inputs))
 
 
 class IOBinding:
@@ -32,12 +58,16 @@ class IOBinding:
 
     def __init__(self, session: Any) -> None:
         self._session = session
-        self._inputs: dict[str, Any] = {}
-        self._buffers: dict[str, OrtValue | None] = {}
+        self._inputs: dict[str, OrtValue] = {}
+        self._buffers: dict[str, OrtValue] = {}
+        # Of the last run. An output gets a value of its own only when someone asks.
         self._outputs: list[OrtValue] = []
+        self._results: list[Any] = []
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
-        self._inputs[name] = arr_on_cpu
+        # Any kind of array may share its memory with an output, and only NumPy's own would tell.
+        is_array = hasattr(arr_on_cpu, "__array__")
+        self._inputs[name] = OrtValue(np.asarray(arr_on_cpu) if is_array else arr_on_cpu)
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         self._inputs[name] = ortvalue
@@ -68,25 +98,22 @@ class IOBinding:
     ) -> None:
         require_cpu(device_type)
         if buffer_ptr is None:
-            self._buffers[name] = None
+            self._buffers[name] = _NO_BUFFER
         elif element_type is None or shape is None:
             raise InvalidInputError(f"the buffer of {quote(name)} needs an element_type and shape")
         else:
-            self._buffers[name] = OrtValue(_at_address(element_type, shape, buffer_ptr))
+            self._buffers[name] = _at_address(element_type, shape, buffer_ptr)
 
-    def _run(self, run_options: object) -> None:
+    def _run(self, run_options: RunOptions | None) -> None:
         if not self._buffers:
             raise InvalidInputError("no output is bound")
-        inputs = {n: v.numpy() if isinstance(v, OrtValue) else v for n, v in self._inputs.items()}
-        results = self._session.run(list(self._buffers), inputs, run_options)
-        outputs = []
-        for (name, buffer), result in zip(self._buffers.items(), results, strict=True):
-            if buffer is not None:
-                buffer._fill(result, f"output {quote(name)}")
-            outputs.append(buffer or OrtValue(result))
-        self._outputs = outputs
+        loaded, buffers = self._session._loaded, [*self._buffers.values()]
+        self._results = run_bound(loaded, self._inputs, self._buffers, buffers, run_options)
+        self._outputs = buffers
 
     def get_outputs(self) -> OrtValueVector:
+        pairs = zip(self._outputs, self._results, strict=True)
+        self._outputs = [OrtValue(x) if value is _NO_BUFFER else value for value, x in pairs]
         return OrtValueVector(self._outputs)
 
     get_outputs_as_ortvaluevector = get_outputs
@@ -97,14 +124,14 @@ class IOBinding:
         return self
 
     def copy_outputs_to_cpu(self) -> list[Any]:
-        return [copy.deepcopy(value.numpy()) for value in self._outputs]
+        return [*map(copy.deepcopy, self._results)]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
 
     def clear_binding_outputs(self) -> None:
         self._buffers.clear()
-        self._outputs.clear()
+        self._outputs, self._results = [], []
 
     def synchronize_inputs(self) -> None:
         """A CPU has nothing to wait for."""

@@ -16,13 +16,13 @@ from lanewise.formats import files
 from lanewise.profiling.recorder import Recorder, trace
 from lanewise.runtime import interrupts, native
 from lanewise.runtime.settings import Settings
-from lanewise.session.binding import IOBinding
+from lanewise.session.binding import IOBinding, run_bound
 from lanewise.session.devices import PROVIDER, OrtDevice, OrtEpDevice, OrtMemoryInfo
 from lanewise.session.loaded import LoadedModel
 from lanewise.session.opening import open_model
 from lanewise.session.options import RunOptions, SessionOptions
 from lanewise.session.outputs import Outputs
-from lanewise.session.values import ModelMetadata, NodeArg, OrtValue, OrtValueVector, copy_tensors
+from lanewise.session.values import ModelMetadata, NodeArg, OrtValue, OrtValueVector
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
 
@@ -152,11 +152,13 @@ class InferenceSession:
         if len(feeds) != len(feed_names):
             raise InvalidInputError(f"there are {len(feed_names)} names for {len(feeds)} feeds")
         inputs = dict(zip(feed_names, feeds, strict=True))
-        results = self.run_with_ort_values(fetch_names, inputs, run_options)
-        if fetches:
-            copy_tensors(results, fetches)
-        else:
-            fetches.extend(results)
+        if not fetches:
+            fetches.extend(self.run_with_ort_values(fetch_names, inputs, run_options))
+            return
+        names = fetch_names or [port.name for port in self._loaded.model.graph.outputs]
+        if len(fetches) != len(names):
+            raise InvalidInputError(f"there are {len(names)} names for {len(fetches)} fetches")
+        run_bound(self._loaded, inputs, names, fetches, run_options)
 
     create_ortvalue_from_shape_and_type = staticmethod(OrtValue.ortvalue_from_shape_and_type)
 
@@ -231,9 +233,9 @@ class InferenceSession:
     def __getstate__(self) -> dict[str, Any]:
         remade = "_loaded", "_calls", "_recorder", "_outputs", "_model_path", "_profiling_start"
         kept = {name: value for name, value in vars(self).items() if name not in remade}
-        return kept | {"_state": dict(self._loaded.state)}
+        return kept | {"_state": copy.deepcopy(self._loaded.state)}  # runs change its arrays
 
     def __setstate__(self, kept: dict[str, Any]) -> None:
         InferenceSession.__init__(self, kept["_source"], kept["_options"])
-        self._loaded.state.update(kept.pop("_state"))
+        self._loaded.state.update(copy.deepcopy(kept.pop("_state")))
         vars(self).update(kept)

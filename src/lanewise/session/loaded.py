@@ -5,17 +5,19 @@ import functools
 import operator
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from lanewise.dtypes import STRING
 from lanewise.errors import InvalidInputError, quote
 from lanewise.jit import forks
 from lanewise.model import strings
 from lanewise.model.graph import Graph, Model, Port
-from lanewise.model.state import Carrier, State
+from lanewise.runtime.bound import labels
+from lanewise.runtime.loans import Loan
 from lanewise.runtime.resources import Resources
 from lanewise.runtime.runner import Runner
 from lanewise.runtime.settings import Settings
+from lanewise.runtime.state import Carrier, State
 from lanewise.session import feeds, maps
 from lanewise.session.maps import Call
 
@@ -38,7 +40,10 @@ def with_dimensions(model: Model, sizes: Mapping[str, int]) -> Model:
 
 
 class LoadedModel:
-    """`calls` maps a signature, `(*output names, None, *input names)`, to a function of inputs."""
+    """`calls` maps a signature, `(*output names, None, *input names)`, to a function of inputs.
+
+    A `Loan` may follow the inputs.
+    """
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model, self.settings = model, settings
@@ -54,16 +59,18 @@ class LoadedModel:
             raise InvalidInputError(
                 f"run takes a list of output names (or None) and a dict of inputs, not {given}"
             )
-        wanted = () if output_names is None else tuple(output_names)
+        return self.call_for(() if output_names is None else output_names, inputs)(*inputs.values())
+
+    def call_for(self, wanted: Collection[str], inputs: Collection[str]) -> Call:
         signature = (*wanted, None, *inputs)
         call = self.calls.get(signature)
         if call is None:
-            call = self._in_any_order(self._outputs(wanted), list(inputs))
+            call = self._in_any_order(self._outputs(tuple(wanted)), list(inputs))
             with self._changing_calls.lock:
                 if len(self.calls) >= MOST_SIGNATURES:
                     del self.calls[next(iter(self.calls))]
                 call = self.calls.setdefault(signature, call)
-        return call(*inputs.values())
+        return call
 
     def tensor_names(self) -> list[str]:
         """The tensors that nodes compute, in order."""
@@ -104,21 +111,22 @@ class LoadedModel:
         if [*places] == [port.name for port in inputs]:
             return ordered
         reordered = operator.itemgetter(*(places[port.name] for port in inputs))
-        return lambda *values: ordered(*reordered(values))
+        return lambda *values: ordered(*reordered(values), *values[len(inputs) :])
 
     def _new_call(self, outputs: tuple[Port, ...], inputs: tuple[Port, ...]) -> Call:
         graph = self.model.stepping(inputs, outputs)
         call = self._stateless(graph.outputs, graph.inputs)
         if not self.model.variables:
             return call
-        carrier = Carrier(self.model, self.state, {port.name for port in inputs})
-        stepping = self._stepping
+        fed, count = [port.name for port in inputs], len(outputs)
+        carrier, stepping = Carrier(self.model, self.state, self.settings, fed), self._stepping
+        label = labels([port.name for port in outputs], fed)
 
         def step(*values: Any) -> list[Any]:
+            buffers = cast("Loan", values[-1]).buffers if len(values) > len(fed) else ()
             with stepping.lock:
-                results = call(*values, *carrier.before())
-                carrier.after(results[len(outputs) :])
-            return results[: len(outputs)]
+                arguments = [*values[: len(fed)], *carrier.before()]
+                return carrier.step(call, arguments, count, buffers, label)[:count]
 
         return step
 
@@ -134,7 +142,8 @@ class LoadedModel:
         lexicon = strings.Lexicon({} if texts is None else texts, self._resources.allowance)
         if absent or any(port.containers for port in inputs):
             run_items = Runner(replace(graph, inputs=(*inputs, *absent)), self._resources).run_items
-            return lexicon.scoped(lambda values: run_items(*prepare(values), *[None] * len(absent)))
+            count, nothing = len(inputs), [None] * len(absent)
+            return lexicon.scoped(lambda values: run_items(*prepare(values[:count]), *nothing))
         run = Runner(graph, self._resources, prepare).run
         with_strings = [(n, port) for n, port in enumerate(inputs) if port.dtype is STRING]
 

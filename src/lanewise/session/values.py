@@ -12,6 +12,7 @@ import numpy as np
 from lanewise.dtypes import BY_ONNX_CODE, STRING, Array, from_numpy, from_onnx
 from lanewise.errors import InvalidInputError
 from lanewise.model.graph import Port
+from lanewise.runtime.bound import check_room
 from lanewise.session.devices import OrtMemoryInfo, require_cpu
 
 _TYPE_NAMES = {"float32": "float", "float64": "double"}
@@ -156,16 +157,8 @@ class OrtValue:
         return np.array(self._value, dtype, copy=copy)
 
     def update_inplace(self, np_arr: Array | OrtValue) -> None:
-        self._fill(np.asarray(np_arr), "the new value")
-
-    def _fill(self, source: Array, what: str) -> None:
-        into = self._value
-        if source.shape != into.shape or not np.can_cast(source.dtype, into.dtype, "equiv"):
-            given, room = (f"{array.dtype}{list(array.shape)}" for array in (source, into))
-            raise InvalidInputError(f"{what} is {given}, but its buffer is {room}")
-        if not into.flags.writeable:
-            raise InvalidInputError(f"the buffer for {what} is read-only")
-        into[...] = source
+        check_room(self._value, source := np.asarray(np_arr), "the new value")
+        self._value[...] = source
 
     def shape(self) -> list[int]:
         return list(self._value.shape)

@@ -314,7 +314,9 @@ def dynamic_update_slice(x: Stored, update: Stored, starts: Stored) -> Tensor:
     if update.is_empty or not x.rank:
         return x if x.rank else update
     out = compute.copy(x)
-    launch(write_window, mutable(out, save_window), source(update), starts)
+    ranges = [(x.shape[a] - update.shape[a], out.strides[a]) for a in range(x.rank)]
+    window = mutable(out.restride(update.shape, out.strides), save_window)
+    launch(write_window, window, source(update), starts, ranges)
     return out
 
 
