@@ -20,7 +20,7 @@ from lanewise.session.options import RunOptions
 from lanewise.session.values import OrtValue, OrtValueVector, numpy_dtype
 
 # Every address but 0, as one buffer: a ctypes type for each size takes many microseconds to make.
-_MEMORY = (ctypes.c_byte * (1 << 62)).from_address(1)
+_MEMORY: Any = (ctypes.c_byte * (1 << 62)).from_address(1)
 _NO_BUFFER = OrtValue(None)
 _array_of = operator.attrgetter("_value")
 
