@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import harness, operator_peers
 from benchmarks.operator_cases import Case, cases
 from lanewise.arrays import calls
-from lanewise.runtime import output_pool as pages
+from lanewise.runtime import output_pool
 
 THREADS = 2
 
@@ -21,7 +21,7 @@ def kilobytes(case: Case) -> tuple[int, int]:
     """The results, and all other arrays that a first call leaves: its workspace outlives it."""
     call = operator_peers.lanewise(case, THREADS)
     calls.native.cache_clear()
-    pages._blocks.clear()
+    output_pool._pool = output_pool._Pool()
     tracemalloc.start()
     results = call()
     snapshot = tracemalloc.take_snapshot()
