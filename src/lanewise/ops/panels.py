@@ -122,7 +122,12 @@ def _first_width(weights: Array, widths: tuple[DType, ...]) -> DType:
 
 def narrowest(weights: Tensor) -> DType:
     """The dtype in which to hold a constant. Many are float32 copies of narrower checkpoints."""
-    if weights.dtype is not FLOAT32 or not is_streamed(weights, FLOAT16):
+    return exact_width(weights) if is_streamed(weights, FLOAT16) else weights.dtype
+
+
+def exact_width(weights: Tensor) -> DType:
+    """The narrowest float that holds all of a constant."""
+    if weights.dtype is not FLOAT32:
         return weights.dtype
     widths = (d for d in _WIDTHS if d is not FLOAT16 or current().target.converts_float16)
     possible = tuple(dtype for dtype in widths if _holds(glimpse(weights), dtype))

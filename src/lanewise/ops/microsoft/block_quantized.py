@@ -1,6 +1,6 @@
 """Operators on weights of a few bits, with a scale for each block of them."""
 
-from lanewise.dtypes import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8
+from lanewise.dtypes import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, Array
 from lanewise.errors import UnsupportedError
 from lanewise.graph import known
 from lanewise.graph.compute import cast, copy, elementwise, reshape
@@ -9,7 +9,6 @@ from lanewise.graph.operands import mutable, result, source
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, where
-from lanewise.kernels.product import dots
 from lanewise.kernels.product import packed as kernels
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.lengths import lengthened
@@ -17,8 +16,16 @@ from lanewise.ops.microsoft.fused import plus
 from lanewise.ops.onnx.movement.gathers import along, gather
 from lanewise.ops.onnx.quantized.packed_blocks import fields
 from lanewise.ops.onnx.quantized.quantization import dequantize
+from lanewise.ops.panels import exact_width
 from lanewise.ops.products import matmul
 from lanewise.ops.registry import operator
+
+
+_LARGEST_COARSE_BLOCK = 1 << 14  # it lies on the stack, and its sum must fit an int32
+
+
+def _are_all(values: Array, number: int) -> bool:
+    return bool((values == number).all())
 
 
 def _unpacked(x: Tensor, bits: int, count: Size) -> Tensor:
@@ -28,11 +35,19 @@ def _unpacked(x: Tensor, bits: int, count: Size) -> Tensor:
 
 
 def _product(
-    a: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor, bits: int, coarse: bool
+    a: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    bits: int,
+    *,
+    coarse: bool = False,
+    levels: tuple[float, ...] = (),
 ) -> Tensor:
     """`a` is [rows, blocks, block size], and the others start with [columns, blocks]."""
-    target, columns = current().target, codes.shape[0]
-    width = target.lanes(FLOAT32) * (4 if target.registers >= 32 else 2)
+    target, (count, blocks, size), columns = current().target, a.shape, codes.shape[0]
+    method = kernels.Method.on(target, bits, coarse and size <= _LARGEST_COARSE_BLOCK, levels)
+    width = target.lanes(FLOAT32) * method.vectors
     panels = ceil_div(columns, width)
 
     def in_panels(x: Tensor, axis: int) -> Tensor:
@@ -42,26 +57,19 @@ def _product(
             lengthened(x, 0, panels * width).split_axis(0, [panels, width]).move_axis(1, axis)
         )
 
+    if target.caches and known.is_constant(scales) and current().optimise:
+        scales = cast(scales, exact_width(scales))
     words = copy(codes).split_axis(2, [codes.shape[2] // 4, 4])
-    weights = kernels.Weights._make(
-        [in_panels(words, 3), in_panels(scales, 2), in_panels(zeros, 2)]
+    weights = in_panels(words, 3), in_panels(scales, 2), zeros and in_panels(zeros, 2)
+    tiled = ceil_div(count, method.height), blocks, method.height
+    rows = (
+        empty(INT8 if method.in_bytes else FLOAT32, (*tiled, size)),
+        *(empty(dtype, tiled) for dtype in (INT32, FLOAT32)),
     )
-    dot = dots.fastest(target, UINT8, INT8, INT32)
-    in_bytes = coarse and type(dot) is dots.Quads and (bits < 8 or not dot.left_shift)
-    rows = [
-        empty(INT8 if in_bytes else FLOAT32, a.shape),
-        *(empty(FLOAT32, a.shape[:2]) for _ in "ab"),
-    ]
-    launch(kernels.prepare_rows, kernels.Rows._make(map(mutable, rows)), source(a), bits=bits)
-    out = empty(FLOAT32, (a.shape[0], columns))
-    operands = result(out), kernels.Rows._make(rows), weights
-    launch(
-        kernels.packed_product,
-        *operands,
-        bits=bits,
-        dot=dot if in_bytes else None,
-        flops=2 * a.size * columns,
-    )
+    launch(kernels.prepare_rows, kernels.Rows._make(map(mutable, rows)), source(a), method=method)
+    out = empty(FLOAT32, (count, columns))
+    operands = result(out), kernels.Rows._make(rows), kernels.Weights._make(weights)
+    launch(kernels.packed_product, *operands, method=method, flops=2 * a.size * columns)
     return out
 
 
@@ -92,8 +100,9 @@ def matmul_n_bits(
         return plus(known.constant(0, dtype).broadcast_to(shape), bias)
     expect(b.dtype is UINT8, f"the packed weights must be uint8, but they are {b}")
     codes, scales = reshape(b, [N, blocks, block_size * bits // 8]), reshape(scales, [N, blocks])
+    middle = 1 << (bits - 1)
     if zero_points is None:
-        zeros = known.constant(1 << (bits - 1), FLOAT32).broadcast_to([N, blocks])
+        zeros = known.constant(middle, UINT8).broadcast_to([N, blocks])
     elif zero_points.dtype is UINT8:
         zeros = _unpacked(reshape(zero_points, [N, -(-blocks * bits // 8)]), bits, blocks)
     else:
@@ -101,7 +110,9 @@ def matmul_n_bits(
     left = reshape(cast(a, FLOAT32), [rows, K])
     if block_of_row is None:
         left = lengthened(left, 1, blocks * block_size).split_axis(1, [blocks, block_size])
-        out = _product(left, codes, scales, zeros, bits, accuracy_level == 4)
+        is_symmetric = known.is_constant(zeros) and known.verdict(_are_all, zeros, middle)
+        given = None if is_symmetric else zeros
+        out = _product(left, codes, scales, given, bits, coarse=accuracy_level == 4)
     else:
         expect(block_of_row.rank == 1 and block_of_row.size >= K, f"g_idx must have {K} values")
         weights = elementwise(
