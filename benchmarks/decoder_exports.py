@@ -48,7 +48,10 @@ def _run(tool: str, folder: Path, *arguments: str | Path) -> None:
 
 
 def _optimum(repository: str, task: str, folder: Path) -> None:
-    export = "from optimum.exporters.onnx import main_export; import sys; main_export(*sys.argv[1:], do_validation=False)"
+    export = (
+        "import sys; from optimum.exporters.onnx import main_export;"
+        "main_export(*sys.argv[1:], do_validation=False)"
+    )
     _run("optimum", folder, "-c", export, repository, folder, task)
 
 

@@ -39,7 +39,7 @@ def test_attention_at_any_length(one_query, padding_mask, rng):
         bias[1, ..., :100] = -np.inf
         (got,) = compiled.call(q, k, v, bias, offset)
         np.testing.assert_allclose(got, attended(q, k, v, bias, offset), atol=3e-6, rtol=1e-5)
-    assert len(compiled.programs) == 1
+    assert len(compiled.programs) == (1 if one_query else 2)  # for few queries, and for many
 
 
 @pytest.mark.parametrize("count", [1, 3])

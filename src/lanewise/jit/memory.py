@@ -184,6 +184,12 @@ class Pointer:
             staging[Span(0, span.width)] = bits
             copy_elements(self, staging, span.count)
 
+    def stream(self, bits: Value) -> None:
+        """Store a vector that is aligned to its size, past the caches. See `finish_streams`."""
+        size = bits.lanes * bits.dtype.itemsize
+        hint = "!nontemporal !{i32 1}"
+        current().emit(f"store {bits.typed}, {self.address.typed}, align {size}, {hint}")
+
     def _store_masked(self, bits: Value, mask: Value) -> None:
         operands = f"{bits.typed}, ptr {self._align} {self.address.name}, {mask.typed}"
         current().emit(f"call void @llvm.masked.store({operands})")
@@ -215,6 +221,12 @@ def copy_elements(destination: Pointer, source: Pointer, count: Int) -> None:
     size = as_value(count * source.dtype.itemsize)
     operands = [destination.address, source.address, size, as_value(False)]
     current().emit(call_text("llvm.memcpy", "void", operands))
+
+
+def finish_streams() -> None:
+    """Order what `Pointer.stream` stored before later stores, which on x86 it is not."""
+    if target().triple.startswith("x86"):
+        current().emit("call void @llvm.x86.sse.sfence()")
 
 
 def _stack_slot(type_: str, alignment: int) -> Value:

@@ -10,7 +10,7 @@ from lanewise.graph.dims import hint
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, maths, nan_maximum, where
 from lanewise.ops.axes import RESHAPES, Axes, broadcast_axis, independent
-from lanewise.ops.scaled_attention import Adjustment, attend, fits_a_kernel
+from lanewise.ops.scaled_attention import Adjustment, Past, attend, fits_a_kernel
 from lanewise.rewrites.common import reshaped
 from lanewise.rewrites.factors import Axis, Factor, arranged, finest, grown, present, regrouped
 from lanewise.rewrites.graph import Edge, Operation, apply
@@ -91,18 +91,21 @@ def _chains(scores: Edge, room: int) -> Iterator[list[_Link]]:
             yield from ([*links, link] for links in _chains(found["before"], room - 1))
 
 
+def axes_after(edge: Edge, axes: list[Axis]) -> list[Axis] | None:
+    """Of an edge that moves or broadcasts a tensor with these axes."""
+    assert edge.producer
+    if edge.operator == "Transpose":
+        order = edge.producer.attributes.get("perm", range(edge.tensor.rank)[::-1])
+        return [axes[axis] for axis in order]
+    return (regrouped if edge.operator in RESHAPES else grown)(axes, edge.tensor.shape)
+
+
 def _followed(links: Sequence[_Link]) -> dict[Edge, list[Axis]] | None:
     """The axes after each link."""
     axes: list[Axis] | None = []
     after = {}
     for edge, *_ in links:
-        assert edge.producer and axes is not None
-        if edge.operator == "Transpose":
-            order = edge.producer.attributes.get("perm", range(edge.tensor.rank)[::-1])
-            axes = [axes[axis] for axis in order]
-        else:
-            axes = (regrouped if edge.operator in RESHAPES else grown)(axes, edge.tensor.shape)
-        if axes is None:
+        if (axes := axes_after(edge, axes or [])) is None:
             return None
         after[edge] = axes
     return after
@@ -126,6 +129,7 @@ def fused_attention(
     functions: list[tuple[Callable[..., Value], bool]],
     scale: float,
     clears_nan: bool,
+    past: Past | None = None,
 ) -> Tensor:
     """Each function that is marked takes the next of `others`."""
     rest = iter(others)
@@ -136,6 +140,7 @@ def fused_attention(
         scale=scale,
         adjustments=[Adjustment(f, next(rest) if takes else None) for f, takes in functions],
         gate=gate,
+        past=past,
         unseeing=0.0 if clears_nan else math.nan,
         clears_nan=clears_nan,
     )

@@ -4,6 +4,7 @@ from lanewise import extensions
 from lanewise.rewrites import (
     attention,
     common,
+    decoding,
     dilation,
     joining,
     meanings,
@@ -56,6 +57,9 @@ RULES = [
     # Less work, and less memory
     selection.selected_earlier,
     selection.selected_queries,
+    decoding.grouped_heads,
+    decoding.growing_cache,
+    decoding.packed_products_of_one_input,
     weights.tied_table,
     joining.shared_input,
     quantized.dequantized_for_each_reader,

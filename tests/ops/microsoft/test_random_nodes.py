@@ -143,6 +143,37 @@ def random_group_query_attention(rng):
     return "GroupQueryAttention", inputs, settings | {"tolerance": 1e-4}
 
 
+def random_shared_buffer(rng):
+    """MultiHeadAttention on a cache of fixed capacity, perhaps with beams."""
+    queries, past, room = pick(rng, 1, 1, 3), pick(rng, 0, 1, 4), 8
+    inputs = (
+        *normal(rng, 3, 4, queries, 16),
+        maybe(rng, normal(rng, 48)),
+        None,
+        score_bias(rng, 4, 2, queries, past + queries),
+        *normal(rng, 2, 4, 2, room, 8),
+        np.int32([past]),
+        maybe(rng, np.int32(rng.integers(0, 2, (2, 2, room)))),
+    )
+    settings = {"num_heads": 2, "outputs": 3, "gives": TensorProto.FLOAT, "tolerance": 1e-4}
+    return "MultiHeadAttention", inputs, settings | some(rng, unidirectional=[0, 1])
+
+
+def random_quantized_cache(rng):
+    (new, past), bits = pick(rng, (4, 0), (1, 5), (3, 4)), pick(rng, 4, 8)
+    kind, total = pick(rng, "PER_TENSOR", "PER_CHANNEL"), past + new
+    shape = 2, 1, 2, pick(rng, past, total + 2), 2 * bits
+    inputs = (
+        *(normal(rng, 1, new, 16 * heads) for heads in (4, 2, 2)),
+        *codes(rng, np.int8 if bits == 8 else np.uint8, *shape),
+        *(np.int32([total - 1]), np.int32(total), *[None] * 5),
+        *step(rng, 2, *((1,) if kind == "PER_TENSOR" else (1, 2, 1, 16))) * (1 if bits == 8 else 4),
+    )
+    settings = {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": bits}
+    settings |= {"num_heads": 4, "kv_num_heads": 2, "outputs": 3, "tolerance": 1e-4}
+    return "GroupQueryAttention", inputs, settings
+
+
 def random_rotary_embedding(rng):
     batch, length, rotated = pick(rng, 1, 2), pick(rng, 1, 3), pick(rng, None, 4, 8)
     x = pick(rng, normal(rng, batch, length, 24), normal(rng, batch, 3, length, 8))

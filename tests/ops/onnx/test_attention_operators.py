@@ -6,7 +6,7 @@ from support.helpers import function
 from support.single_node import agree, normal, pick, run
 
 import lanewise as lw
-from lanewise.ops.microsoft.attention import group_query_attention
+from lanewise.ops.microsoft.grouped_attention import group_query_attention
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))]
 

@@ -129,7 +129,7 @@ def _real(word: Value, field: int, zero: Value | None, method: Method) -> Value:
     """One field of each word as a float."""
     bits, mask = method.bits, (1 << method.bits) - 1
     if method.levels:
-        levels, codes = np.float32(method.levels), (word >> field * bits).view(INT32)
+        levels, codes = np.array(method.levels, np.float32), (word >> field * bits).view(INT32)
         if word.lanes == levels.size and target().has("avx512f"):
             return call(
                 "llvm.x86.avx512.permvar.sf.512", FLOAT32, 16, table(levels)[Span(0, 16)], codes
@@ -165,7 +165,7 @@ def _multiply_tile(
         totals[span] = 0
     for block in loop(blocks):
         given = weights.zero_points
-        zeros = [given and given[block, span].astype(FLOAT32) for span in vectors]
+        zeros = [given[block, span].astype(FLOAT32) if given else None for span in vectors]
         starts = [rows.sums[block, r] if in_bytes and not given else 0 for r in range(height)]
         sums = [
             [Variable(x, INT32 if in_bytes else FLOAT32, lanes) for _ in vectors] for x in starts

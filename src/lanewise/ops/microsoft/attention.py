@@ -7,12 +7,11 @@ from lanewise.dtypes import BOOL, INT64
 from lanewise.errors import UnsupportedError
 from lanewise.graph import known
 from lanewise.graph.compute import cast, concatenate, elementwise, iota, reshape
-from lanewise.graph.dims import Size, larger, product
+from lanewise.graph.dims import Size, product
 from lanewise.graph.tensor import Tensor
-from lanewise.jit import Span, Value, any_lane, maximum, minimum, require, where
-from lanewise.kernels.views import SpanAware
+from lanewise.jit import Value, where
+from lanewise.ops.caches import written_at
 from lanewise.ops.checks import expect, floating, integral
-from lanewise.ops.lengths import lengthened
 from lanewise.ops.microsoft.fused import plus
 from lanewise.ops.microsoft.quantized import matmul_integer_to_float
 from lanewise.ops.onnx.elementwise.arithmetic import add
@@ -21,17 +20,14 @@ from lanewise.ops.onnx.layers.attention import (
     additive,
     band,
     join_heads,
-    probabilities,
     split_heads,
-    with_past,
 )
 from lanewise.ops.onnx.layers.rotary import rotary_embedding
-from lanewise.ops.onnx.movement.gathers import along
-from lanewise.ops.onnx.movement.scatter import tensor_scatter
+from lanewise.ops.onnx.movement.gathers import gather_elements
 from lanewise.ops.onnx.movement.shapes import pieces
-from lanewise.ops.onnx.reductions.layer_normalization import normalise
 from lanewise.ops.products import matmul
 from lanewise.ops.registry import operator
+from lanewise.ops.scaled_attention import with_past
 
 
 def _refuse(**features: object) -> None:
@@ -64,6 +60,36 @@ def _masks(heads: Heads, mask: Tensor | None, bias: Tensor | None, filler: float
     return [*masks, additive(mask.unsqueeze(1), heads.dtype, filler)]
 
 
+def _past_length(given: Tensor, cache: Tensor, new: Tensor) -> Size:
+    """How much of a cache of fixed capacity is in use."""
+    integral(given)
+    expect(cache.rank == new.rank, f"the cache {cache} does not fit the new rows {new}")
+    length: Size = known.scalar(given, "past_sequence_length")
+    room = cache.shape[-2] - new.shape[-2]
+    expect(0 <= length <= room, f"past_sequence_length is {length}, but must be from 0 to {room}")
+    return length
+
+
+def _along_beams(x: Tensor, parents: Tensor, length: Size) -> Tensor:
+    """Each of the first `length` positions comes from the beam that `parents` names."""
+    integral(parents)
+    expect(
+        parents.rank == 3
+        and product(parents.shape[:2]) == x.shape[0]
+        and parents.shape[2] > length,
+        f"cache_indirection {parents} must be [batch, beams, capacity] for {x}",
+    )
+    beams, total = x.split_axis(0, parents.shape[:2]), x.shape[2]
+    places = (
+        cast(parents.slice(2, 0, total), INT64),
+        iota(parents.shape[1]).unsqueeze(1),
+        iota(total),
+    )
+    index = elementwise(lambda parent, own, at, end: where(at < end, parent, own), *places, length)
+    index = index.unsqueeze(2).unsqueeze(4).broadcast_to(beams.shape)
+    return reshape(gather_elements(beams, index, axis=1), x.shape)
+
+
 @operator("com.microsoft.MultiHeadAttention")
 def multi_head_attention(
     query: Tensor,
@@ -83,7 +109,6 @@ def multi_head_attention(
     unidirectional: int = 0,
     outputs: int = 1,
 ) -> tuple[Tensor, ...]:
-    _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     parts: list[Tensor] = []
     for x in filter(None, (query, key, value)):
         if x.rank == 5:  # several of the three, as [batch, length, heads, which, size]
@@ -97,8 +122,19 @@ def multi_head_attention(
         # Keys and values that are already split into heads are cached ones, with their bias.
         for n, piece in enumerate(pieces(bias, 0, widths)[: 1 if key and key.rank == 4 else 3]):
             parts[n] = plus(parts[n], split_heads(piece.unsqueeze(0).unsqueeze(0), num_heads))
-    k, v = with_past(past_key, parts[1]), with_past(past_value, parts[2])
-    heads = Heads(parts[0], k, v, scale or None)
+    if past_key and past_value and past_sequence_length:
+        length, past = _past_length(past_sequence_length, past_key, parts[1]), None
+        caches = [
+            written_at(old, new, known.from_sizes(length), 2)
+            for old, new in [(past_key, parts[1]), (past_value, parts[2])]
+        ]
+        k, v = (x.slice(2, 0, length + parts[1].shape[2]) for x in caches)
+        if cache_indirection and parts[0].shape[2] == 1:
+            k, v = (_along_beams(x, cache_indirection, length) for x in (k, v))
+    else:
+        k, v, past = with_past(parts[1], parts[2], past_key, past_value)
+        caches = [k, v]
+    heads = Heads(parts[0], k, v, scale or None, past=past)
     masks = _masks(heads, key_mask, attention_bias, mask_filter_value)
     (*_, queries, keys), offset = heads.shape, k.shape[2] - parts[1].shape[2]
     causal = [band(queries, keys, offset, -1, 0)] if unidirectional else []
@@ -108,7 +144,7 @@ def multi_head_attention(
         out = heads.attend([*masks, *causal])
     else:
         out = heads.attend(masks, offset if causal else None)
-    results = [join_heads(out), k, v]
+    results = [join_heads(out), *caches]
     if outputs > 3:
         scores = heads.scores(masks)[-1]
         if causal:
@@ -124,6 +160,7 @@ def _self_attention(
     mask: Tensor | None,
     past: Tensor | None,
     bias: Tensor | None,
+    past_length: Tensor | None = None,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
     expect(projected.rank == 3, f"the input must have rank 3, but it projects to {projected}")
@@ -133,8 +170,18 @@ def _self_attention(
         f"{projected} does not split into queries, keys and values of {list(widths)}",
     )
     expect(not past or (past.rank == 5 and past.shape[0] == 2), f"{past} is no past state")
-    cached = [past.select(0, 0), past.select(0, 1)] if past else []
     q, k, v = pieces(projected, 2, widths)
+    if past and past_length:
+        new = concatenate([split_heads(x, attributes["num_heads"]).unsqueeze(0) for x in (k, v)], 0)
+        length = _past_length(past_length, past, new)
+        present = written_at(past, new, known.from_sizes(length), 3)
+        k, v = (present.select(0, n).slice(2, 0, length + q.shape[1]) for n in range(2))
+        heads = Heads(split_heads(q, attributes["num_heads"]), k, v, attributes["scale"] or None)
+        masks = _masks(heads, mask, bias, attributes["mask_filter_value"])
+        return join_heads(
+            heads.attend(masks, length if attributes["unidirectional"] else None)
+        ), present
+    cached = [past.select(0, 0), past.select(0, 1)] if past else []
     out, k, v = multi_head_attention(q, k, v, None, mask, bias, *cached, **attributes)
     if k.shape != v.shape:
         return (out,)
@@ -160,13 +207,18 @@ def attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Tensor, ...]:
-    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    _refuse(do_rotary=do_rotary)
+    expect(
+        not (past and past_present_share_buffer) or past_sequence_length,
+        "past_present_share_buffer needs past_sequence_length",
+    )
     return _self_attention(
         plus(matmul(x, weights), bias),
         qkv_hidden_sizes,
         mask,
         past,
         attention_bias,
+        past_sequence_length if past_present_share_buffer else None,
         num_heads=num_heads,
         mask_filter_value=mask_filter_value,
         scale=scale,
@@ -248,137 +300,3 @@ def rotary(
         num_heads=num_heads or int(x.shape[-1]) // rotated,
         rotary_embedding_dim=rotated,
     )
-
-
-@operator("com.microsoft.GroupQueryAttention")
-def group_query_attention(
-    query: Tensor,
-    key: Tensor | None,
-    value: Tensor | None,
-    past_key: Tensor | None,
-    past_value: Tensor | None,
-    last_positions: Tensor,
-    total_length: Tensor,
-    cos: Tensor | None = None,
-    sin: Tensor | None = None,
-    positions: Tensor | None = None,
-    attention_bias: Tensor | None = None,
-    head_sink: Tensor | None = None,
-    k_scale: Tensor | None = None,
-    v_scale: Tensor | None = None,
-    q_norm_weight: Tensor | None = None,
-    k_norm_weight: Tensor | None = None,
-    query_lengths: Tensor | None = None,
-    *,
-    kv_num_heads: int,
-    num_heads: int,
-    causal: int = 1,
-    do_rotary: int = 0,
-    k_norm_epsilon: float = 0.0,
-    k_quant_type: str = "NONE",
-    kv_cache_bit_width: int = 0,
-    local_window_size: int = -1,
-    q_norm_epsilon: float = 0.0,
-    qk_norm_epsilon: float = 1e-6,
-    qk_output: int = 0,
-    rotary_interleaved: int = 0,
-    scale: float = 0.0,
-    sliding_window_cache: int = 0,
-    smooth_softmax: int = -1,
-    softcap: float = 0.0,
-    v_quant_type: str = "NONE",
-) -> tuple[Tensor, ...]:
-    _refuse(
-        k_quant_type=k_quant_type != "NONE",
-        v_quant_type=v_quant_type != "NONE",
-        query_seqlens=query_lengths,
-        sliding_window_cache=sliding_window_cache,
-    )
-    expect(min(num_heads, kv_num_heads) > 0, "it needs at least one head")
-    if key and value:
-        q, k, v = (
-            split_heads(query, num_heads),
-            *(split_heads(x, kv_num_heads) for x in (key, value)),
-        )
-    else:
-        counts = [num_heads, kv_num_heads, kv_num_heads]
-        q, k, v = pieces(split_heads(query, sum(counts)), 1, counts)
-    batch, _, queries, _ = q.shape
-    total = known.scalar(total_length, "total_sequence_length")
-    integral(last_positions), integral(total_length)
-    expect(total >= queries, f"total_sequence_length is {total}, but {queries} tokens are new")
-    is_first_prompt = total == queries
-
-    @SpanAware
-    def cached(last: Value, new: Value, most: Value, span: Span) -> Value:
-        length = last.astype(INT64) + 1
-        wrong = span.mask & ((length < 0) | (length > most))
-        require(~any_lane(wrong), "seqlens_k must be below total_sequence_length, {}", most[0])
-        return maximum(length - new, 0)  # a first prompt may be padded
-
-    offsets = elementwise(cached, reshape(last_positions, [batch]), queries, total, dtype=INT64)
-    if q_norm_weight and k_norm_weight:
-        (q,), (k,) = (
-            normalise(x, [3], weight, epsilon=epsilon or qk_norm_epsilon, centre=False)
-            for x, weight, epsilon in [
-                (q, q_norm_weight, q_norm_epsilon),
-                (k, k_norm_weight, k_norm_epsilon),
-            ]
-        )
-    if do_rotary:
-        expect(cos and sin, "do_rotary needs cos_cache and sin_cache")
-        assert cos and sin
-        if positions is None:
-            positions = add(offsets.unsqueeze(1), iota(queries))
-        elif is_first_prompt:  # it counts on from the very first position
-            expect(not positions.is_empty, f"position_ids {positions} is empty")
-            positions = positions.permute([])
-        q, k = (rotary(x, positions, cos, sin, interleaved=rotary_interleaved) for x in (q, k))
-    present = [
-        _extended(past, new, offsets, total) for past, new in [(past_key, k), (past_value, v)]
-    ]
-    k, v = (x.slice(2, 0, total) for x in present)
-    heads = Heads(q, k, v, scale or None, softcap)
-    last = along(reshape(cast(last_positions, INT64), [batch]), 0, 4)
-
-    def sees(key: Value, query: Value, offset: Value, last: Value) -> Value:
-        newest = minimum(query + offset, last) if causal else last  # padding sees what `last` does
-        is_recent = (key > newest - local_window_size) | (local_window_size < 0)
-        return (key <= newest) & is_recent
-
-    places = iota(total), iota(queries).unsqueeze(1), along(offsets, 0, 4), last
-    visible = elementwise(sees, *places, dtype=BOOL)
-    biases = [attention_bias] if attention_bias else []
-    scores = heads.scores([visible, *biases])[-1]
-    if head_sink or smooth_softmax == 1:
-        # One more score for each query, which takes its share and has no value.
-        sink = (
-            along(cast(head_sink, heads.dtype), 1, 4)
-            if head_sink
-            else known.constant(0, heads.dtype)
-        )
-        extended = concatenate([scores, sink.broadcast_to((*heads.shape[:3], 1))], 3)
-        weights = probabilities(extended).slice(3, 0, total)
-        out = heads.mix(weights)
-    else:
-        weights = probabilities(scores)
-        if causal and local_window_size < 0:  # the kernel skips the keys that lie ahead
-            padding = [band(1, total, last, -1, 0)] if is_first_prompt else []
-            out = heads.attend([*padding, *biases], offsets)
-        else:
-            out = heads.attend([visible, *biases])
-    shown = elementwise(lambda s, seen: where(seen, s, 0), scores, visible)
-    return join_heads(out), *present, cast(shown if qk_output == 1 else weights, query.dtype)
-
-
-def _extended(past: Tensor | None, new: Tensor, offsets: Tensor, total: Size) -> Tensor:
-    """The cache, grown to `total` unless it has room, with `new` from each sequence's offset.
-
-    Zeros follow, whatever the cache held there.
-    """
-    past = past or new.slice(2, 0, 0)
-    expect(past.rank == 4, f"the cache {past} must have rank 4")
-    expect(past.shape[0] == new.shape[0], f"the cache {past} must have the batch of {new}")
-    positions, lengths = iota(past.shape[2]).unsqueeze(1), along(offsets, 0, 4)
-    past = elementwise(lambda v, at, end: where(at < end, v, 0), past, positions, lengths)
-    return tensor_scatter(lengthened(past, 2, larger(total, past.shape[2])), new, offsets)

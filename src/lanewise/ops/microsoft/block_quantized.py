@@ -20,7 +20,6 @@ from lanewise.ops.panels import exact_width
 from lanewise.ops.products import matmul
 from lanewise.ops.registry import operator
 
-
 _LARGEST_COARSE_BLOCK = 1 << 14  # it lies on the stack, and its sum must fit an int32
 
 

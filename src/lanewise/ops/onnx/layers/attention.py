@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from lanewise.dtypes import BOOL, FLOAT64, INT64, DType, from_onnx
 from lanewise.errors import InvalidModelError, quote
-from lanewise.graph.compute import Input, cast, concatenate, elementwise, iota, reshape
+from lanewise.graph.compute import Input, cast, elementwise, iota, reshape
 from lanewise.graph.dims import Size
 from lanewise.graph.plan import current
 from lanewise.graph.tensor import Tensor
@@ -20,7 +20,7 @@ from lanewise.ops.onnx.reductions.reduce import reduce_max
 from lanewise.ops.onnx.reductions.softmax import softmax
 from lanewise.ops.products import matmul
 from lanewise.ops.registry import operator
-from lanewise.ops.scaled_attention import attend
+from lanewise.ops.scaled_attention import Past, attend, with_past
 
 
 def split_heads(x: Tensor, count: Size | None) -> Tensor:
@@ -35,10 +35,6 @@ def split_heads(x: Tensor, count: Size | None) -> Tensor:
 def join_heads(x: Tensor) -> Tensor:
     batch, heads, length, size = x.shape
     return reshape(x.permute([0, 2, 1, 3]), [batch, length, heads * size])
-
-
-def with_past(past: Tensor | None, new: Tensor) -> Tensor:
-    return new if past is None else concatenate([past, new], 2)
 
 
 def additive(mask: Tensor, dtype: DType, excluded: float = -math.inf) -> Tensor:
@@ -59,10 +55,19 @@ def band(queries: Size, keys: Size, offset: Input, left: int, right: int) -> Ten
 
 
 class Heads:
-    """Queries, keys and values, where each head of keys serves a group of heads of queries."""
+    """Queries, keys and values, where each head of keys serves a group of heads of queries.
+
+    A `past` gets into the keys and values when they are first read.
+    """
 
     def __init__(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, softcap: float = 0.0
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float | None,
+        softcap: float = 0.0,
+        past: Past | None = None,
     ) -> None:
         floating(q, k), floating(v)
         expect(
@@ -77,6 +82,12 @@ class Heads:
         self._q, self._k, self._v = self._grouped(q), k.unsqueeze(2), v.unsqueeze(2)
         self._scale = max(int(q.shape[3]), 1) ** -0.5 if scale is None else scale
         self._softcap = max(softcap, 0.0)
+        self._past = past and Past._make(x and x.unsqueeze(2) for x in past)
+
+    def _fill(self) -> None:
+        if self._past:
+            self._past.copy_into(self._k, self._v)
+        self._past = None
 
     def _grouped(self, x: Tensor) -> Tensor:
         return x.split_axis(1, self._groups)
@@ -88,9 +99,14 @@ class Heads:
         biases = [additive(mask, self.dtype) for mask in masks]
         return functools.reduce(add, biases).broadcast_to(self.shape) if masks else None
 
-    def attend(self, masks: Sequence[Tensor], causal_offset: Input | None = None) -> Tensor:
+    def attend(
+        self, masks: Sequence[Tensor], causal_offset: Input | None = None, window: int = 0
+    ) -> Tensor:
         """The offset is one for all, or one for each of the batch."""
         bias, dtype = self.bias(masks), self._q.dtype
+        if self._v.dtype is not dtype:
+            self._fill()
+        past, self._past = self._past, None
         out = attend(
             self._q,
             self._k,
@@ -100,12 +116,15 @@ class Heads:
             causal_offset=along(causal_offset.permute([0]), 0, 3)
             if isinstance(causal_offset, Tensor)
             else causal_offset,
+            window=window,
+            past=past,
             softcap=self._softcap,
         )
         return cast(self._ungrouped(out), dtype)
 
     def scores(self, masks: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor, Tensor]:
         """The scaled products; those after the soft cap; and those with the masks."""
+        self._fill()
         scale, cap, bias = self._scale, self._softcap, self.bias(masks)
         products = matmul(cast(self._q, self.dtype), cast(self._k, self.dtype).move_axis(-1, -2))
         raw = elementwise(lambda s: s * scale, self._ungrouped(products))
@@ -152,10 +171,12 @@ def attention(
     if joined:
         q, k, v = split_heads(q, q_num_heads), *(split_heads(x, kv_num_heads) for x in (k, v))
     expect(k.rank == v.rank == 4, f"the keys {k} and values {v} must have the rank of the queries")
-    k, v = with_past(past_key, k), with_past(past_value, v)
+    k, v, past = with_past(k, v, past_key, past_value)
     precise = softmax_precision and from_onnx(softmax_precision) is FLOAT64
+    if precise and past:
+        past.copy_into(k, v)
     wide = [cast(x, FLOAT64) if precise else x for x in (q, k, v)]
-    heads = Heads(wide[0], wide[1], wide[2], scale, softcap)
+    heads = Heads(wide[0], wide[1], wide[2], scale, softcap, None if precise else past)
     (batch, _, queries, keys), masks = heads.shape, []
     if mask is not None:
         mask = cast(mask, heads.dtype) if mask.dtype.is_integer else additive(mask, heads.dtype)
@@ -173,7 +194,7 @@ def attention(
         offset = elementwise(Value.__sub__, counts, queries)
     left, right = left_window_size, 0 if is_causal else right_window_size
     banded = [*masks, band(queries, keys, offset, left, right)] if max(left, right) >= 0 else masks
-    out = heads.attend(masks, offset) if (left, right) == (-1, 0) else heads.attend(banded)
+    out = heads.attend(masks, offset, left + 1) if right == 0 else heads.attend(banded)
     results = [cast(join_heads(out) if joined else out, q.dtype), k, v]
     if outputs > 3:
         stages = heads.scores(banded)

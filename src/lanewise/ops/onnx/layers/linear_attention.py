@@ -3,7 +3,7 @@
 from lanewise.dtypes import FLOAT32
 from lanewise.errors import quote
 from lanewise.graph import known
-from lanewise.graph.compute import cast, copy, elementwise, reshape
+from lanewise.graph.compute import cast, concatenate, copy, elementwise, reshape
 from lanewise.graph.operands import mutable, result
 from lanewise.graph.plan import empty, launch
 from lanewise.graph.tensor import Tensor
@@ -12,7 +12,7 @@ from lanewise.kernels import linear_attention as kernels
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.convolution import conv
 from lanewise.ops.onnx.elementwise.activations import swish
-from lanewise.ops.onnx.layers.attention import split_heads, with_past
+from lanewise.ops.onnx.layers.attention import split_heads
 from lanewise.ops.registry import operator
 
 # Whether each rule takes a decay, and a beta.
@@ -114,7 +114,7 @@ def causal_conv_with_state(
     )
     shape = (*x.shape[:2], (w.shape[2] - 1) * dilation)
     expect(not past_state or past_state.shape == shape, f"the state must be {list(shape)}")
-    history = with_past(past_state or known.constant(0, dtype).broadcast_to(shape), x)
+    history = concatenate([past_state or known.constant(0, dtype).broadcast_to(shape), x], 2)
     state = history.slice(2, x.shape[2], shape[2])
     if x.is_empty:
         return x, state
