@@ -17,14 +17,10 @@ from lanewise.jit import (
     Variable,
     any_lane,
     as_value,
-    call,
-    constant,
     either,
     grid,
-    intrinsic,
     is_static,
     loop,
-    mask_bits,
     maximum,
     minimum,
     parallel,
@@ -37,6 +33,7 @@ from lanewise.jit import (
     when,
 )
 from lanewise.kernels import journal
+from lanewise.kernels.compaction import append
 from lanewise.kernels.rows.folds import Fold
 from lanewise.kernels.rows.traverse import Row
 from lanewise.kernels.views import Fused, View
@@ -117,12 +114,7 @@ class _Share:
                 words[Span(span.start, span.width)] = offsets
                 continue
             word = offsets.astype(INT64) << _BATCH_BITS | span.positions(INT64)
-            if span.width > 1:
-                name, rest = "llvm.experimental.vector.compress", constant(0, INT64, span.width)
-                word = call(name, INT64, span.width, word, is_mine, rest)
-            words[Span(listed.get(), span.width)] = word
-            kept = is_mine if span.width == 1 else intrinsic("ctpop", mask_bits(is_mine))
-            listed += kept.astype(listed.dtype)
+            append(words, listed, word, is_mine)
         return listed.get() if self.owned else count
 
     def slices(self, index: Sequence[Int]) -> None:

@@ -1,9 +1,9 @@
 """Non-maximum suppression."""
 
 import math
-import operator
+from collections.abc import Callable, Iterator
 
-from lanewise.dtypes import FLOAT32, INT32
+from lanewise.dtypes import FLOAT32, INT32, INT64, UINT64
 from lanewise.jit import (
     Int,
     Pointer,
@@ -12,13 +12,12 @@ from lanewise.jit import (
     Variable,
     any_lane,
     as_value,
-    ceil_div,
-    either,
+    concat,
     fold_lanes,
     grid,
-    iota,
     is_nan,
     loop,
+    mask_bits,
     maths,
     maximum,
     minimum,
@@ -31,12 +30,15 @@ from lanewise.jit import (
     where,
     worker,
 )
+from lanewise.kernels.compaction import append, set_bits
+from lanewise.kernels.rows.sorting import MOST_UNIT, sort
+from lanewise.kernels.rows.top_k import MOST_LENGTH, key_of, word_of
 from lanewise.kernels.views import Fused, View
 
-LEVELS = 3  # of a tournament
-_FAN = 16
-_FEW = 128  # candidates, which are sooner ranked all at once than drawn from a tournament
-_OUT = INT32.lowest  # the key of a box that takes no part
+SLACK = 2 * MOST_UNIT  # words that sorting overwrites after a list
+_SAMPLES = 64  # of the candidates, by which the best are split from the rest
+_GROWTH = 4  # each round ranks this many times as many candidates as the one before
+_SCAN = 4  # vectors of scores that are tested at once
 
 
 def _corners(box: list[Value], centred: bool) -> list[Value]:
@@ -53,65 +55,104 @@ def _overlap(a: list[Value], b: list[Value]) -> Value:
     return sides[0] * sides[1] / (first + second - sides[0] * sides[1])
 
 
-class _Tournament:
-    """Boxes from the best score down: each level holds the largest keys of the one below.
-
-    A key is an int32 that is ordered like its score. Of equal ones, the first comes first.
-    """
-
-    def __init__(self, keys: View, count: Int) -> None:
-        self._keys, self._sizes = keys, [count]
-        for level in range(1, LEVELS):
-            self._sizes.append(ceil_div(self._sizes[-1], _FAN))
-            for group in loop(self._sizes[-1]):
-                self._update(level, group)
-
-    def _group(self, level: int, number: Int) -> Value:
-        span = Span(number * _FAN, _FAN, minimum(self._sizes[level] - number * _FAN, _FAN))
-        return span.keep(self._keys[level, span], _OUT)
-
-    def _update(self, level: int, group: Int) -> None:
-        self._keys[level, group] = fold_lanes(self._group(level - 1, group), maximum)
-
-    def pop(self) -> Value:
-        best, found = Variable(_OUT, INT32), Variable(0)
-        for group in loop(ceil_div(self._sizes[-1], _FAN)):
-            top = fold_lanes(self._group(LEVELS - 1, group), maximum)
-            found.set(where(top > best, group, found))
-            best.set(maximum(best.get(), top))
-        path = [found.get()]
-        for level in reversed(range(LEVELS)):
-            lanes = where(self._group(level, path[0]) == best, iota(_FAN), _FAN)
-            path.insert(0, path[0] * _FAN + fold_lanes(lanes, minimum).astype(target().index))
-        self._keys[0, path[0]] = _OUT
-        for level in range(1, LEVELS):
-            self._update(level, path[level])
-        return path[0]
+def _number(word: Value) -> Value:
+    return (~word & MOST_LENGTH).astype(target().index)
 
 
-def _ranked(keys: View, count: Int) -> Pointer:
-    """The few boxes that take part, from the best down. Each counts the ones ahead of it."""
-    lanes, found = target().lanes(INT32), Variable(0)
-    kept, boxes, order = (scratch(INT32, _FEW + lanes) for _ in range(3))
-    for span in spans(0, count, lanes):
-        with when(any_lane(span.mask & (keys[0, span] != _OUT))):
-            for box in loop(span.start, minimum(span.start + lanes, count)):
-                kept[found.get()], boxes[found.get()] = keys[0, box], box
-                found += (keys[0, box] != _OUT).astype(target().index)
-    for place in loop(found.get()):
-        key, ahead = kept[place], Variable(0, INT32, lanes)
-        for span in spans(0, found.get(), lanes):
-            is_earlier = span.positions().astype(INT32) < as_value(place).astype(INT32)
-            wins = (kept[span] > key) | ((kept[span] == key) & is_earlier)
-            ahead += (span.mask & wins).astype(INT32)
-        order[fold_lanes(ahead.get(), operator.add).astype(target().index)] = boxes[place]
-    return order
+def _list_candidates(words: Pointer, scores: View, least: View | None) -> Value:
+    """Each is a word that sorts by its score, and then by its number. Tells how many there are."""
+    count, lanes = Variable(0), target().lanes(FLOAT32)
+
+    def passes(span: Span) -> Value:
+        return span.mask & (~is_nan(scores[span]) if least is None else scores[span] > least[()])
+
+    for wide in spans(0, scores.shape[0], lanes, _SCAN):
+        with when(any_lane(passes(wide))):
+            for start in range(0, wide.width, lanes):
+                span = Span(wide.start + start, lanes, wide.count)
+                word = word_of(key_of(scores[span], largest=True), span.positions(INT32))
+                append(words, count, word, passes(span))
+    return count.get()
+
+
+def _rounds(
+    words: Pointer, spare: Pointer, count: Value, wanted: Int, goes_on: Callable[[], Value]
+) -> Iterator[tuple[Pointer, Value]]:
+    """Sorted lists of the best words that are left, since most are never looked at."""
+    left, wanted = Variable(count), Variable(wanted)
+    with repeat(lambda: goes_on() & (left > 0)):
+        is_long, taken = left > 2 * maximum(wanted.get(), _SAMPLES), Variable(left.get())
+        length = left.get()
+        left.set(0)
+        with when(is_long):
+            step = length // _SAMPLES
+            for sample in loop(_SAMPLES):
+                spare[sample] = words[sample * step]
+            sort(spare, as_value(_SAMPLES))
+            bar = spare[minimum(wanted // step, _SAMPLES - 1)]
+            taken.set(0)
+            for span in spans(0, length, target().lanes(INT64)):
+                word = words[span]
+                append(spare, taken, word, span.mask & (word >= bar))
+                append(words, left, word, span.mask & (word < bar))
+            wanted.set(minimum(wanted.get(), length // _GROWTH) * _GROWTH)
+        ranked = Pointer(where(is_long, spare.address, words.address), INT64)
+        with when(taken > 1):
+            sort(ranked, taken.get())
+        yield ranked, taken.get()
+
+
+class _Picking:
+    """The greedy choice for one image and class. `chosen` has room for one more than `most`."""
+
+    def __init__(
+        self, picks: View, chosen: View, boxes: View, most: Int, iou: Value, centred: bool
+    ) -> None:
+        self._picks, self._chosen, self._boxes = picks, chosen, boxes
+        self._most, self._iou, self._centred = most, iou, centred
+        self.count = Variable(0)
+
+    def has_room(self) -> Value:
+        return self.count < self._most
+
+    def consider(self, ranked: Pointer, count: Value) -> None:
+        """A vector of candidates meets the earlier picks, and then those among themselves."""
+        lanes, start = target().lanes(FLOAT32), Variable(0)
+        with repeat(lambda: (start < count) & self.has_room()):
+            self._consider_vector(ranked + start, Span(0, lanes, minimum(count - start, lanes)))
+            start += lanes
+
+    def _consider_vector(self, ranked: Pointer, span: Span) -> None:
+        boxes, chosen, staged = self._boxes, self._chosen, scratch(FLOAT32, 4 * span.width)
+        assert span.count is not None
+        numbers = (_number(ranked[minimum(lane, span.count - 1)]) for lane in range(span.width))
+        given = concat([boxes[number, Span(0, 4)] for number in numbers])
+        candidates = _corners([given[i::4] for i in range(4)], self._centred)
+        for i, corner in enumerate(candidates):
+            staged[Span(i * span.width, span.width)] = corner
+        alive, pick = Variable(mask_bits(span.mask)), Variable(0)
+
+        def spared_by(box: list[Value]) -> Value:
+            return alive & ~mask_bits(_overlap(box, candidates) > self._iou)
+
+        with repeat(lambda: (pick < self.count) & (alive != 0)):
+            alive.set(spared_by([chosen[pick, i] for i in range(4)]))
+            pick += 1
+        for lane in set_bits(alive.get()):
+            # Without a branch, no lane waits for the test of the one before it.
+            box = [staged[i * span.width + lane] for i in range(4)]
+            is_pick = ((alive >> lane.astype(UINT64)) & 1 != 0) & self.has_room()
+            alive.set(where(is_pick, spared_by(box), alive))
+            self._picks[self.count] = _number(ranked[lane])
+            for i, corner in enumerate(box):
+                chosen[self.count, i] = corner
+            self.count += is_pick.astype(target().index)
 
 
 def suppress(
     picks: View,
     counts: View,
-    keys: View,
+    words: View,
     chosen: View,
     boxes: View,
     scores: View,
@@ -123,40 +164,16 @@ def suppress(
 ) -> None:
     """For each image and class, list in `picks` the boxes that no better pick overlaps.
 
-    Each thread has `keys` [LEVELS, boxes] for its tournament, and the corners of the `chosen`.
+    Each thread has two rows of `words`, and rows for the corners of the `chosen`.
     """
-    lanes, total = target().lanes(FLOAT32), scores.shape[2]
-    for image, class_ in parallel(scores.shape[:2], total + most * 256):
-        mine, picked, passed = worker(), Variable(0), Variable(0, INT32, lanes)
-        own = View(keys.shape[1:], keys.strides[1:], keys.at(mine))
-        for span in spans(0, total, lanes):
-            score = scores[image, class_, span] + 0.0  # no negative zero
-            bits, passes = score.view(INT32), ~is_nan(score) if least is None else score > least[()]
-            own[0, span] = where(passes, bits ^ ((bits >> 31) & INT32.largest), _OUT)
-            passed += (span.mask & passes).astype(INT32)
-        candidates = fold_lanes(passed.get(), operator.add).astype(target().index)
-        are_few, seen = candidates <= _FEW, Variable(0)
-        order = _ranked(own, where(are_few & (candidates > 0), total, 0))
-        tournament = _Tournament(own, where(are_few, 0, total))
-        with repeat(lambda: (picked < most) & (seen < candidates)):
-            best = Variable(0)
-            for is_ranked in either(are_few):
-                best.set(
-                    order[seen.get()].astype(target().index) if is_ranked else tournament.pop()
-                )
-            box = best.get()
-            seen += 1
-            corners = _corners([boxes[image, box, i] for i in range(4)], centred)
-            covered = Variable(False, lanes=lanes)
-            for span in spans(0, picked.get(), lanes):
-                overlap = _overlap([chosen[mine, i, span] for i in range(4)], corners)
-                covered.set(covered | (span.mask & (overlap > iou[()])))
-            with when(~any_lane(covered.get())):
-                picks[image, class_, picked] = box
-                for i, corner in enumerate(corners):
-                    chosen[mine, i, picked] = corner
-                picked += 1
-        counts[image, class_] = picked.get()
+    for image, class_ in parallel(scores.shape[:2], scores.shape[2] + most * 64):
+        listed, spare = (words.at([worker(), row]) for row in range(2))
+        found = _list_candidates(listed, scores.within([image, class_]), least)
+        own = picks.within([image, class_]), chosen.within([worker()]), boxes.within([image])
+        picking = _Picking(*own, most, iou[()], centred)
+        for ranked, count in _rounds(listed, spare, found, most + most // 2, picking.has_room):
+            picking.consider(ranked, count)
+        counts[image, class_] = picking.count.get()
 
 
 def list_picks(out: View, length: Fused, picks: View, counts: View) -> None:

@@ -59,6 +59,10 @@ class View(Strided):
     def at(self, index: Index) -> Pointer:
         return self.pointer + self.locate(index)[0]
 
+    def within(self, index: Sequence[Int]) -> "View":
+        """The other axes, at `index` on the first ones."""
+        return View(self.shape[len(index) :], self.strides[len(index) :], self.at(index))
+
     def __getitem__(self, index: Index) -> Value:
         offset, stride = self.locate(index)
         return (self.pointer + offset).load(span_of(index), stride)

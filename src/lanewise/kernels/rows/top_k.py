@@ -17,7 +17,6 @@ from lanewise.jit import (
     Value,
     Variable,
     as_value,
-    call,
     ceil_div,
     copy_elements,
     either,
@@ -35,6 +34,7 @@ from lanewise.jit import (
     where,
     worker,
 )
+from lanewise.kernels.compaction import set_bits
 from lanewise.kernels.fixed_point.arithmetic import leading_zeros
 from lanewise.kernels.rows.folds import leaders
 from lanewise.kernels.rows.sorting import MOST_UNIT, sort, unit
@@ -52,7 +52,7 @@ def _key_dtype(dtype: DType) -> DType:
     return INT64 if dtype.bits == 64 else INT32
 
 
-def _key(x: Value, *, largest: bool) -> Value:
+def key_of(x: Value, *, largest: bool) -> Value:
     """An integer that is larger for a better value. Zeros are equal, and NaN is the largest."""
     dtype = _key_dtype(x.dtype)
     if x.dtype.is_float:
@@ -65,7 +65,7 @@ def _key(x: Value, *, largest: bool) -> Value:
     return key if largest else ~key
 
 
-def _word(key: Value, position: Value, mask: Int = MOST_LENGTH) -> Value:
+def word_of(key: Value, position: Value, mask: Int = MOST_LENGTH) -> Value:
     """Of equal keys, the earlier has the larger word."""
     return key.astype(INT64) << (64 - key.dtype.bits) & ~mask | ~position.astype(INT64) & mask
 
@@ -73,7 +73,7 @@ def _word(key: Value, position: Value, mask: Int = MOST_LENGTH) -> Value:
 def few(x: Row, *places: Row, largest: bool) -> None:
     """The indices of the few best, each kept in a register."""
     words = x.map(
-        lambda v, at: _word(_key(v, largest=largest), at), x.positions(INT32), dtype=INT64
+        lambda v, at: word_of(key_of(v, largest=largest), at), x.positions(INT32), dtype=INT64
     )
     best = words.fold_with(leaders(len(places)), *[words] * (len(places) - 1))
     for place, word in zip(places, best, strict=True):
@@ -98,10 +98,10 @@ class _Selection:
         return (1 << self.position_bits) - 1
 
     def _keys(self, span: Span) -> Value:
-        return _key(self.x[*self.row, span], largest=self.largest)
+        return key_of(self.x[*self.row, span], largest=self.largest)
 
     def _collect(self, at: Int, span: Span) -> None:
-        self.words[Span(at, span.width)] = _word(self._keys(span), span.positions(), self._mask)
+        self.words[Span(at, span.width)] = word_of(self._keys(span), span.positions(), self._mask)
 
     def position(self, at: Int) -> Value:
         """The limit only matters if another thread changes `x` while it is being read."""
@@ -134,11 +134,9 @@ class _Selection:
             for is_whole in either(first + step <= self.stop):
                 span = Span(first, step, None if is_whole else self.stop - first)
                 bits.set(mask_bits((self._keys(span) >= bar) & span.mask))
-            with repeat(lambda: bits != 0):
-                lane = call("llvm.cttz", UINT64, 1, bits, as_value(True)).astype(first.dtype)
+            for lane in set_bits(bits.get()):
                 self._collect(count.get(), Span(first + lane, 1))
                 count += 1
-                bits.set(bits & (bits - 1))
             position += step
 
     def _settle(self, count: Value, k: Int) -> None:
@@ -154,7 +152,7 @@ class _Selection:
                 for at in loop(first.get(), after.get()):
                     position = self.position(at)
                     hidden = self._keys(Span(position, 1)) << (64 - self.position_bits)
-                    self.spare[at - first] = _word(hidden ^ INT64.lowest, position, mask)
+                    self.spare[at - first] = word_of(hidden ^ INT64.lowest, position, mask)
                 sort(self.spare, after - first)
                 copy_elements(words + first.get(), self.spare, after - first)
             first.set(after)

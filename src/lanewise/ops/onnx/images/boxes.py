@@ -68,8 +68,8 @@ def suppressed(
     expect(count < 1 << 30, f"{count} boxes are too many")
     limit = smaller(most, count)
     picks, counts = empty(INT32, (images, classes, limit + 2)), empty(INT32, (images, classes))
-    keys = empty(INT32, (threads(), suppression.LEVELS, count))
-    workspace = picks, counts, keys, empty(FLOAT32, (threads(), 4, limit + 2))
+    words = empty(INT64, (threads(), 2, count + suppression.SLACK))
+    workspace = picks, counts, words, empty(FLOAT32, (threads(), limit + 2, 4))
     arguments = *map(mutable, workspace), boxes, scores, limit, iou, least
     launch(suppression.suppress, *arguments, centred=centred)
     return picks.slice(2, 0, limit), counts
