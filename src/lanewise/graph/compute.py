@@ -7,7 +7,7 @@ from lanewise.dtypes import INT64, DType, integer
 from lanewise.errors import InvalidInputError
 from lanewise.graph.dims import Dim, Size, amount, hint, product, same
 from lanewise.graph.operands import Expression, Operand, Term, merged
-from lanewise.graph.plan import defer, empty, launch
+from lanewise.graph.plan import current, defer, empty, launch
 from lanewise.graph.tensor import COUNTER, Tensor, broadcast_shapes
 from lanewise.jit import Value, where
 from lanewise.jit.memory import SMALL_STRIDE
@@ -25,6 +25,15 @@ def identity(x: Value) -> Value:
 def kept_before(x: Value, position: Value, end: Value) -> Value:
     """For a copy whose elements from `end` on do not matter: an update in place leaves them."""
     return where(position < end, x, 0)
+
+
+def _side(length: Size) -> int:
+    """Of the rectangles that a transposition cuts an axis into, so that few lanes stay empty."""
+    if isinstance(length, int) or current().specialise:
+        for side in (4, 8, kernels.MOST_SIDE):
+            if length <= side:
+                return side
+    return 2 * kernels.MOST_SIDE
 
 
 def fill(out: Operand) -> None:
@@ -47,7 +56,8 @@ def fill(out: Operand) -> None:
         # A small constant is turned once, in less time than it takes to compile a better way.
         is_folded = not target.buffer.varies and hint(target.size) < _SMALL_CONSTANT
         if unit and leaf.buffer is not COUNTER and not near and not is_folded:
-            launch(kernels.transposing, out.viewed(lambda t: t.move_axis(unit[0], -2)))
+            out = out.viewed(lambda t: t.move_axis(unit[0], -2))
+            launch(kernels.transposing, out, *map(_side, out.shape[-2:]))
             return
     launch(kernels.elementwise, out)
 

@@ -18,6 +18,8 @@ from lanewise.jit.values import (
     where,
 )
 
+_ZIPPED_BITS = 128  # within so many, every processor interleaves two vectors in one instruction
+
 
 @overload
 def maximum(a: Value, b: Number) -> Value: ...
@@ -107,12 +109,22 @@ def per_register(instruction: Callable[..., Value], *operands: Value) -> Value:
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """Transpose a square of vectors by swapping ever larger off-diagonal blocks."""
-    rows, size = list(rows), len(rows)
-    for block in (1 << level for level in range(size.bit_length() - 1)):
-        low = [size + lane - block if lane & block else lane for lane in range(size)]
+    """A vector for each lane of the `rows`. Both counts are powers of two."""
+    side, lanes = min(len(rows), rows[0].lanes), max(len(rows), rows[0].lanes)
+    # Squares lie side by side in the vectors, and are all transposed at once.
+    vectors = [concat(rows[first::side]) for first in range(side)]
+    unit = min(side, _ZIPPED_BITS // max(rows[0].dtype.bits, 8))
+    low = [lane - lane % unit + lane % unit // 2 + lane % 2 * lanes for lane in range(lanes)]
+    zips = low, [lane + unit // 2 for lane in low]
+    for _ in range(unit.bit_length() - 1):
+        fronts = (row for row in range(side) if row % unit < unit // 2)
+        vectors = [shuffle(vectors[n], vectors[n + unit // 2], z) for n in fronts for z in zips]
+    for block in (1 << level for level in range(unit.bit_length() - 1, side.bit_length() - 1)):
+        low = [lanes + lane - block if lane & block else lane for lane in range(lanes)]
         high = [lane + block for lane in low]
-        for upper in (row for row in range(size) if not row & block):
-            a, b = rows[upper], rows[upper + block]
-            rows[upper], rows[upper + block] = shuffle(a, b, low), shuffle(a, b, high)
-    return rows
+        for upper in (row for row in range(side) if not row & block):
+            a, b = vectors[upper], vectors[upper + block]
+            vectors[upper], vectors[upper + block] = shuffle(a, b, low), shuffle(a, b, high)
+    if lanes == len(rows):
+        return vectors
+    return [vector[start : start + side] for start in range(0, lanes, side) for vector in vectors]

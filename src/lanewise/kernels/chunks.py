@@ -2,7 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 
-from lanewise.jit import Int, ceil_div, minimum, parallel
+from lanewise.jit import (
+    Int,
+    Odometer,
+    Variable,
+    ceil_div,
+    is_static,
+    loop,
+    minimum,
+    parallel_ranges,
+    repeat,
+    volume,
+    when,
+    where,
+)
 
 
 def row_chunks(
@@ -14,6 +27,22 @@ def row_chunks(
     """
     is_one = isinstance(length, int) and length <= chunk
     chunks = 1 if is_one else ceil_div(length, chunk)
-    for *row, number in parallel([*outer, chunks], minimum(length, chunk) * cost):
-        start = number * chunk
-        yield row, start, length if is_one else minimum(start + chunk, length)
+    *blocks, height = outer or [1]
+    if is_static(volume(outer) * chunks, 0):
+        return
+    for first, last in parallel_ranges(volume(outer) * chunks, minimum(length, chunk) * cost):
+        with when(first < last):
+            odometer, left = Odometer(blocks, first // chunks // height), Variable(last - first)
+            row, number = Variable(first // chunks % height), Variable(first % chunks)
+            with repeat(lambda: left > 0):
+                # Short rows follow each other in a loop of their own, which works out little.
+                run = where(chunks == 1, minimum(left.get(), height - row), 1)
+                index, start = odometer.index, 0 if is_one else number * chunk
+                stop = length if is_one else minimum(start + chunk, length)
+                for position in loop(1) if is_static(height, 1) else loop(row.get(), row + run):
+                    yield [*index, position][: len(outer)], start, stop
+                left.set(left - run)
+                number.set(where(number + 1 == chunks, 0, number + 1))
+                below = row + where(number == 0, run, 0)
+                row.set(where(below == height, 0, below))
+                odometer.advance((below == height).astype(below.dtype))

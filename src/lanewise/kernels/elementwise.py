@@ -26,6 +26,8 @@ from lanewise.kernels.views import Fused, View
 
 _CHUNK = 4096  # elements of a long row that one task takes
 _SHORT_ROW = 64
+_BAND = 64  # rows and columns that are transposed together, so that cache lines are used whole
+MOST_SIDE = 16  # of a rectangle that is transposed in registers; twice as many rows of bytes
 
 
 def _lanes(out: Fused) -> int:
@@ -70,44 +72,51 @@ def interleaving(out: Fused, group: int) -> None:
             out.target.at([*row, span]).store(whole, shuffle(joined, joined, order))
 
 
-@open_sizes(lambda out: {0: range(len(out.shape) - 2)})
-def transposing(out: Fused) -> None:
+@open_sizes(lambda out, *_: {0: range(len(out.shape) - 2)})
+def transposing(out: Fused, most_rows: int, most_columns: int) -> None:
     """The same, where some leaves are contiguous along the last axis but one.
 
-    Those are read in squares, which are transposed in registers.
+    Those are read in rectangles, which are transposed in registers.
     """
     assert out.target is not None
     *outer, height, width = out.shape
-    side = min(_lanes(out), target().registers // 2)
-    band = 4 * side  # rows that are done together, so that their cache lines are used whole
-    bands = [ceil_div(height, band), ceil_div(width, band)]
-    for *index, down, across in parallel([*outer, *bands], band * band * _cost(out)):
-        for rows in spans(down * band, minimum(down * band + band, height), side):
-            for columns in spans(across * band, minimum(across * band + band, width), side):
-                _square(out, out.target, index, rows, columns)
+    lanes = min(_lanes(out), 2 * MOST_SIDE if target().caches else target().registers // 2)
+    tall, wide = min(lanes, most_rows), min(lanes, most_columns, MOST_SIDE)
+    bands = [ceil_div(height, _BAND), ceil_div(width, _BAND)]
+    cost = minimum(height, _BAND) * minimum(width, _BAND) * _cost(out)
+    for *index, down, across in parallel([*outer, *bands], cost):
+        for rows in spans(down * _BAND, minimum(down * _BAND + _BAND, height), tall):
+            for columns in spans(across * _BAND, minimum(across * _BAND + _BAND, width), wide):
+                _rectangle(out, out.target, index, rows, columns)
 
 
-def _square(out: Fused, into: View, index: Sequence[Int], rows: Span, columns: Span) -> None:
+def _rectangle(out: Fused, into: View, index: Sequence[Int], rows: Span, columns: Span) -> None:
     def nth(span: Span, number: int) -> Int:
         return span.start + (number if span.count is None else minimum(number, span.count - 1))
 
-    squares: dict[int, list[Value]] = {
+    turned: dict[int, list[Value]] = {
         position: transpose([leaf[*index, rows, nth(columns, i)] for i in range(columns.width)])
         for position, leaf in enumerate(out.leaves)
         if isinstance(leaf, View) and is_static(leaf.strides[-2], 1)
         if not is_static(leaf.strides[-1], 0)
     }
-    staged = {position: scratch(v[0].dtype, rows.width**2) for position, v in squares.items()}
-    for position, vectors in squares.items():
+
+    def store(row: Int, found: dict[int, Value]) -> None:
+        here = (*index, rows.start + row, columns)
+        values = [found[p] if p in found else leaf[here] for p, leaf in enumerate(out.leaves)]
+        into[here] = out.compute(values, columns)
+
+    if rows.count is None and not out.instructions:
+        for number in range(rows.width):
+            store(number, {position: vectors[number] for position, vectors in turned.items()})
+        return
+    staged = {p: scratch(v[0].dtype, rows.width * columns.width) for p, v in turned.items()}
+    for position, vectors in turned.items():
         for number, vector in enumerate(vectors):
             staged[position][Span(number * columns.width, columns.width)] = vector
     for row in loop(rows.width if rows.count is None else rows.count):
-        here = (*index, rows.start + row, columns)
         line = Span(row * columns.width, columns.width)
-        values = [
-            staged[p][line] if p in staged else leaf[here] for p, leaf in enumerate(out.leaves)
-        ]
-        into[here] = out.compute(values, columns)
+        store(row, {position: memory[line] for position, memory in staged.items()})
 
 
 def write_scalars(out: Fused, values: Sequence[Int]) -> None:

@@ -1,38 +1,47 @@
-"""Pooling along any axes but the one in the lanes. It reads its input in place, without borders."""
+"""Pooling over sliding windows. Both kernels read their input in place, without borders."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from lanewise.dtypes import INT32, UINT32
 from lanewise.jit import (
     Int,
+    Span,
     Value,
     Variable,
     as_value,
+    clamp,
     either,
-    grid,
+    iota,
+    loop,
     maximum,
     minimum,
-    parallel,
     spans,
     target,
+    when,
+    where,
 )
+from lanewise.kernels.chunks import row_chunks
 from lanewise.kernels.sizes import open_sizes
-from lanewise.kernels.views import Fused
+from lanewise.kernels.views import Fused, View
 
-_UNROLLED_TAPS = 9
+Pair: TypeAlias = Callable[[Value, Value], Value]
+
+MOST_UNROLLED = 13  # taps along one axis
+_TILE = 4  # neighbouring windows, which share what they read
+_WINDOWS = 16 * _TILE  # along one axis, that one task takes
+_CHUNK = 4096  # elements of a flat run that one task takes
 
 
 class Slide(NamedTuple):
-    """How windows move along one axis."""
+    """How windows move along one axis. By default it is only walked."""
 
     size: int = 1
     stride: int = 1
     dilation: int = 1
     before: Any = 0  # the padding: a size while planning, and an `Int` here
-    pools: bool = True  # or else the axis is only walked
 
     def start(self, output: Int) -> Int:
         before: Int = self.before
@@ -45,42 +54,118 @@ class Slide(NamedTuple):
         )
 
 
+def _lanes(out: Fused, x: Fused | View) -> int:
+    views = (*out.views, *(x.views if isinstance(x, Fused) else [x]))
+    return min(target().lanes(dtype) for dtype in (x.dtype, *(view.dtype for view in views)))
+
+
+def _tile(slide: Slide) -> list[list[int]]:
+    """The positions that each of a few windows reads. Their values must fit in registers."""
+    count = _TILE if target().caches else 1
+    while True:
+        windows = [
+            [number * slide.stride + tap * slide.dilation for tap in range(slide.size)]
+            for number in range(count)
+        ]
+        if count == 1 or len(set().union(*windows)) <= target().registers * 3 // 4:
+            return windows
+        count //= 2
+
+
 @open_sizes(lambda *_: {0: [0], 1: [0]})
-def pool(
-    out: Fused,
-    x: Fused,
-    slides: Sequence[Slide],
-    pair: Callable[[Value, Value], Value],
-    identity: float,
+def pool(out: Fused, x: Fused, down: Slide, across: Slide, pair: Pair, identity: float) -> None:
+    """Both are [..., height, width, lanes]. Columns are pooled first, and then those across."""
+    (*outer, length, depth), (*_, height, width, _) = out.shape, x.shape
+    windows, lanes = _tile(across), _lanes(out, x)
+    reached = sorted(set().union(*windows))
+    cost = depth * (down.size + across.size)
+    for (*index, row), first, last in row_chunks(outer, length, _WINDOWS, cost):
+        skipped = down.taps_below(down.start(row), 0)
+        count = down.taps_below(down.start(row), height) - skipped
+        top = clamp(as_value(down.start(row) + skipped * down.dilation), 0, height - 1)
+        for place in loop(first, last, len(windows)):
+            columns = [as_value(across.start(place) + offset) for offset in reached]
+            inside = [(column >= 0) & (column < width) & (count > 0) for column in columns]
+            sources = [x.starting_at([*index, top, clamp(c, 0, width - 1)]) for c in columns]
+            zeros = [0] * len(index)
+            for span in spans(0, depth, lanes, unroll=max(_TILE // len(reached), 1)):
+                totals = [Variable(source[*zeros, 0, 0, span]) for source in sources]
+                for tap in loop(1, count if down.size > 1 else 1):
+                    for total, source in zip(totals, sources, strict=True):
+                        total.set(pair(total.get(), source[*zeros, tap * down.dilation, 0, span]))
+                values = {
+                    offset: where(is_inside, total.get(), identity)
+                    for offset, total, is_inside in zip(reached, totals, inside, strict=True)
+                }
+                for number, window in enumerate(windows):
+                    pooled = functools.reduce(pair, [values[offset] for offset in window])
+                    with when(number == 0 or place + number < length):
+                        out[*index, row, place + number, span] = pooled
+
+
+class FlatSlide(NamedTuple):
+    """An axis along which windows move by 1, and that keeps its length."""
+
+    offsets: tuple[int, ...]  # of the taps
+    step: Any  # between neighbours in the flattened tensor: a size while planning
+    length: Any
+
+
+def pool_flat(
+    out: Fused, x: View, slides: Sequence[FlatSlide], pair: Pair, identity: float
 ) -> None:
-    """`slides` has an entry for each axis but the last."""
-    *outer, width = out.shape
-    dtype, sizes = x.dtype.compute, [slide.size for slide in slides]
-    lanes = min(target().lanes(dtype), *(target().lanes(v.dtype) for v in (*x.views, *out.views)))
+    """Each tap of the flattened `x` lies a fixed distance away, so short rows fill the lanes too.
 
-    def spread(tap: Sequence[Int]) -> list[Int]:
-        return [number * slide.dilation for number, slide in zip(tap, slides, strict=True)]
+    A lane drops the taps that fall outside its own row or plane. `out` has the elements of `x`,
+    in the same order, in any shape.
+    """
+    (*outer, length), (size,) = out.shape, x.shape
+    lanes = min(_lanes(out, x), 2 * target().lanes(INT32))
+    periods = [as_value(slide.step * slide.length).astype(UINT32) for slide in slides]
+    cycles = [iota(lanes, UINT32) % period for period in periods]
+    before = sum(max(-min(slide.offsets), 0) * slide.step for slide in slides)
+    after = sum(max(max(slide.offsets), 0) * slide.step for slide in slides) + lanes
 
-    for place in parallel(outer, width * math.prod(sizes)):
-        firsts, counts, is_whole = [], [], as_value(True)
-        for slide, output, length in zip(slides, place, x.shape, strict=False):
-            start = slide.start(output)
-            first: Int = 0
-            count: Int = 1
-            if slide.pools:
-                first = slide.taps_below(start, 0)
-                count = slide.taps_below(start, length) - first
-                is_whole &= as_value(count) == slide.size
-            firsts.append(start + first * slide.dilation)
-            counts.append(count)
-        window = x.starting_at(firsts)
-        for whole in either(is_whole if math.prod(sizes) <= _UNROLLED_TAPS else False):
-            for span in spans(0, width, lanes, unroll=1 if whole else 4):
-                if whole:
-                    taps = itertools.product(*map(range, sizes))
-                    value = functools.reduce(pair, [window[*spread(tap), span] for tap in taps])
-                else:
-                    value = total = Variable(identity, dtype, span.width)
-                    for tap_ in grid(counts):
-                        total.set(pair(total.get(), window[*spread(tap_), span]))
-                out[*place, span] = value
+    def wrapped(phase: Value, period: Value) -> Value:
+        return minimum(phase, phase - period)  # unsigned, so the smaller one is in range
+
+    def pooled(read: Callable[[Int], Value], phases: list[Value], axis: int, at: Int) -> Value:
+        if axis == len(slides):
+            return read(at)
+        slide, total = slides[axis], None
+        for offset in sorted(slide.offsets, key=abs):
+            distance = offset * slide.step
+            value = pooled(read, phases, axis + 1, at + distance)
+            moved = as_value(distance).astype(UINT32)
+            inside = offset == 0 or phases[axis] + moved < periods[axis]
+            if total is None:
+                total = where(inside, value, identity)
+            else:
+                total = where(inside, pair(total, value), total)
+        assert total is not None
+        return total
+
+    def read_near_an_end(at: Int) -> Value:
+        return x.pointer.gather(clamp(iota(lanes, target().index) + at, 0, size - 1))
+
+    cost = math.prod(len(slide.offsets) for slide in slides)
+    for row, start, stop in row_chunks(outer, length, _CHUNK, cost):
+        origin: Int = 0
+        for position, count in zip(row, out.shape[1:], strict=True):
+            origin = (origin + position) * count
+        phases = [
+            Variable(
+                wrapped(
+                    cycle + as_value((origin + start) % (s.step * s.length)).astype(UINT32), period
+                )
+            )
+            for s, cycle, period in zip(slides, cycles, periods, strict=True)
+        ]
+        for span in spans(start, stop, lanes):
+            at, value = origin + span.start, Variable(0, x.dtype, lanes)
+            for is_within in either((as_value(at) >= before) & (at + after <= size)):
+                read = (lambda at: x[Span(at, lanes)]) if is_within else read_near_an_end
+                value.set(pooled(read, [phase.get() for phase in phases], 0, at))
+            out[*row, span] = value.get()
+            for phase, period in zip(phases, periods, strict=True):
+                phase.set(wrapped(phase + lanes % period, period))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from lanewise.dtypes import DType
+from lanewise.dtypes import DType, integer
 from lanewise.jit import (
     Value,
     Variable,
@@ -55,6 +55,10 @@ def _extreme(name: str, portable: Callable[[Value, Value], Value], a: Value, b: 
     if not a.dtype.is_float or not target().vector_bytes:
         return portable(a, b)
     a, b = unify(a, b)
+    if target().triple.startswith("x86"):
+        # Its instruction gives one fixed operand if either is NaN, and any bits added keep a NaN.
+        either_way, bits = maximum if name == "maximum" else minimum, integer(a.dtype.bits)
+        return (either_way(a, b).view(bits) | either_way(b, a).view(bits)).view(a.dtype)
     return emit(a.dtype, a.lanes, f"call nsz {a.type} @llvm.{name}({b.typed}, {a.typed})")
 
 

@@ -17,11 +17,9 @@ from lanewise.jit import Value, maths, where
 from lanewise.kernels.fixed_point.arithmetic import rounding_shift
 from lanewise.kernels.fixed_point.bilinear import FRACTION_BITS, bilinear
 from lanewise.kernels.fixed_point.multiplier import round_half_away
-from lanewise.kernels.rows import folds
 from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, floating
-from lanewise.ops.onnx.layers.pooling import covered
-from lanewise.ops.onnx.reductions.reduce import fold_axes
+from lanewise.ops.onnx.layers.pooling import covered, window_sums
 from lanewise.ops.resampling import resample
 from lanewise.ops.rows import at_least
 from lanewise.ops.tflite.builtin import Stored, builtin, onnx
@@ -58,8 +56,7 @@ def _average(x: Tensor, *, kernel_shape: tuple[int, int], **geometry: Any) -> Te
     window = Window.over(x, kernel_shape, **geometry)
     counts = _counts(x, window) if x.is_static else np.array(math.prod(kernel_shape))
     expect(counts.max() << x.dtype.bits <= 1 << 31, f"a window's sum over {x} may not fit in int32")
-    windows = window.view(window.padded(x, known.constant(0, x.dtype)))
-    sums = fold_axes(windows, [4, 5], folds.SUM, INT32, into_dtype=INT32).permute(range(4))
+    sums = window_sums(cast(x, INT32), window)
 
     if not x.is_static and not all(same(sum(pair), 0) for pair in window.pads):
         rows, columns = (covered(window, axis, 0, size) for axis, size in enumerate(x.shape[2:]))
