@@ -104,6 +104,8 @@ FLOAT6_E2M3 = DType("float6_e2m3fn", "float", 6, 3, "none")
 FLOAT6_E3M2 = DType("float6_e3m2fn", "float", 6, 2, "none")
 FLOAT4_E2M1 = DType("float4_e2m1fn", "float", 4, 1, "none")
 ADDRESS = DType("address", "address", 64)
+# An elementwise function that reads a tensor of this type gets its address.
+TABLE = DType("table", "address", 8)
 
 # A string is held as a 64-bit code; see `model.strings`.
 STRING = DType("string", "string", 64)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from lanewise.dtypes import INT64, DType
+from lanewise.dtypes import INT64, TABLE, DType
 from lanewise.jit import Int, Number, Pointer, Span, Value, as_value, iota, is_static, rounded
 
 Index: TypeAlias = Sequence[Int | Span] | Int | Span
@@ -64,6 +64,8 @@ class View(Strided):
         return View(self.shape[len(index) :], self.strides[len(index) :], self.at(index))
 
     def __getitem__(self, index: Index) -> Value:
+        if self.dtype is TABLE:
+            return self.pointer.address
         offset, stride = self.locate(index)
         return (self.pointer + offset).load(span_of(index), stride)
 

@@ -7,10 +7,12 @@ from lanewise.rewrites import (
     decoding,
     dilation,
     joining,
+    layout,
     meanings,
     normalisation,
     products,
     quantized,
+    requantization,
     selection,
     softmax,
     weights,
@@ -33,6 +35,8 @@ RULES = [
     quantized.unchanged_codes,
     quantized.integer_convolution,
     quantized.integer_product,
+    requantization.requantized_sums,
+    requantization.tabulated_codes,
     # Weights stay as narrow as they are stored
     weights.transposed_narrow_floats,
     weights.gathered_narrow_rows,
@@ -62,6 +66,7 @@ RULES = [
     decoding.packed_products_of_one_input,
     weights.tied_table,
     joining.shared_input,
+    layout.result_in_planes,
     quantized.dequantized_for_each_reader,
 ]
 

@@ -18,9 +18,9 @@ from lanewise.rewrites.matcher import op, rule
 
 _DEEPEST = (1 << 31) // 255**2  # more products than this could overflow an int32
 _MOST_NESTED = 32  # concatenations
-_DEQUANTIZE = "DequantizeLinear", "com.microsoft.DequantizeLinear"
+DEQUANTIZE = "DequantizeLinear", "com.microsoft.DequantizeLinear"
 QUANTIZE = "QuantizeLinear", "com.microsoft.QuantizeLinear"
-DEQUANTIZED = op(_DEQUANTIZE).such_that(
+DEQUANTIZED = op(DEQUANTIZE).such_that(
     lambda edge: (
         edge.producer and edge.tensor.dtype is edge.producer.inputs[1].tensor.dtype is FLOAT32
     )
@@ -192,7 +192,7 @@ def integer_product(root: Operation) -> Edge | None:
     return apply("Add", real, root.inputs[2]) if root.inputs[2:] else real
 
 
-@rule(op(_DEQUANTIZE).such_that(lambda edge: len(edge.readers) > 1 and not edge.is_constant))
+@rule(op(DEQUANTIZE).such_that(lambda edge: len(edge.readers) > 1 and not edge.is_constant))
 def dequantized_for_each_reader(root: Operation) -> None:
     """Each reader then fuses its own, so that only the codes lie in memory between them."""
     readers = list(root.output.readers)

@@ -15,10 +15,10 @@ from lanewise.jit import Span, Value, any_lane, clamp, maths, require, where
 from lanewise.kernels.fixed_point import functions
 from lanewise.kernels.fixed_point.arithmetic import rounding_shift
 from lanewise.kernels.fixed_point.multiplier import Multiplier, round_half_away
-from lanewise.kernels.lookup import look_up
 from lanewise.kernels.views import SpanAware
 from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, floating
+from lanewise.ops.tables import all_codes, looked_up
 from lanewise.ops.tflite.builtin import Stored, builtin, onnx, stored
 from lanewise.ops.tflite.complex_numbers import is_complex, joined, parts
 from lanewise.ops.tflite.scaling import (
@@ -37,22 +37,19 @@ from lanewise.ops.tflite.scaling import (
 UNCLAMPED = TensorSpec("int32")
 
 
-def _codes(x: Stored) -> Array:
-    """Every value of an 8-bit type, in the order of a table."""
-    return np.arange(256, dtype=np.uint8).view(x.dtype.numpy)
-
-
 def _looked_up(x: Stored, entries: Array, out: TensorSpec) -> Tensor:
     expect(out.type.bits == 8, f"its output must have 8 bits, like {x}, but it is {out.dtype}")
     entries = np.clip(entries, out.type.lowest, out.type.largest).astype(out.type.numpy)
-    return elementwise(functools.partial(look_up, entries), x, dtype=out.type)
+    return looked_up(x, known.constant(entries))
 
 
 def _tabulated(function: Callable[[Stored], Tensor], x: Stored, out: TensorSpec) -> Tensor:
     """`function(x)`. From 8 bits to 8 bits, it is worked out ahead for each possible value."""
     if not (x.q.is_quantized and out.is_quantized and x.dtype.bits == out.type.bits == 8):
         return function(x)
-    return _looked_up(x, known.array(function(stored(known.constant(_codes(x)), x.q))), out)
+    return _looked_up(
+        x, known.array(function(stored(known.constant(all_codes(x.dtype)), x.q))), out
+    )
 
 
 def _real_function(function: Callable[[Tensor], Tensor], x: Stored, out: TensorSpec) -> Tensor:
@@ -169,7 +166,7 @@ def absolute(x: Stored, *, out: TensorSpec) -> Tensor:
 def elu(x: Stored, *, out: TensorSpec) -> Tensor:
     if not (x.q.is_quantized and x.dtype is INT8):
         return _real_function(functools.partial(onnx, "Elu"), x, out)
-    real = np.float32(x.q.scale) * (_codes(x).astype(np.float32) - x.q.zero)
+    real = np.float32(x.q.scale) * (all_codes(x.dtype).astype(np.float32) - x.q.zero)
     curve = np.where(real < 0, np.exp(real, dtype=np.float64).astype(np.float32) - 1, real)
     steps = np.nan_to_num(curve * (1 / np.float32(out.scale)))
     return _looked_up(x, round_half_away(steps) + out.zero, out)
@@ -191,7 +188,7 @@ def hard_swish(x: Stored, *, out: TensorSpec) -> Tensor:
         return np.asarray(np.clip(round_half_away(values * 2.0**left), -32768, 32767), np.int64)
 
     # All in int16, with the input in units of 1/128 of its scale.
-    fine, scale = (_codes(x).astype(np.int64) - x.q.zero) << 7, x.q.scale / 128
+    fine, scale = (all_codes(x.dtype).astype(np.int64) - x.q.zero) << 7, x.q.scale / 128
     factor, exponent = short(scale / (3 / 32768))
     ramp = shifted(times(shifted(fine, max(exponent - 1, 0)), factor), min(exponent, 1))
     factor, exponent = short(scale / out.scale)

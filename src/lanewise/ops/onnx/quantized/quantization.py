@@ -2,25 +2,33 @@
 
 from collections.abc import Callable
 
-from lanewise.dtypes import FLOAT8_E8M0, FLOAT32, FLOAT64, INT32, UINT8, DType, from_onnx
+from lanewise.dtypes import FLOAT8_E8M0, FLOAT32, FLOAT64, INT32, UINT8, DType, from_onnx, integer
 from lanewise.graph import known
 from lanewise.graph.compute import elementwise, layout_of
 from lanewise.graph.dims import ceil_div, product
 from lanewise.graph.operands import merged, mutable, result, source
 from lanewise.graph.plan import empty, launch
 from lanewise.graph.tensor import Tensor
-from lanewise.jit import Value, clamp, maths, minimum, rounded, where
+from lanewise.jit import Value, clamp, constant, minimum, rounded, where
 from lanewise.kernels.value_range import CHUNK, value_range
 from lanewise.ops.checks import expect, floating, numeric, same_dtype
 from lanewise.ops.onnx.movement.gathers import along
 from lanewise.ops.registry import operator
 
 
-def to_code(steps: Value, zero_point: Value, dtype: DType) -> Value:
-    """The code of `dtype` nearest to `steps` above the zero point. NaN gives the lowest."""
+def to_code(steps: Value, zero_point: Value, dtype: DType, *, rectified: bool = False) -> Value:
+    """The code of `dtype` nearest to `steps` above the zero point. NaN gives the lowest.
+
+    That is the zero point itself if it is `rectified`.
+    """
     steps = steps if dtype.bits < 32 else steps.astype(FLOAT64)
-    code = maths.rint(steps) + zero_point.astype(steps.dtype)
-    return minimum(where(code > dtype.lowest, code, dtype.lowest), dtype.largest).astype(INT32)
+    zero, whole = zero_point.astype(steps.dtype), integer(steps.dtype.bits)
+    low = 0 if rectified else dtype.lowest - zero
+    inside = minimum(where(steps > low, steps, low), dtype.largest - zero)
+    # Adding this rounds to a whole number, and leaves that in the low bits.
+    rounder = constant(1.5 * 2.0**steps.dtype.mantissa_bits, steps.dtype)
+    code = (inside + rounder).view(whole) + (zero_point.astype(whole) - rounder.view(whole))
+    return code.astype(INT32)
 
 
 def _in_blocks(
