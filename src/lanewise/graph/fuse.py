@@ -22,6 +22,7 @@ from lanewise.graph.tensor import COUNTER, Buffer, Tensor, dense_strides, merge_
 from lanewise.jit.memory import SMALL_STRIDE
 
 _MOST_PARTS = 48  # of one fused expression: beyond this, registers and compile time run out
+_SCATTERED_LANES = 8  # from this many on, a step that transposes them is quicker
 
 
 def _covers(view: Tensor) -> bool:
@@ -90,7 +91,7 @@ def _scatters(target: Tensor, written: Tensor) -> bool:
     return lanes > 1 and any(
         isinstance(step, Dim) or abs(step) > SMALL_STRIDE
         for step, unit, length in zip(target.strides, written.strides, written.shape, strict=True)
-        if same(unit, 1) and isinstance(length, int) and length >= lanes
+        if same(unit, 1) and isinstance(length, int) and length >= min(lanes, _SCATTERED_LANES)
     )
 
 

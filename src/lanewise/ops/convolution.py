@@ -1,19 +1,16 @@
-"""Convolutions: products over a view of the windows, with the channels innermost in memory."""
+"""Convolutions, as products over a view of the windows. `convolution_costs` chooses the method."""
 
 from collections.abc import Sequence
-from functools import partial
 
-from lanewise.dtypes import BOOL, FLOAT32, INT16, INT32, DType
+from lanewise.dtypes import BOOL, FLOAT32, INT32, DType
 from lanewise.graph.compute import cast, copy, elementwise, reshape
 from lanewise.graph.dims import Dim, hint, product, same
-from lanewise.graph.known import array, constant, is_constant
+from lanewise.graph.known import constant, is_constant
 from lanewise.graph.operands import result
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor, merge_axes
-from lanewise.jit.memory import SMALL_STRIDE
 from lanewise.kernels.product import dots
-from lanewise.kernels.product.depthwise import depthwise
-from lanewise.kernels.product.thin import MOST_ROWS, thin_product
+from lanewise.kernels.product.thin import thin_product
 from lanewise.ops.checks import expect, floating, integral, same_dtype
 from lanewise.ops.contraction import (
     ZeroPoints,
@@ -23,114 +20,111 @@ from lanewise.ops.contraction import (
     sum_dtype,
     with_slack,
 )
+from lanewise.ops.convolution_costs import Layer, Method, cheapest
 from lanewise.ops.fast_convolution import by_winograd
 from lanewise.ops.live_taps import by_live_taps
 from lanewise.ops.registry import operator
+from lanewise.ops.side_by_side import dot_of_groups, side_by_side
 from lanewise.ops.windows import Window, channels_last
 
 Ints = Sequence[int] | None
 
-_WIDE_ROW = 6  # vectors, which keep most of the thin product's sums busy
+_LONG_ROW = 512  # pixels; longer rows all take the same kernel
 
 
-def _padded(x: Tensor, window: Window, value: Tensor) -> Tensor:
-    order = channels_last(x.rank)
-    padded = window.padded(x, value, order)
-    if same(padded.shape[1], 1) or same(padded.strides[1], 1):
-        return padded
-    return copy(padded, empty(x.dtype, padded.shape, order))
-
-
-def _depthwise(
-    x: Tensor, w: Tensor, window: Window, total: DType, zeros: ZeroPoints | None
-) -> Tensor:
-    rank, channels = x.rank, x.shape[1]
-    taps = w.select(1, 0).move_axis(0, -1)
-    if zeros is not None:
-        wide = INT16 if x.dtype.bits == w.dtype.bits == 8 else total
-        centred = is_constant(zeros.right) and not array(zeros.right).any()
-        wide = w.dtype if centred and not dots.pair_lanes(current().target) else wide
-        taps = elementwise(
-            lambda t, z: t.astype(wide) - z.astype(wide), taps, zeros.right, dtype=wide
-        )
-    windows = window.view(_padded(x, window, zeros.left if zeros else constant(0, x.dtype)))
-    out = empty(total, (x.shape[0], *window.output, channels))
-    launch(depthwise, windows.move_axis(1, -1), copy(taps), result(out), flops=2 * windows.size)
-    if zeros is not None:
-        flat = reshape(cast(taps, total), (product(window.kernel), channels))
-        everywhere = cast(zeros.left, total).broadcast_to((1, flat.shape[0]))
-        offset = contract(everywhere, flat, 0, dot_for(total, flat, total))
-        out = elementwise(lambda s, o: s - o, out, offset)
-    return out.move_axis(rank - 1, 1)
-
-
-def _wastes_lanes(x: Tensor, maps: int, window: Window) -> bool:
-    """Whether `maps` side by side would leave most lanes idle, and a row of pixels would not."""
-    lanes, width = current().target.lanes(x.dtype), window.output[-1]
-    is_wide = isinstance(width, Dim) or 4 * width >= 3 * lanes
-    # For a single tap, turning the input into planes would take as long as the convolution.
-    pays = same(x.strides[-1], 1) or product(window.kernel) > 1
-    fits = x.dtype.is_float and window.strides[-1] <= SMALL_STRIDE
-    return fits and 4 * maps <= lanes and is_wide and pays
-
-
-def _is_in_planes(x: Tensor, maps: int, window: Window) -> bool:
-    """Whether a group of a few `maps` is sooner computed as `x` lies than after turning it."""
-    is_wide = hint(window.output[-1]) >= _WIDE_ROW * current().target.lanes(x.dtype)
-    fits = x.dtype.is_float and window.strides[-1] <= SMALL_STRIDE and maps <= MOST_ROWS
-    return fits and is_wide and same(x.strides[-1], 1) and not same(x.strides[1], 1)
+def _layer(
+    x: Tensor,
+    w: Tensor,
+    window: Window,
+    group: int,
+    total: DType,
+    zeros: ZeroPoints | None,
+    to_planes: bool,
+) -> Layer:
+    on = current().target
+    given, kernel, output = (tuple(map(hint, n)) for n in (x.shape[2:], w.shape[2:], window.output))
+    reaches = zip(given, output, window.strides, kernel, window.dilations, strict=True)
+    padded = tuple(max(size, (n - 1) * s + (k - 1) * d + 1) for size, n, s, k, d in reaches)
+    return Layer(
+        *(hint(x.shape[0]), group, hint(w.shape[1]), hint(w.shape[0]) // group),
+        *(given, kernel, window.strides, output, padded),
+        from_planes=same(x.strides[-1], 1),
+        from_pixels=same(x.strides[1], 1) or same(x.shape[1], 1),
+        to_planes=to_planes,
+        fixed_weights=all(isinstance(size, int) for size in w.shape[:2]),
+        product_dot=dot_for(x.dtype if zeros else total, w, total),
+        groups_dot=dot_of_groups(x, w, total, zeros),
+        registers=on.registers,
+        masks=on.masks(x.dtype),
+    )
 
 
 def _planar(x: Tensor, w: Tensor, window: Window, group: int, total: DType) -> Tensor:
     """With lanes along the last spatial axis, and each channel in a plane of its own."""
-    padded = window.padded(x, constant(0, x.dtype), range(x.rank))
-    padded = padded if same(padded.strides[-1], 1) else copy(padded)
-    count, maps = x.rank - 2, w.shape[0] // group
-    windows = window.view(padded).split_axis(1, (group, w.shape[1]))
-    # [N, group, *outer pixel axes, C, *kernel, last pixel axis]
-    right = windows.move_axis(2, count + 1).move_axis(count + 2, -1)
-    left = w.split_axis(0, (group, maps))
-    for _ in range(count - 1):
-        left = left.unsqueeze(1)
-    left = left.broadcast_to((*right.shape[: count + 1], maps, *w.shape[1:]))
-    out = empty(total, (x.shape[0], w.shape[0], *window.output))
-    grouped = out.split_axis(1, (group, maps)).move_axis(2, -2)
-    launch(thin_product, left, right, result(grouped), flops=2 * right.size * maps)
+    maps, out = w.shape[0] // group, empty(total, (x.shape[0], w.shape[0], *window.output))
+    windows = window.view(window.padded_planes(x, constant(0, x.dtype)))
+    pixel_axes = [0, *range(2, x.rank)]
+    pixels, rows = merge_axes([windows.permute(pixel_axes), out.permute(pixel_axes)], 1)
+    (*outer, width), (*between, step) = pixels.shape, pixels.strides
+    # [N, *outer pixel axes, group, C, *kernel, last pixel axis]
+    right = windows.restride(
+        (*outer, x.shape[1], *w.shape[2:], width),
+        (*between, windows.strides[1], *windows.strides[x.rank :], step),
+    ).split_axis(len(outer), (group, w.shape[1]))
+    left = w.split_axis(0, (group, maps)).broadcast_to((*outer, group, maps, *w.shape[1:]))
+    grouped = out.restride(
+        (*outer, w.shape[0], width), (*rows.strides[:-1], out.strides[1], rows.strides[-1])
+    ).split_axis(len(outer), (group, maps))
+    left, right, grouped = (t.move_axis(len(outer), 1) for t in (left, right, grouped))
+    usual = min(hint(width), _LONG_ROW) if isinstance(width, Dim) else 0
+    launch(thin_product, left, right, result(grouped), usual, flops=2 * right.size * maps)
     return out
 
 
 def convolve(
-    x: Tensor, w: Tensor, window: Window, group: int, total: DType, zeros: ZeroPoints | None = None
+    x: Tensor,
+    w: Tensor,
+    window: Window,
+    group: int,
+    total: DType,
+    zeros: ZeroPoints | None = None,
+    to_planes: bool = False,
 ) -> Tensor:
     """The sums of products in `total`. An integer weight's zero point is a scalar or a vector.
 
-    With floats, `w` may be stored in any dtype, and is widened as it is loaded.
+    With floats, `w` may be stored in any dtype, and is widened as it is loaded. `to_planes` tells
+    that the result will be wanted in that layout.
     """
-    batch, channels, maps, count = x.shape[0], x.shape[1], w.shape[0], x.rank - 2
     expect(
-        group > 0 and channels == w.shape[1] * group and maps % group == 0,
+        group > 0 and x.shape[1] == w.shape[1] * group and w.shape[0] % group == 0,
         f"the weights {w} do not fit {x} with group {group}",
     )
     if (wide := sum_dtype(total, product(w.shape[1:]))) is not total:
         return cast(convolve(x, w, window, group, wide), total)
-    alike = partial(convolve, group=group, total=total, zeros=zeros)
-    if sums := by_live_taps(x, w, window, alike):
-        return sums
-    is_depthwise = group > 1 and channels == maps == group
-    side_by_side = maps if is_depthwise else maps // group
-    if isinstance(side_by_side, int) and _wastes_lanes(x, side_by_side, window):
-        return _planar(x, w, window, group, total)
-    if group > 1 and isinstance(maps, int) and _is_in_planes(x, maps // group, window):
-        return _planar(x, w, window, group, total)
-    if is_depthwise:
-        return _depthwise(x, w, window, total, zeros)
-    if group == 1 and total is FLOAT32 and (fast := by_winograd(x, w, window)):
-        return fast
+    layer = _layer(x, w, window, group, total, zeros, to_planes)
+
+    def by(x: Tensor, w: Tensor, window: Window, method: Method) -> Tensor:
+        if method is Method.PLANAR:
+            return _planar(x, w, window, group, total)
+        if method is Method.SIDE_BY_SIDE:
+            return side_by_side(x, w, window, group, total, zeros)
+        fast = by_winograd(x, w, window) if group == 1 and total is FLOAT32 else None
+        return fast or _product(x, w, window, group, total, zeros)
+
+    border = zeros.left if zeros else constant(0, x.dtype)
+    return by_live_taps(x, w, window, layer, border, by) or by(x, w, window, cheapest(layer).method)
+
+
+def _product(
+    x: Tensor, w: Tensor, window: Window, group: int, total: DType, zeros: ZeroPoints | None
+) -> Tensor:
+    """With the windows as rows, and the channels innermost."""
+    batch, maps, count = x.shape[0], w.shape[0], x.rank - 2
     dot = dot_for(x.dtype if zeros else total, w, total)
     if not is_constant(w):  # only constants are packed with each run of depth padded
         dot = dots.plain(current().target, x.dtype if zeros else total, w.dtype, total)
     border = cast(zeros.left, dot.left) if zeros else constant(0, total)
-    padded = _padded(cast(x, dot.left), window, border)
+    padded = window.padded_pixels(cast(x, dot.left), border)
 
     def rows_and_depth(padded: Tensor) -> Tensor:
         windows = window.view(padded).split_axis(1, (group, w.shape[1]))
@@ -192,6 +186,7 @@ def conv(
     kernel_shape: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
+    to_planes: int = 0,
 ) -> Tensor:
     narrow = is_constant(w) and w.dtype.bits < x.dtype.bits and w.dtype is not BOOL
     dtype = floating(x, None if narrow else w, bias)
@@ -199,7 +194,8 @@ def conv(
     window = Window.over(
         x, w.shape[2:], auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations
     )
-    return with_bias(convolve(x, w, window, group, dtype.compute), bias, dtype)
+    sums = convolve(x, w, window, group, dtype.compute, to_planes=bool(to_planes))
+    return with_bias(sums, bias, dtype)
 
 
 def zero_points(x: Tensor, x_zero: Tensor | None, w: Tensor, w_zero: Tensor | None) -> ZeroPoints:

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lanewise.errors import InvalidInputError, quote
+from lanewise.graph.compute import copy
 from lanewise.graph.dims import Dim, Size, ceil_div, larger, same, smaller, surely
+from lanewise.graph.plan import empty
 from lanewise.graph.tensor import Tensor
 from lanewise.ops.checks import expect
 from lanewise.ops.onnx.movement.padding import pad_for_reading
+
+Axes = Sequence[int] | None
 
 
 def per_axis(name: str, given: Sequence[int] | None, count: int, least: int) -> tuple[int, ...]:
@@ -86,8 +90,13 @@ class Window:
             output.append(length)
         return cls(tuple(kernel), steps, gaps, tuple(borders), tuple(output))
 
-    def padded(self, x: Tensor, value: Tensor, order: Sequence[int] | None = None) -> Tensor:
-        """`x` with as much border of `value` as the windows reach; `x` itself if that is none."""
+    def padded(
+        self, x: Tensor, value: Tensor, order: Sequence[int] | None = None, axes: Axes = None
+    ) -> Tensor:
+        """`x` with as much border of `value` as the windows reach; `x` itself if that is none.
+
+        Only these spatial `axes` get one, or by default all.
+        """
         borders: list[tuple[Size, Size]] = [(0, 0), (0, 0)]
         for axis, (before, after) in enumerate(self.pads):
             reach = (self.output[axis] - 1) * self.strides[axis]
@@ -95,10 +104,24 @@ class Window:
             needed = reach - before - x.shape[axis + 2]
             # A border that is the same for all sizes needs no guard, even if some of it is unused.
             is_enough = isinstance(needed, Dim) and surely(after - needed)
-            borders.append((before, after if is_enough else larger(needed, 0)))
+            border = before, after if is_enough else larger(needed, 0)
+            borders.append(border if axes is None or axis in axes else (0, 0))
         if all(same(before + after, 0) for before, after in borders):
             return x
         return pad_for_reading(x, borders, value, order)
+
+    def padded_pixels(self, x: Tensor, value: Tensor, axes: Axes = None) -> Tensor:
+        """`padded`, with the channels of each pixel side by side."""
+        order = channels_last(x.rank)
+        padded = self.padded(x, value, order, axes)
+        if same(padded.shape[1], 1) or same(padded.strides[1], 1):
+            return padded
+        return copy(padded, empty(x.dtype, padded.shape, order))
+
+    def padded_planes(self, x: Tensor, value: Tensor, axes: Axes = None) -> Tensor:
+        """`padded`, with the pixels of each row side by side."""
+        padded = self.padded(x, value, range(x.rank), axes)
+        return padded if same(padded.shape[-1], 1) or same(padded.strides[-1], 1) else copy(padded)
 
     def view(self, padded: Tensor) -> Tensor:
         """The windows of a `padded` tensor, as [N, C, *output, *kernel]."""

@@ -1,0 +1,165 @@
+"""The cost model that chooses how to compute a convolution.
+
+Costs are rough counts of cycles, on a processor that starts two vector multiply-adds in each. A
+size that changes between calls counts as it is in the call being planned. Whether the plain
+product is replaced by Winograd's method is decided after this, in `fast_convolution`.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import NamedTuple
+
+from lanewise.jit.memory import SMALL_STRIDE
+from lanewise.kernels.product.depthwise import MOST_CHANNELS
+from lanewise.kernels.product.dots import Dot
+from lanewise.kernels.product.thin import thin_tile
+
+_MULTIPLY_ADD = 0.5
+_LATENCY = 4  # of a multiply-add, which a tile with few sums waits for
+_NARROW_TILE = 1.3  # the factor for a tile of one vector, which loads as often as it multiplies
+_SHUFFLED = 1.15  # and for lanes that take their channel from a shuffle of one vector
+_UNALIGNED_LOAD = 1.2
+_RESULT = 2  # a vector through the epilogue
+_PRODUCT_ROW = 3  # a row's address, and its sums' way through memory
+_SHORT_LOOP = 4  # entering the innermost loop of a tile
+_COPY, _TURN = 2.5, 7  # a vector, copied or moved between planes and pixels
+_READ = 4  # a vector of weights that no other rows share
+_STEP = 1500  # a further step; its time in a run is less, but it has to be compiled too
+_WINOGRAD = 0.55  # of the plain product, where it applies
+_LEAST_WINOGRAD_CHANNELS, _LEAST_WINOGRAD_SIDE = 32, 8
+
+
+class Method(Enum):
+    """What the lanes of a vector hold."""
+
+    PRODUCT = "the maps of one group"
+    SIDE_BY_SIDE = "the maps of several groups"
+    PLANAR = "the pixels of a row"
+
+
+@dataclass(frozen=True)
+class Layer:
+    batch: int
+    groups: int
+    channels: int  # of a group
+    maps: int  # likewise
+    input: tuple[int, ...]
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    output: tuple[int, ...]
+    padded: tuple[int, ...]  # the input with its borders
+    from_planes: bool  # whether the input has the pixels of a row side by side
+    from_pixels: bool  # or the channels of a pixel; with one channel it has both
+    to_planes: bool  # whether the result is wanted in planes
+    fixed_weights: bool  # whether their numbers of maps and channels are the same in all calls
+    product_dot: Dot
+    groups_dot: Dot
+    registers: int
+    masks: bool  # whether a part of a vector is as quick to load and store as a whole one
+
+    @property
+    def lanes(self) -> int:
+        return self.groups_dot.lanes
+
+    @property
+    def pixels(self) -> int:
+        return self.batch * math.prod(self.output)
+
+    @property
+    def results(self) -> float:
+        """In vectors."""
+        return self.pixels * self.groups * self.maps / self.lanes
+
+    @property
+    def is_pointwise(self) -> bool:
+        return math.prod(self.kernel) == 1 and self.input == self.output == self.padded
+
+    @property
+    def suits_winograd(self) -> bool:
+        sides = [side for side, taps in zip(self.output, self.kernel, strict=True) if taps > 1]
+        is_plain = self.groups == max(self.strides) == 1 and self.product_dot.total.is_float
+        is_deep = min(self.channels, self.maps) >= _LEAST_WINOGRAD_CHANNELS
+        return is_plain and is_deep and len(sides) == 2 and min(sides) >= _LEAST_WINOGRAD_SIDE
+
+
+def _product(layer: Layer) -> float:
+    dot, (*outer, taps) = layer.product_dot, layer.kernel
+    vectors = math.ceil(layer.maps / dot.lanes)
+    run, runs = layer.channels, math.prod(layer.kernel)
+    if layer.groups == 1:
+        run, runs = run * taps, math.prod(outer)
+    step = _MULTIPLY_ADD * (_NARROW_TILE if vectors == 1 else 1)
+    steps = runs * math.ceil(run / dot.depth) * (_WINOGRAD if layer.suits_winograd else 1)
+    row = vectors * (steps * step + _RESULT) + _PRODUCT_ROW + runs * _SHORT_LOOP / layer.registers
+    return layer.pixels * layer.groups * row
+
+
+def _side_by_side(layer: Layer) -> float | None:
+    dot, per_vector = layer.groups_dot, layer.lanes // max(layer.maps, 1)
+    is_depthwise = layer.channels == layer.maps == 1
+    loads = per_vector * layer.channels / layer.lanes
+    fits = layer.fixed_weights and per_vector > 1 and layer.channels <= MOST_CHANNELS and loads <= 4
+    fits = fits and (layer.masks or layer.lanes % layer.maps == 0)
+    if layer.groups == 1 or not (fits or (is_depthwise and layer.fixed_weights)):
+        return None
+    *outer, rows, taps = 1, *layer.kernel
+    by_rows = layer.channels * math.ceil(rows / dot.depth)
+    steps = by_rows if layer.channels % dot.depth else rows * layer.channels // dot.depth
+    step = _MULTIPLY_ADD * (1 if is_depthwise else _SHUFFLED * max(loads, 1))
+    vector = math.prod(outer) * taps * steps * step + _RESULT
+    return layer.pixels * math.ceil(layer.groups / per_vector) * vector
+
+
+def _planar(layer: Layer) -> float | None:
+    stride = layer.strides[-1]
+    if not (layer.product_dot.total.is_float and layer.fixed_weights) or layer.lanes == 1:
+        return None
+    width = math.prod(layer.output) if layer.is_pointwise else layer.output[-1]
+    rows, vectors = thin_tile(layer.registers, layer.maps, math.ceil(width / layer.lanes))
+    load = _UNALIGNED_LOAD * (stride if stride <= SMALL_STRIDE else layer.lanes)
+    step = max(rows * vectors * _MULTIPLY_ADD * _SHUFFLED, vectors * load, _LATENCY)
+    taps = math.prod(layer.kernel)
+    tile = layer.channels * taps * step + rows * vectors * _RESULT + _SHORT_LOOP * _LATENCY
+    tiles = math.ceil(width / (vectors * layer.lanes)) * layer.maps / rows
+    return layer.pixels / width * layer.groups * tiles * tile
+
+
+def _layouts(layer: Layer, method: Method) -> float:
+    """Of bringing the input to where the method reads it, and the result to where it is wanted."""
+    in_planes = method is Method.PLANAR
+    planes = layer.batch * layer.groups * layer.channels / layer.lanes
+    cost = planes * math.prod(layer.padded) * _COPY * (layer.padded != layer.input)
+    if not (layer.from_planes if in_planes else layer.from_pixels):
+        cost += planes * math.prod(layer.input) * _TURN
+    # So few maps may as well stay in planes, since the next layer can read them there.
+    is_indifferent = layer.groups * layer.maps <= (SMALL_STRIDE if in_planes else 1)
+    return cost + layer.results * _TURN * (in_planes != layer.to_planes and not is_indifferent)
+
+
+_ARITHMETIC = {Method.PRODUCT: _product, Method.SIDE_BY_SIDE: _side_by_side, Method.PLANAR: _planar}
+
+
+class Choice(NamedTuple):
+    method: Method
+    cost: float
+
+
+def cheapest(layer: Layer, piece: Layer | None = None, count: int = 1) -> Choice:
+    """For a whole layer, or for the arithmetic of `count` pieces of it like this one."""
+    if not (layer.results and layer.channels):
+        return Choice(Method.PRODUCT, 0)
+    bordered = replace(layer, padded=piece.padded) if piece else layer
+    choices = (
+        Choice(method, count * cost + _layouts(bordered, method))
+        for method, arithmetic in _ARITHMETIC.items()
+        if (cost := arithmetic(piece or layer)) is not None
+    )
+    return min(choices, key=lambda choice: choice.cost)
+
+
+def cost_of_joining(layer: Layer, count: int, summed: int, weights: float) -> float:
+    """Of pieces that hold `weights` times the layer's. Each result is a sum of `summed` of them."""
+    all_weights = layer.groups * layer.maps * layer.channels * math.prod(layer.kernel) / layer.lanes
+    passes = layer.results * _COPY * (summed + 1) * (count > 1)
+    return (count - 1) * _STEP + passes + all_weights * _READ * max(weights - 1, 0)
