@@ -1,16 +1,15 @@
 """Attention for few queries on many keys, as in decoding.
 
 Reading the keys and values is most of the work. So all the queries of a group of heads, its rows,
-share one read, and so does the copy of a past into its present. Lanes run along the keys, which
-are turned a block at a time. A task is a fixed stretch of keys, and a last pass joins the tasks.
+share one read, and so does the copy of a past into its present. A task is a fixed stretch of keys
+with a softmax of its own, and a last pass joins the tasks.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from lanewise.dtypes import UINT8, DType
 from lanewise.jit import (
     Int,
     Pointer,
@@ -30,116 +29,187 @@ from lanewise.jit import (
     parallel,
     scratch,
     spans,
+    split,
     target,
     transpose,
     when,
     where,
 )
 from lanewise.jit.memory import finish_streams
-from lanewise.kernels.attention.past import Lines, Past, copy_lines
+from lanewise.kernels.attention.past import Lines, Past, copy_line, copy_lines
 from lanewise.kernels.attention.scoring import Adjustments, Scoring, causal_offset
 from lanewise.kernels.sizes import OpenAxes, open_sizes
 from lanewise.kernels.views import Fused, View
 
 TASK_KEYS = 256
-_BLOCK_BYTES = 32 * 1024  # of turned keys, which stay in the first-level cache
-_MOST_ROWS = 6  # of a register tile
+_MOST_ROWS = 48  # that share one turning of the keys; their scores lie on the stack
+_TILE_ROWS = 6  # that share one load of the values
+_LEAST_TERMS = 8  # that a score takes on between its load and its store
+_FETCH_AHEAD = 4096  # bytes: more than memory delivers in the time of one miss
 
 
 def state_size(value_size: int, lanes: int) -> int:
     """What a task keeps for a row: its peak in every lane, totals by lane, and weighted sums."""
-    return (2 + ceil_div(value_size, lanes)) * lanes  # type: ignore[return-value]
-
-
-class _State(NamedTuple):
-    peak: Pointer
-    totals: Pointer
-    sums: Pointer
-
-    @classmethod
-    def at(cls, memory: Pointer) -> "_State":
-        return cls(*(memory + n * target().lanes(memory.dtype) for n in range(3)))
+    return (2 + -(-value_size // lanes)) * lanes
 
 
 @dataclass(frozen=True)
-class _Cut:
-    """How the rows and keys are cut to fit the registers and the cache."""
+class _Stretch:
+    """A task's keys or values. The first `old` of them lie in the `past`."""
 
-    lanes: int
-    vectors: int  # of a register tile
-    heights: tuple[int, ...]  # that are compiled, from the lowest
-    block: int
+    present: Lines
+    past: Lines | None = None
+    old: Int = 0
 
-    @classmethod
-    def of(cls, dtype: DType, group: Int, count: Int, size: int) -> "_Cut":
-        on = target()
-        lanes, vectors = on.lanes(dtype), 4 if on.registers >= 32 else 2
-        if isinstance(rows := group * count, int):
-            heights: Sequence[int] = [-(-rows // -(-rows // _MOST_ROWS))]
-        else:
-            step = 3 if isinstance(group, int) and group % 3 == 0 else 2
-            heights = range(step, _MOST_ROWS + 1, step)
-        fitting = 1 << (_BLOCK_BYTES // (size * dtype.itemsize)).bit_length() - 1
-        block = max(min(fitting, TASK_KEYS) if on.caches else 0, lanes * vectors)
-        return cls(lanes, vectors, tuple(heights), block)
+    def line(self, number: Int) -> Pointer:
+        here = self.present.line(number)
+        if self.past is None:
+            return here
+        there = self.past.line(number)
+        return Pointer(where(number < self.old, there.address, here.address), here.dtype)
 
-    def fitting(self, rows: Int) -> Iterator[int]:
-        """Branch to the lowest height that covers `rows`."""
-        for lower, height in zip((0, *self.heights), self.heights, strict=False):
-            with when(len(self.heights) == 1 or (rows > lower) & (rows <= height)):
-                yield height
+    def move(self, number: Int, is_due: Value | bool) -> None:
+        """Copy a line to the present, while the cache holds it."""
+        if self.past is not None:
+            with when(as_value(is_due) & (number < self.old)):
+                copy_line(self.present, self.past, number, streams=True)
 
 
-class _Prefetcher:
-    """Fetches the next block at an even pace through all the work on this one."""
-
-    def __init__(self, streams: Sequence[Lines], keys: Int, turns: Int) -> None:
-        longest = max(x.size * x.start.dtype.itemsize for x in streams)
-        are_dense: Value | bool = True
-        for x in streams:
-            are_dense &= x.stride == x.size
-        self._starts, self._done = [x.start.view(UINT8) for x in streams], Variable(0)
-        self._pace = where(are_dense, ceil_div(keys * longest, turns), 0)
-
-    def __call__(self, turns: int = 1) -> None:
-        for _ in range(turns if target().caches else 0):
-            for start in self._starts:
-                (start + self._done).prefetch(level=2)
-            self._done += self._pace
+def _fetch_ahead(line: Pointer, span: Span) -> None:
+    if caches := target().caches:
+        item = line.dtype.itemsize
+        for offset in range(0, span.width * item, caches.line):
+            (line + (span.start + (_FETCH_AHEAD + offset) // item)).prefetch()
 
 
-def _products(
-    rows: Sequence[Pointer], depth: Int, right: Lines, span: Span, fetch: Callable[[], None]
-) -> list[Value]:
-    totals = [Variable(0, rows[0].dtype, span.width) for _ in rows]
-    for step in loop(depth):
-        line = right.line(step)[span]
-        for row, total in zip(rows, totals, strict=True):
-            total.set(fma(line, row[step], total))
-        fetch()
-    return [total.get() for total in totals]
+def _score(
+    queries: Lines, rows: Int, keys: _Stretch, count: Int, scores: Lines, moves: Value | bool
+) -> None:
+    """Lanes run along the keys. A square of them is turned in registers, and meets every row."""
+    dtype = scores.start.dtype
+    lanes = target().lanes(dtype)
+    for first in loop(0, count, lanes):
+        lines, place = (
+            [keys.line(minimum(first + n, count - 1)) for n in range(lanes)],
+            Span(first, lanes),
+        )
+        for row in loop(rows):
+            scores.line(row)[place] = 0
+        for span in spans(0, queries.size, lanes, unroll=max(_LEAST_TERMS // lanes, 1)):
+            for line in lines:
+                _fetch_ahead(line, span)
+            squares = zip(*(split(line[span].astype(dtype), lanes) for line in lines), strict=True)
+            turned = [column for square in squares for column in transpose(square)][: span.count]  # type: ignore[misc]
+            for row in loop(rows):
+                query = queries.line(row) + span.start
+                # Two chains, so that fewer rows need to be in flight.
+                totals = [scores.line(row)[place], turned[0] * query[0]]
+                for n, column in enumerate(turned[1:], 1):
+                    totals[1 - n % 2] = fma(column, query[n], totals[1 - n % 2])
+                scores.line(row)[place] = totals[0] + totals[1]
+        for number in loop(first, minimum(first + lanes, count)) if keys.past else ():
+            keys.move(number, moves)
 
 
-def _turn(keys: Lines, first: Int, count: Int, into: Lines, fetch: _Prefetcher) -> None:
-    """One vector's worth of keys. Past `count`, the last one is repeated."""
-    lanes = target().lanes(into.start.dtype)
-    lines = [keys.line(minimum(first + n, count - 1)) for n in range(lanes)]
-    for span in spans(0, keys.size, lanes):
-        for number, vector in enumerate(transpose([line[span] for line in lines])):
-            into.line(span.start + number)[Span(first, lanes)] = vector
-        fetch(lanes // 2)
+def _heights(rows: Int, group: Int) -> Sequence[int]:
+    """Of the register tiles that are compiled, from the lowest."""
+    if isinstance(rows, int):
+        return [-(-rows // -(-rows // _TILE_ROWS))]
+    step = 3 if isinstance(group, int) and group % 3 == 0 else 2
+    return range(step, _TILE_ROWS + 1, step)
 
 
-def _factors(peak: Value, earlier: Value, scoring: Scoring) -> tuple[Value, Value, Value]:
-    """What to subtract from scores, and the factors for a total and sums of an `earlier` peak."""
-    base = where(peak == -math.inf, 0, peak)
-    shrink = maths.exp_nonpositive(earlier - base)
-    return base, shrink, _cleared(shrink, scoring)
+def _fitting(heights: Sequence[int], rows: Int) -> Iterator[int]:
+    """Branch to the lowest height that covers `rows`."""
+    for lower, height in zip((0, *heights), heights, strict=False):
+        with when(len(heights) == 1 or (rows > lower) & (rows <= height)):
+            yield height
+
+
+def _mix(
+    weights: Lines,
+    rows: Int,
+    heights: Sequence[int],
+    values: _Stretch,
+    count: Int,
+    sums: Lines,
+    moves: Value | bool,
+) -> None:
+    """Lanes run along the values. A tile that reaches past the last row repeats it."""
+    dtype, on = sums.start.dtype, target()
+    for first in loop(0, rows, heights[-1]):
+        for height in _fitting(heights, minimum(rows - first, heights[-1])):
+            numbers = [minimum(first + n, rows - 1) for n in range(height)]
+            left = [weights.line(number) for number in numbers]
+            for span in spans(0, sums.size, on.lanes(dtype), unroll=4 if on.registers >= 32 else 2):
+                totals = [Variable(0, dtype, span.width) for _ in numbers]
+                is_first = as_value(moves) & (first + span.start == 0)
+                for key in loop(count):
+                    _fetch_ahead(line := values.line(key), span)
+                    value = line[span].astype(dtype)
+                    for row, total in zip(left, totals, strict=True):
+                        total.set(fma(value, row[key], total))
+                    values.move(key, is_first)
+                for number, total in zip(numbers, totals, strict=True):
+                    sums.line(number)[Span(span.start, span.width)] = total
+
+
+def _base(peak: Value) -> Value:
+    """What to subtract from scores."""
+    return where(peak == -math.inf, 0, peak)
 
 
 def _cleared(weight: Value, scoring: Scoring) -> Value:
     """What values are multiplied by. The total keeps any NaN, to tell of it at the end."""
     return where(weight >= 0, weight, 0) if scoring.clears_nan else weight
+
+
+def _weigh(
+    line: Pointer,
+    count: Int,
+    state: Pointer,
+    scored: Callable[[Value, Span], Value],
+    gated: Callable[[Value, Span], Value],
+) -> None:
+    """From a row's products to its weights."""
+    lanes = target().lanes(line.dtype)
+    peak, total = (Variable(start, line.dtype, lanes) for start in (-math.inf, 0))
+    for span in spans(0, count, lanes):
+        whole = Span(span.start, lanes)
+        line[whole] = score = span.keep(scored(line[whole], span), -math.inf)
+        peak.set(maximum(peak, score))
+    state[Span(0, lanes)] = highest = fold_lanes(peak.get(), maximum)
+    for span in spans(0, count, lanes):
+        whole = Span(span.start, lanes)
+        weights = maths.exp_nonpositive(line[whole] - _base(highest))
+        line[whole] = gated(weights, span)
+        total += weights
+    state[Span(lanes, lanes)] = total
+
+
+def _join(states: Lines, tasks: Int, out: Fused, index: Sequence[Int], scoring: Scoring) -> None:
+    dtype, size = states.start.dtype, states.size
+    lanes = target().lanes(dtype)
+    peak, total = (Variable(start, dtype, lanes) for start in (-math.inf, 0))
+    joined = scratch(dtype, size)
+    for span in spans(0, size, lanes):
+        joined[span] = 0
+    for task in loop(tasks):
+        peak.set(maximum(peak, states.line(task)[Span(0, lanes)]))
+    for task in loop(tasks):
+        state = states.line(task)
+        shrink = maths.exp_nonpositive(state[Span(0, lanes)] - _base(peak.get()))
+        total.set(fma(state[Span(lanes, lanes)], shrink, total))
+        for span in spans(0, size, lanes):
+            joined[span] = fma((state + 2 * lanes)[span], _cleared(shrink, scoring), joined[span])
+    weight = fold_lanes(total.get(), Value.__add__)
+    scale = where(weight > 0 if scoring.clears_nan else weight != 0, 1 / weight, scoring.unseeing)
+    for span in spans(0, size, lanes):
+        out[*index, span] = joined[span] * scale
+
+
+def _lanes_up_to(last: Value, lanes: int) -> Value:
+    return Span(0, lanes, clamp(last + 1, 0, lanes)).mask
 
 
 def _open_axes(queries: Any, *_: Any, **__: Any) -> OpenAxes:
@@ -173,9 +243,9 @@ def attention_of_few(
     *batch_shape, group, count, size = queries.shape
     length, value_size, dtype = keys.shape[-2], values.shape[-1], states.dtype
     assert isinstance(size, int) and isinstance(value_size, int)
-    rows, cut = group * count, _Cut.of(dtype, group, count, size)
-    lanes, tallest, whole = cut.lanes, cut.heights[-1], Span(0, cut.lanes)
-    tasks, tiles = ceil_div(length, TASK_KEYS), ceil_div(rows, tallest)
+    rows, lanes, tasks = group * count, target().lanes(dtype), ceil_div(length, TASK_KEYS)
+    most = _MOST_ROWS if target().threaded else _TILE_ROWS
+    most = min(rows, most) if isinstance(rows, int) else most
 
     def seen_range(batch: Sequence[Int]) -> tuple[Value | None, Int, Int]:
         """The offset, and the keys that any query sees."""
@@ -184,144 +254,63 @@ def attention_of_few(
         low = clamp(offset + 1 - window, 0, length) if window else 0
         return offset, low, clamp(offset + count, 0, length)
 
+    def stretches(batch: Sequence[Int], start: Int, seen: Int) -> Iterator[_Stretch]:
+        """What cannot be moved on the way, or is not read at all, is copied now."""
+        presents = [Lines.of(x, batch, start) for x in (keys, values)]
+        if past is None:
+            yield from map(_Stretch, presents)
+            return
+        kept = minimum(past.length(batch) - start, TASK_KEYS)
+        for present, x in zip(presents, (past.keys, past.values), strict=True):
+            lines, old = Lines.of(x, batch, start), where(present.can_stream(), seen, 0)
+            copy_lines(present, lines, old, kept, streams=False)
+            yield _Stretch(present, lines, minimum(old, kept))
+
     cost = minimum(length, TASK_KEYS) * (size + value_size) * (2 + rows // 4)
     for *batch, task in parallel([*batch_shape, tasks], cost):
-        turned = Lines(scratch(dtype, ceil_div(size, lanes) * lanes * cut.block), cut.block, size)  # type: ignore[arg-type]
-        packed, scores, sums = (
-            Lines(scratch(dtype, tallest * n), n, n)
-            for n in (size, cut.block, state_size(value_size, lanes))
-        )
-        shrinks = scratch(dtype, tallest)
-        offset, low, high = seen_range(batch)
-        kept = past.length(batch) if past else 0
+        # The rows of scores are a little apart, so that they fall into different sets of the cache.
+        packed, scores = (Lines(scratch(dtype, most * n), n, n) for n in (size, TASK_KEYS + lanes))
+        (offset, low, high), start = seen_range(batch), task * TASK_KEYS
+        seen = where(start + TASK_KEYS > low, clamp(as_value(high - start), 0, TASK_KEYS), 0)
+        these_keys, these_values = stretches(batch, start, seen)
+        for first in loop(0, where(seen > 0, rows, 0), most):
+            present = rows if is_static(rows, most) else minimum(rows - first, most)
+            for n in loop(present):
+                index = *batch, (first + n) // count, (first + n) % count
+                for span in spans(0, size, lanes):
+                    packed.line(n)[span] = queries[*index, span]
+            _score(packed, present, these_keys, seen, scores, first == 0)
+            for n in loop(present):
+                index = *batch, (first + n) // count, (first + n) % count
 
-        def weigh(row: Int, line: Pointer, start: Int, seen: Int) -> Value:
-            """From a row's products to its weights. Gives the factor for its earlier sums."""
-            index, state = (
-                (*batch, row // count, row % count),
-                _State.at(states.at([*batch, task, row])),
-            )
-            peak = Variable(earlier := state.peak[whole])
-            for span in spans(0, seen, lanes):
-                score = scoring(line[Span(span.start, lanes)])
-                for function, x in adjustments:
-                    score = function(
-                        score, *([x[*index, span.at(start + span.start)]] if x else [])
-                    )
-                if offset is not None:
-                    newest = offset + index[-1] - start - span.start
-                    score = where(_lanes_up_to(newest, lanes), score, -math.inf)
+                def scored(product: Value, span: Span) -> Value:
+                    score, place = scoring(product), span.at(start + span.start)
+                    for function, x in adjustments:
+                        score = function(score, *([x[*index, place]] if x else []))
+                    if offset is None:
+                        return score
+                    newest = offset + index[-1] - place.start
                     if window:
                         score = where(_lanes_up_to(newest - window, lanes), -math.inf, score)
-                line[Span(span.start, lanes)] = score = span.keep(score, -math.inf)
-                peak.set(maximum(peak, score))
-            state.peak[whole] = highest = fold_lanes(peak.get(), maximum).broadcast(lanes)
-            base, shrink, factor = _factors(highest, earlier, scoring)
-            total = Variable(0, dtype, lanes)
-            for span in spans(0, seen, lanes):
-                weights = maths.exp_nonpositive(line[Span(span.start, lanes)] - base)
-                total += weights
-                if gate:
-                    weights *= gate[*index, span.at(start + span.start)]
-                line[Span(span.start, lanes)] = _cleared(weights, scoring)
-            state.totals[whole] = fma(state.totals[whole], shrink, total)
-            return factor[0]
+                    return where(_lanes_up_to(newest, lanes), score, -math.inf)
 
-        def attend_tile(first: Int, v: Lines, start: Int, seen: Int, fetch: _Prefetcher) -> None:
-            present = minimum(rows - first, tallest)
-            for n in loop(tallest):
-                row = minimum(first + n, rows - 1)
-                for span in spans(0, size, lanes):
-                    packed.line(n)[span] = queries[*batch, row // count, row % count, span]
-            for height in cut.fitting(present):
-                left = [packed.line(n) for n in range(height)]
-                for vectors in spans(0, ceil_div(seen, lanes), 1, unroll=cut.vectors):
-                    span = Span(vectors.start * lanes, vectors.width * lanes)
-                    for n, total in enumerate(_products(left, size, turned, span, fetch)):
-                        scores.line(n)[span] = total
-            for n in loop(present):
-                shrinks[n] = weigh(first + n, scores.line(n), start, seen)
-            for height in cut.fitting(present):
-                left = [scores.line(n) for n in range(height)]
-                for span in spans(0, value_size, lanes, unroll=cut.vectors):
-                    for n, total in enumerate(_products(left, seen, v, span, fetch)):
-                        sums.line(n)[Span(span.start, span.width)] = total
-            for n in loop(present):
-                state = _State.at(states.at([*batch, task, first + n]))
-                for span in spans(0, value_size, lanes):
-                    state.sums[span] = fma(state.sums[span], shrinks[n], sums.line(n)[span])
+                def gated(weights: Value, span: Span) -> Value:
+                    if gate:
+                        weights *= gate[*index, span.at(start + span.start)]
+                    return _cleared(weights, scoring)
 
-        for row in loop(where(task * TASK_KEYS < high, rows, 0)):
-            memory = states.at([*batch, task, row])
-            for position in loop(0, state_size(value_size, lanes), lanes):
-                memory[whole.at(position)] = 0
-            memory[whole] = -math.inf
-        end = minimum((task + 1) * TASK_KEYS, maximum(high, kept))
-        for start in loop(task * TASK_KEYS, end, cut.block):
-            stop = minimum(start + cut.block, end)
-            seen = where(stop > low, maximum(minimum(stop, high) - start, 0), 0)
-            here = presents = [Lines.of(x, batch, start) for x in (keys, values)]
-            if past:
-                olds = [Lines.of(x, batch, start) for x in past[:2]]
-                # The block with the first new key, and one that nobody sees, are copied first.
-                is_old = (stop <= kept) & (seen == stop - start)
-                for into, old in zip(presents, olds, strict=True):
-                    copy_lines(into, old, 0, where(is_old, 0, minimum(stop, kept) - start), False)
-                here = [_chosen(is_old, *pair) for pair in zip(olds, presents, strict=True)]
-            steps = seen * (size + value_size) // (lanes * cut.vectors)
-            turns = maximum(steps * tiles + seen * size // (2 * lanes), 1)
-            sources = past[:2] if past else (keys, values)
-            fetch = _Prefetcher(
-                *_next_block(sources, batch, stop, kept if past else high, cut), turns
+                _weigh(scores.line(n), seen, states.at([*batch, task, first + n]), scored, gated)
+            sums = Lines(
+                states.at([*batch, task, first, 2 * lanes]), states.strides[-2], value_size
             )
-            for first in loop(0, seen, lanes):
-                _turn(here[0], first, seen, turned, fetch)
-                for into, old in zip(presents, olds, strict=True) if past else ():
-                    last = where(is_old, minimum(first + lanes, seen), 0)
-                    copy_lines(into, old, first, last, into.can_stream())
-            with when(seen > 0):
-                for first in loop(0, rows, tallest):
-                    attend_tile(first, here[1], start, seen, fetch)
+            _mix(scores, present, _heights(present, group), these_values, seen, sums, first == 0)
         if past:
             finish_streams()
 
     for *batch, member, query in parallel([*batch_shape, group, count], tasks * 2 * value_size):
-        row, peak = member * count + query, Variable(-math.inf, dtype, lanes)
-        joined, total = scratch(dtype, value_size), Variable(0, dtype, lanes)
-        for span in spans(0, value_size, lanes):
-            joined[span] = 0
-        busy = ceil_div(seen_range(batch)[2], TASK_KEYS)
-        for task in loop(busy):
-            peak.set(maximum(peak, states[*batch, task, row, whole]))
-        for task in loop(busy):
-            state = _State.at(states.at([*batch, task, row]))
-            _, shrink, factor = _factors(peak.get(), state.peak[whole], scoring)
-            total.set(fma(state.totals[whole], shrink, total))
-            for span in spans(0, value_size, lanes):
-                joined[span] = fma(state.sums[span], factor, joined[span])
-        weight = fold_lanes(total.get(), Value.__add__)
-        scale = where(
-            weight > 0 if scoring.clears_nan else weight != 0, 1 / weight, scoring.unseeing
+        _, low, high = seen_range(batch)
+        first = low // TASK_KEYS
+        own = Lines(
+            states.at([*batch, first, member * count + query]), states.strides[-3], value_size
         )
-        for span in spans(0, value_size, lanes):
-            out[*batch, member, query, span] = joined[span] * scale
-
-
-def _lanes_up_to(last: Value, lanes: int) -> Value:
-    return Span(0, lanes, clamp(last + 1, 0, lanes)).mask
-
-
-def _chosen(condition: Value | bool, a: Lines, b: Lines) -> Lines:
-    start = Pointer(where(condition, a.start.address, b.start.address), a.start.dtype)
-    is_same = isinstance(a.stride, int) and is_static(b.stride, a.stride)
-    return Lines(start, a.stride if is_same else where(condition, a.stride, b.stride), a.size)
-
-
-def _next_block(
-    sources: Sequence[View], batch: Sequence[Int], stop: Int, length: Int, cut: _Cut
-) -> tuple[list[Lines], Int]:
-    """The block that follows in this head or else starts the next one, and its count of keys."""
-    goes_on = as_value(stop < length)
-    head, first = batch[-1] + where(goes_on, 0, 1), where(goes_on, stop, 0)
-    count = where(head < sources[0].shape[-3], minimum(length - first, cut.block), 0)
-    return [Lines.of(x, [*batch[:-1], head], first) for x in sources], count
+        _join(own, ceil_div(high, TASK_KEYS) - first, out, (*batch, member, query), scoring)

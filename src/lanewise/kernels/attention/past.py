@@ -7,6 +7,7 @@ from lanewise.dtypes import INT64, integer
 from lanewise.jit import (
     Int,
     Pointer,
+    Span,
     Value,
     as_value,
     ceil_div,
@@ -61,17 +62,23 @@ class Lines(NamedTuple):
         return places & (on.vector_bytes - 1) == 0
 
 
-def copy_lines(into: Lines, given: Lines, first: Int, stop: Int, streams: Value | bool) -> None:
-    """What `streams` goes past the caches, which saves reading the lines that it replaces."""
+def copy_line(into: Lines, given: Lines, number: Int, *, streams: bool) -> None:
+    """What `streams` goes past the caches, which saves reading the memory that it replaces."""
     bits = integer(8 * given.start.dtype.itemsize)
+    source, place = given.line(number).view(bits), into.line(number).view(bits)
+    lanes = target().lanes(bits)
+    if not streams:
+        for span in spans(0, given.size, lanes, unroll=4):
+            place[span] = source[span]
+    elif into.can_stream() is not False:
+        for start in range(0, given.size, lanes):
+            (place + start).stream(source[Span(start, lanes)])
+
+
+def copy_lines(into: Lines, given: Lines, first: Int, stop: Int, *, streams: Value | bool) -> None:
     for does_stream in either(streams):
         for number in loop(first, stop):
-            source, place = given.line(number).view(bits), into.line(number).view(bits)
-            for span in spans(0, given.size, target().lanes(bits), unroll=1 if does_stream else 4):
-                if does_stream:
-                    (place + span.start).stream(source[span])
-                else:
-                    place[span] = source[span]
+            copy_line(into, given, number, streams=does_stream)
 
 
 def _open_axes(present: Any, *_: Any) -> OpenAxes:
@@ -88,7 +95,7 @@ def copy_past(keys: View, values: View, past: Past) -> None:
         stop = minimum(first + _TASK_ROWS, past.length(batch))
         for present, old in (keys, past.keys), (values, past.values):
             into = Lines.of(present, batch, 0)
-            copy_lines(into, Lines.of(old, batch, 0), first, stop, into.can_stream())
+            copy_lines(into, Lines.of(old, batch, 0), first, stop, streams=into.can_stream())
         finish_streams()
 
 
