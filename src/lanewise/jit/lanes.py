@@ -81,6 +81,13 @@ def concat(parts: Sequence[Value]) -> Value:
     return shuffle(low, high, range(2 * low.lanes))
 
 
+def from_lanes(scalars: Sequence[Value]) -> Value:
+    vector = constant(0, scalars[0].dtype, len(scalars))
+    for lane, x in enumerate(scalars):
+        vector = emit(x.dtype, len(scalars), f"insertelement {vector.typed}, {x.typed}, i32 {lane}")
+    return vector
+
+
 def split(x: Value, lanes: int) -> list[Value]:
     return [x[start : start + lanes] for start in range(0, x.lanes, lanes)]
 

@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Self
 
 from lanewise.dtypes import ADDRESS, BOOL, INT32, UINT8, Array, DType, from_numpy
-from lanewise.jit.lanes import concat, iota, minimum
+from lanewise.jit import tails
+from lanewise.jit.lanes import concat, from_lanes, iota, minimum
 from lanewise.jit.module import current, target
 from lanewise.jit.storage import decode, encode, stored_as
 from lanewise.jit.values import (
@@ -45,6 +46,11 @@ class Span:
     def keep(self, value: Value, fill: Number) -> Value:
         """`value`, with `fill` in the lanes that do not exist."""
         return value if self.count is None else where(self.mask, value, fill)
+
+    def existing_lanes(self) -> list[Int]:
+        """The number of each lane, or of the last that exists."""
+        last = (self.width if self.count is None else self.count) - 1
+        return [0, *(minimum(lane, last) for lane in range(1, self.width))]
 
     def at(self, start: Int) -> Span:
         return Span(start, self.width, self.count)
@@ -116,7 +122,7 @@ class Pointer:
         if span.count is None and is_static(stride, -1):
             return self[Span(1 - span.width, span.width)][::-1]
         near = isinstance(stride, int) and 1 < stride <= min(SMALL_STRIDE, span.width)
-        if near and isinstance(stride, int) and span.count is not None and self._masks(span):
+        if near and isinstance(stride, int) and span.count is not None:
             covered = self[
                 Span(0, span.width * (2 if stride == 2 else 4), (span.count - 1) * stride + 1)
             ]
@@ -131,6 +137,10 @@ class Pointer:
             places = (divmod(lane * stride, width) for lane in range(width))
             order = [n * width + (n * width + i - starts[n]) for n, i in places]
             return shuffle(covered, covered, order)
+        if not target().has("avx2"):  # LLVM would make a vector of addresses, and take it apart
+            offsets = [lane * stride for lane in span.existing_lanes()]
+            bits = from_lanes([self._read(offset, self._stored, 1) for offset in offsets])
+            return span.keep(decode(bits, self.dtype), 0)
         lanes = iota(span.width, target().index)
         if span.count is not None:
             lanes = minimum(lanes, span.count - 1)
@@ -138,22 +148,20 @@ class Pointer:
 
     def _load_bits(self, span: Span) -> Value:
         stored, vector = self._stored, type_text(self._stored, span.width)
-        address = f"ptr {self._align} {self.address.name}"
         if span.count is None or span.width == 1:
-            hint = ", !invariant.load !{}" if self.constant else ""
-            load = f"load {vector}, {self.address.typed}, {self._align}{hint}"
-            return emit(stored, span.width, load)
-        if self._masks(span):
-            operands = f"{address}, {span.mask.typed}, {vector} zeroinitializer"
-            return emit(stored, span.width, f"call {vector} @llvm.masked.load({operands})")
-        staging = scratch(stored, span.width)
-        staging[Span(0, span.width)] = 0
-        copy_elements(staging, self, span.count)
-        return staging[Span(0, span.width)]
+            return self._read(0, stored, span.width)
+        if not target().masks(stored):
+            return tails.load(self._read, stored, span.width, span.count)
+        address = f"ptr {self._align} {self.address.name}"
+        operands = f"{address}, {span.mask.typed}, {vector} zeroinitializer"
+        return emit(stored, span.width, f"call {vector} @llvm.masked.load({operands})")
 
-    def _masks(self, span: Span) -> bool:
-        """LLVM expands a masked access to a branch per lane, which only suits a few lanes."""
-        return target().masks(self._stored) or span.width <= 4
+    def _read(self, position: Int, dtype: DType, lanes: int) -> Value:
+        at, hint = (self + position).address.typed, ", !invariant.load !{}" * self.constant
+        return emit(dtype, lanes, f"load {type_text(dtype, lanes)}, {at}, {self._align}{hint}")
+
+    def _write(self, position: Int, bits: Value) -> None:
+        current().emit(f"store {bits.typed}, {(self + position).address.typed}, {self._align}")
 
     def store(self, span: Span, value: Number, stride: Int = 1) -> None:
         value = as_value(value, self.dtype)
@@ -165,13 +173,18 @@ class Pointer:
                 shuffle(bits, bits, doubled), shuffle(span.mask, span.mask, doubled) & even
             )
             return
-        if span.width > 1 and not is_static(stride, 1):
+        is_strided = span.width > 1 and not is_static(stride, 1)
+        if is_strided and target().has("avx512f"):
             self.scatter(iota(span.width, target().index) * stride, value, span.mask)
             return
         bits = encode(value, self.dtype).broadcast(span.width)
-        if span.count is None or span.width == 1:
-            current().emit(f"store {bits.typed}, {self.address.typed}, {self._align}")
-        elif self._masks(span):
+        if is_strided:
+            # Backwards, so that a tail's last place is left with its own lane.
+            for lane, place in reversed([*enumerate(span.existing_lanes())]):
+                self._write(place * stride, bits[lane])
+        elif span.count is None or span.width == 1:
+            self._write(0, bits)
+        elif target().masks(self._stored):
             mask = span.mask
             if self._stored.bits < 32 and target().triple.startswith("x86"):
                 # Given a mask that it can see has one lane, LLVM 22 stores a whole word.
@@ -180,9 +193,7 @@ class Pointer:
                 )
             self._store_masked(bits, mask)
         else:
-            staging = scratch(self._stored, span.width)
-            staging[Span(0, span.width)] = bits
-            copy_elements(self, staging, span.count)
+            tails.store(self._write, bits, span.count)
 
     def stream(self, bits: Value) -> None:
         """Store a vector that is aligned to its size, past the caches. See `finish_streams`."""
@@ -212,6 +223,8 @@ class Pointer:
 
     def prefetch(self, level: int = 1) -> None:
         """Start to bring this address into the given cache level. It need not be valid."""
+        if target().is_webassembly:  # it has no such instruction; this way the loops around go too
+            return
         hints = (constant(hint, INT32) for hint in (0, 4 - level, 1))
         current().emit(call_text("llvm.prefetch", "void", [self.address, *hints]))
 

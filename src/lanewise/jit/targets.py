@@ -48,8 +48,13 @@ class Target:
         return feature in self.features
 
     @property
+    def is_webassembly(self) -> bool:
+        return self.triple.startswith("wasm")
+
+    @property
     def tuning(self) -> Tuning:
-        tuning = MEASURED.get(self.cpu, GENERIC if self.pointer_bits == 64 else MICROCONTROLLER)
+        has_caches = self.pointer_bits == 64 or self.is_webassembly
+        tuning = MEASURED.get(self.cpu, GENERIC if has_caches else MICROCONTROLLER)
         # A virtual machine may hide the registers that the paired tiles were measured with.
         return tuning if self.registers >= 32 else replace(tuning, paired_tiles=())
 
