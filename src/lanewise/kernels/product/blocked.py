@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from lanewise.dtypes import INT64
 from lanewise.jit import (
     Int,
     Pointer,
@@ -92,7 +91,7 @@ class HeldBlocks:
     """Which block each thread has prepared in its workspace, so that its next panel need not."""
 
     def __init__(self, threads: Int) -> None:
-        self._blocks = scratch(INT64, MOST_THREADS + 1 if target().threaded else 1)
+        self._blocks = scratch(target().index, MOST_THREADS + 1 if target().threaded else 1)
         for thread in loop(threads):
             self._blocks[thread] = -1
 

@@ -3,8 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lanewise.dtypes import INT8, INT16, INT32, UINT8, UINT32, DType, integer
-from lanewise.jit import Pointer, Span, Value, Variable, call, concat, constant, fma, target
+from lanewise.dtypes import INT8, INT16, INT32, INT64, UINT8, UINT32, DType, integer
+from lanewise.jit import (
+    Number,
+    Pointer,
+    Span,
+    Value,
+    Variable,
+    call,
+    concat,
+    constant,
+    fma,
+    shuffle,
+    target,
+)
+from lanewise.jit.lanes import from_lanes
 from lanewise.jit.memory import opaque
 from lanewise.jit.module import Arithmetic
 from lanewise.jit.targets import Target
@@ -59,6 +72,13 @@ class Dot:
         products = left * right
         return sum((products[first :: self.depth] for first in range(self.depth)), total)
 
+    def accumulators(self, initial: Sequence[Sequence[Number]]) -> list[list[Variable]]:
+        """What `advance` adds to, for a tile whose rows start at these sums."""
+        return [[Variable(x, self.total, self.lanes) for x in row] for row in initial]
+
+    def sums(self, totals: Sequence[Sequence[Variable]], rows: int) -> list[list[Value]]:
+        return [[total.get() for total in row] for row in totals]
+
     def advance(
         self, totals: Sequence[Sequence[Variable]], rows: Sequence[Pointer], at: Sequence[Pointer]
     ) -> None:
@@ -67,7 +87,10 @@ class Dot:
         for row, row_totals in zip(rows, totals, strict=True):
             left = self.load_left(row)
             for total, column in zip(row_totals, right, strict=True):
-                total.set(self.step(total, left, column))
+                total.set(self._row_step(total, left, column))
+
+    def _row_step(self, total: Value, left: Value, right: Value) -> Value:
+        return self.step(total, left, right)
 
     def _group(self, at: Pointer) -> Value:
         """Four bytes in every lane."""
@@ -79,6 +102,11 @@ class Quads(Dot):
     """Four 8-bit products a lane: x86's VNNI (unsigned by signed) and Arm's SDOT (signed)."""
 
     def load_left(self, at: Pointer) -> Value:
+        if target().has("dotprod"):  # SDOT takes one lane as it is, so none needs to be spread
+            first = at[Span(0, 4)].view(INT32)
+            pair = from_lanes([first, constant(0, INT32)])
+            pair = pair ^ opaque(0x80808080, INT32, 2) if self.left_shift else pair
+            return shuffle(pair, pair, [0] * self.lanes).view(INT8)
         group = self._group(at)
         if self.left_shift:
             # With a constant that it can see, LLVM 22's legaliser never finishes.
@@ -93,7 +121,59 @@ class Quads(Dot):
         name = "llvm.aarch64.neon.sdot" if target().has("dotprod") else x86
         return call(name, INT32, self.lanes, total, left, right)
 
+    def _row_step(self, total: Value, left: Value, right: Value) -> Value:
+        """SDOT can take one lane of a register for all, but only as its last operand."""
+        return self.step(total, *((right, left) if target().has("dotprod") else (left, right)))
 
+
+def _sdot(left: DType, lanes: int) -> Dot:
+    """Unsigned bytes are made signed, in registers that LLVM keeps for several rows at once."""
+    shift, temporaries = (-128, 5) if left is UINT8 else (0, 2)
+    return Quads(left, INT8, INT32, lanes, 4, shift, temporaries, "dotprod")
+
+
+def _regrouped(rows: Sequence[Sequence[Value]]) -> list[list[Value]]:
+    """Pairs of rows of vectors as squares of two rows by two columns, or the other way round."""
+    return [
+        [shuffle(a, b, half) for a, b in zip(upper, lower, strict=True)]
+        for upper, lower in zip(rows[::2], rows[1::2], strict=True)
+        for half in ((0, 1, 4, 5), (2, 3, 6, 7))
+    ]
+
+
+@dataclass(frozen=True)
+class Squares(Dot):
+    """Arm's SMMLA and USMMLA: two rows by two columns, eight deep.
+
+    The accumulators of two rows hold the left and the right squares. An odd row is taken twice.
+    """
+
+    def fitted(self, run: int) -> Dot:
+        """It does twice the work of SDOT, so it gains nothing on a run that SDOT takes at once."""
+        return self if run > 4 else _sdot(self.left, self.lanes)
+
+    def accumulators(self, initial: Sequence[Sequence[Number]]) -> list[list[Variable]]:
+        rows = super().accumulators([*initial, *[initial[-1]] * (len(initial) % 2)])
+        return super().accumulators(_regrouped(rows))
+
+    def sums(self, totals: Sequence[Sequence[Variable]], rows: int) -> list[list[Value]]:
+        return _regrouped(totals)[:rows]
+
+    def advance(
+        self, totals: Sequence[Sequence[Variable]], rows: Sequence[Pointer], at: Sequence[Pointer]
+    ) -> None:
+        words = [row[Span(0, 8)].view(INT64) for row in rows]
+        pairs = zip(words[::2], [*words[1::2], words[-1]], strict=False)
+        lefts = [concat(pair).view(INT8) for pair in pairs]
+        name = f"llvm.aarch64.neon.{'us' if self.left is UINT8 else 's'}mmla"
+        for vector, place in enumerate(at):
+            for half in (0, 1):
+                right = place[Span(16 * half, 16)]
+                for left, squares in zip(lefts, totals[half::2], strict=True):
+                    squares[vector].set(call(name, INT32, 4, squares[vector], left, right))
+
+
+_PAIR_LANES = {"sse2": 4, "simd128": 4, "avx2": 8, "avx512bw": 16}
 _PAIR_SUMS = {
     4: "llvm.x86.sse2.pmadd.wd",
     8: "llvm.x86.avx2.pmadd.wd",
@@ -102,7 +182,9 @@ _PAIR_SUMS = {
 
 
 def add_pairs(total: Value, left: Value, right: Value) -> Value:
-    """`total` plus two int16 products a lane, on x86. Unlike `vpmaddubsw` it cannot saturate."""
+    """`total` plus two int16 products a lane. Unlike x86's `vpmaddubsw` it cannot saturate."""
+    if target().has("simd128"):
+        return total + call("llvm.wasm.dot", INT32, total.lanes, left, right)
     if target().has("avx512vnni") or (target().has("avxvnni") and total.lanes <= 8):
         name = f"llvm.x86.avx512.vpdpwssd.{32 * total.lanes}"
         return call(name, INT32, total.lanes, total, left, right)
@@ -178,19 +260,24 @@ class Across(Dot):
 
 def pair_lanes(on: Target) -> int:
     """The int32 lanes of `add_pairs`, or 0 if the target has no such instruction."""
-    return min(
-        on.lanes(INT32), 16 if on.has("avx512bw") else 8 if on.has("avx2") else 4 * on.has("sse2")
-    )
+    widest = max((lanes for name, lanes in _PAIR_LANES.items() if on.has(name)), default=0)
+    return min(on.lanes(INT32), widest)
+
+
+def _for_engine(on: Target, dot: Dot) -> Dot:
+    """V8 makes all of a step's loads before it computes, so each row takes a register too."""
+    return replace(dot, temporaries=6, shapes=((4, 2), (1, 4))) if on.is_webassembly else dot
 
 
 def pairs(on: Target, right: DType) -> Dot:
     """For a target with `pair_lanes`."""
-    feature = {4: "sse2", 8: "avx2", 16: "avx512bw"}[pair_lanes(on)]
-    return Pairs(INT16, right, INT32, pair_lanes(on), 2, feature=feature)
+    lanes = pair_lanes(on)
+    feature = next(name for name in _PAIR_LANES if on.has(name) and _PAIR_LANES[name] == lanes)
+    return _for_engine(on, Pairs(INT16, right, INT32, lanes, 2, feature=feature))
 
 
 def plain(on: Target, left: DType, right: DType, total: DType) -> Dot:
-    return Dot(left, right, total, on.lanes(total))
+    return _for_engine(on, Dot(left, right, total, on.lanes(total)))
 
 
 def fastest(on: Target, left: DType, right: DType, total: DType) -> Dot:
@@ -201,8 +288,10 @@ def fastest(on: Target, left: DType, right: DType, total: DType) -> Dot:
     dtypes, to_signed = (left, right, total), -128 * (left is UINT8)
     if in_bytes and (on.has("avx512vnni") or (on.has("avxvnni") and lanes <= 8)):
         return Quads(*dtypes, lanes, 4, 128 * (left is INT8))
+    if in_bytes and on.has("i8mm") and lanes == 4:
+        return Squares(*dtypes, lanes, 8, feature="i8mm")
     if in_bytes and on.has("dotprod"):
-        return Quads(*dtypes, lanes, 4, to_signed, feature="dotprod")
+        return _sdot(left, lanes)
     if in_bytes and on.has("neon"):
         return Widening(*dtypes, lanes, 2, to_signed, temporaries=5, feature="neon")
     if in_bytes and on.has("mve"):

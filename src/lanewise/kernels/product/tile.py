@@ -98,7 +98,7 @@ class Tile:
         dot, zero = self.dot.here(), [[0] * self.vectors] * len(rows)
         if dot.arithmetic is not Arithmetic.FLOAT32:
             current().arithmetic = dot.arithmetic.value
-        totals = [[Variable(x, dot.total, dot.lanes) for x in row] for row in initial or zero]
+        totals = dot.accumulators(initial or zero)
         group = dot.lanes * dot.depth
         if panel_stride is None:
             panel_stride = group * (self.vectors if stream_stride is None else 1)
@@ -110,7 +110,7 @@ class Tile:
             dot.advance(totals, [row + offset for row in rows], columns)
             position += panel_stride
             each_step()
-        return [[total.get() for total in row] for row in totals]
+        return dot.sums(totals, len(rows))
 
     def store(self, totals: Sequence[Sequence[Value]], into: Pointer, *, add: bool = False) -> None:
         """As rows of `width`. With `add`, on top of what is there."""
