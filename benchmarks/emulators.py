@@ -1,4 +1,4 @@
-"""Exports a model, links it into a small program, and runs that here or under QEMU."""
+"""Exports a model, links it into a small program, and runs that here, under QEMU or in Node."""
 
 import math
 import platform
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import node
 from lanewise.export import ExportedModel, export_model, targets
 from lanewise.jit import llvm
 from lanewise.jit.targets import processor
@@ -19,6 +20,7 @@ BOARDS = {
     "cortex-m0plus": ("mps2-an386", 25),
     "cortex-m4": ("mps2-an386", 25),
     "cortex-m7": ("mps2-an500", 25),
+    "cortex-m33": ("mps2-an505", 20),
     "cortex-m55": ("mps3-an547", 32),
 }
 # For Linux programs: the emulator; the numbers of read, write and exit; and the machine code of
@@ -27,6 +29,7 @@ _AARCH64 = (63, 64, 93), (0xAA0303E8, 0xD4000001, 0xD65F03C0)
 _LINUX = {
     "aarch64": (["qemu-aarch64", "-cpu", "cortex-a53"], *_AARCH64),
     "aarch64-dotprod": (["qemu-aarch64", "-cpu", "cortex-a76"], *_AARCH64),
+    "aarch64-i8mm": (["qemu-aarch64", "-cpu", "max,sve=off,pauth=off"], *_AARCH64),
     "riscv32": (["qemu-riscv32"], (63, 64, 93), (0x00068893, 0x00000073, 0x00008067)),
 }
 _FILL = 0xA5  # in the arena at the start, and in the margins that no run may write to
@@ -139,6 +142,8 @@ def missing(target):
     """What this machine lacks to run an object for `target`, or an empty string."""
     if target in BOARDS:
         tools = ["arm-none-eabi-gcc", "qemu-system-arm"]
+    elif target == "wasm32":
+        tools = ["node"]
     elif target in _LINUX:
         tools = ["ld.lld", _LINUX[target][0][0]]
     else:
@@ -176,6 +181,8 @@ def _run_c(folder, exported, arguments, words):
         _call(folder, folder / "main")
         return
     start = "-nostartfiles", "--specs=rdimon.specs", "-T", FIRMWARE / "board.ld"
+    if exported.target == "cortex-m33":
+        start = "-Wl,--defsym=flash_start=0x10000000,--defsym=ram_start=0x38000000", *start
     flags = *exported.compiler_flags.split(), "-Wl,-z,noexecstack"
     _call(folder, "arm-none-eabi-gcc", *flags, *start, FIRMWARE / "startup.c", *sources)
     board = "-M", BOARDS[exported.target][0], "-nographic", "-semihosting", "-icount", "0"
@@ -200,10 +207,22 @@ def _run_linux(folder, exported, arguments, words):
         _call(folder, *emulator, "main", stdin=source, stdout=sink)
 
 
+def _run_script(process, arrays):
+    try:
+        return Run(0, process.run(arrays), 0, 0)
+    except node.ScriptError as error:
+        if (status := error.args[1]) is None:  # such as a trap
+            raise
+        return Run(status, [], 0, 0)
+
+
 def run(model, target, calls, folder, **options) -> tuple[ExportedModel, list[Run]]:
     """Export `model`, and call it with each list of inputs in `calls`, in one arena."""
     folder = Path(folder)
     exported = export_model(model, folder, target=target, **options)
+    if target == "wasm32":
+        process = node.Node(exported)
+        return exported, [_run_script(process, arrays) for arrays in calls]
     shapes = [8 * len(tensor.shape) for tensor in exported.outputs if tensor.varies]
     sizes = [*(tensor.bytes for tensor in exported.outputs), *shapes, exported.arena_bytes]
     ins, outs = _places([tensor.bytes for tensor in exported.inputs] or [0]), _places(sizes)

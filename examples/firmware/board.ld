@@ -1,7 +1,7 @@
-/* The memory that Arm's MPS2 and MPS3 boards have in common. */
+/* The memory of Arm's MPS2 and MPS3 boards. The AN505 starts in the secure state, elsewhere. */
 MEMORY {
-    FLASH (rx) : ORIGIN = 0x00000000, LENGTH = 512K
-    RAM (rw)   : ORIGIN = 0x20000000, LENGTH = 512K
+    FLASH (rx) : ORIGIN = DEFINED(flash_start) ? flash_start : 0x00000000, LENGTH = 512K
+    RAM (rw)   : ORIGIN = DEFINED(ram_start) ? ram_start : 0x20000000, LENGTH = 512K
 }
 ENTRY(reset)
 SECTIONS {

@@ -14,7 +14,7 @@ from benchmarks import emulators, microcontrollers
 from lanewise.export import export_model
 
 CONSTANTS = control.CONSTANTS | {"two": 2, "ones": [1], "six": 6, "ten": 10, "endless": 2**63 - 1}
-BOARDS = ["cortex-m0plus", "cortex-m4", "cortex-m55", "riscv32", "aarch64"]
+BOARDS = ["cortex-m0plus", "cortex-m4", "cortex-m55", "riscv32", "aarch64", "wasm32"]
 EVERYWHERE = ["host", *(pytest.param(target, marks=pytest.mark.slow) for target in BOARDS)]
 
 

@@ -1,7 +1,8 @@
-"""Exported objects on every target: in a C program here, or under QEMU."""
+"""Exported objects on every target: in a C program here, under QEMU or in Node."""
 
 import functools
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -28,11 +29,12 @@ from lanewise.export import export_model
 pytestmark = pytest.mark.slow
 
 MLPERF_TINY = [f"mlperf_tiny/{name}" for name in microcontrollers.MLPERF_TINY]
-MAIN_TARGETS = ["host", "aarch64", "riscv32", "cortex-m4", "cortex-m55"]
+MAIN_TARGETS = ["host", "aarch64", "riscv32", "cortex-m4", "cortex-m55", "wasm32"]
 # Target and float ABI. There is no compiler runtime here for RISC-V's software floats.
 ALL = [
     *((name, None) for name in ("host", "x86-64-v2", "x86-64-v3", "x86-64-v4")),
-    *((name, None) for name in ("aarch64", "aarch64-dotprod", *emulators.BOARDS)),
+    *((name, None) for name in ("aarch64", "aarch64-dotprod", "aarch64-i8mm")),
+    *((name, None) for name in ("wasm32", *emulators.BOARDS)),
     *(("cortex-m4", "soft"), ("cortex-m55", "softfp"), ("cortex-m55", "soft"), ("riscv32", "hard")),
 ]
 
@@ -85,6 +87,7 @@ def case(name):
     [
         *((name, target) for name in (*MLPERF_TINY, *BUILT) for target in MAIN_TARGETS),
         *((MLPERF_TINY[0], t) for t in ("x86-64-v2", "aarch64-dotprod", "cortex-m0plus")),
+        *((MLPERF_TINY[0], t) for t in ("aarch64-i8mm", "cortex-m33")),
         ("tflm/trained_lstm_int8", "cortex-m55"),
         ("tflm/trained_lstm_int8", "cortex-m4"),
     ],
@@ -129,7 +132,7 @@ def test_floats_are_quantized_as_in_tflite_micro(target, tmp_path, rng):
     assert_agree(run(source, target, [[x]], tmp_path)[1][0].outputs, micro(source)([x]))
 
 
-@pytest.mark.parametrize("target", ["aarch64", "cortex-m55"])
+@pytest.mark.parametrize("target", ["aarch64", "cortex-m55", "wasm32"])
 def test_a_float_model_agrees_with_tflite_micro(target, tmp_path):
     source, calls, expected = case("mlperf_tiny/pretrainedResnet")
     for call, outputs in zip(run(source, target, calls[:2], tmp_path)[1], expected, strict=False):
@@ -168,7 +171,7 @@ def test_the_core_operators_agree_with_onnxruntime(target, float_abi, tmp_path, 
     assert_agree(call.outputs, peer(source).run(None, feeds))
 
 
-@pytest.mark.parametrize("target", ["aarch64", "cortex-m4", "cortex-m55"])
+@pytest.mark.parametrize("target", ["aarch64", "cortex-m4", "cortex-m55", "wasm32"])
 def test_nan_and_bad_indices_mean_the_same_everywhere(target, tmp_path, rng):
     source = model(
         """g (float[2, 9] x, float k, int32[2, 9] i) => (
@@ -223,3 +226,36 @@ def test_the_example_firmware_reads_its_digit(target):
     command = "sh", emulators.FIRMWARE / "run.sh", target
     printed = subprocess.check_output(command, env=os.environ | {"PATH": path}, text=True)
     assert printed.endswith("I read a 7.\n")
+
+
+@pytest.mark.parametrize("target", ["host", "cortex-m33"])
+def test_cmake_builds_a_program_with_two_exports(target, tmp_path):
+    """Without the file's flags, the cross-compiler's code would not link with the objects."""
+    needs(target)
+    if not shutil.which("cmake"):
+        pytest.skip("needs cmake")
+    for name, operator in (("net", "Neg"), ("other", "Relu")):
+        source = model(f"g (float[1] x) => (float[1] y) {{ y = {operator}(x) }}")
+        export_model(source, tmp_path / f"my {name}", target=target, name=name)
+    (tmp_path / "main.c").write_text("""
+        #include "net.h"
+        #include "other.h"
+        static _Alignas(NET_ARENA_ALIGNMENT) char arena[NET_ARENA_BYTES + OTHER_ARENA_BYTES];
+        int main(void) {
+            float x = -7, y, z;
+            return net_run(arena, &x, &y) || other_run(arena, &y, &z) ? 1 : z;
+        }""")
+    (tmp_path / "CMakeLists.txt").write_text("""
+        cmake_minimum_required(VERSION 3.13)
+        project(app C)
+        include("my net/net.cmake")
+        include("my net/net.cmake")
+        include("my other/other.cmake")
+        add_executable(app main.c)
+        target_link_libraries(app PRIVATE lanewise::net lanewise::other)""")
+    cross = "SYSTEM_NAME=Generic", "C_COMPILER=arm-none-eabi-gcc", "C_FLAGS=--specs=nosys.specs"
+    settings = [f"-DCMAKE_{setting}" for setting in cross if target != "host"]
+    for arguments in (["-B", "build", *settings], ["--build", "build"]):
+        subprocess.run(["cmake", *arguments], cwd=tmp_path, check=True)
+    if target == "host":
+        assert subprocess.run(tmp_path / "build" / "app").returncode == 7

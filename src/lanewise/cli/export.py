@@ -34,7 +34,7 @@ def export(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Compile a model to an object file and a C header."""
+    """Compile a model to an object file with a C header, or to WebAssembly."""
     sizes = dict(map(_dimension, dimensions or ()))
     with output.working("Compiling"):
         done = export_model(
@@ -44,11 +44,12 @@ def export(
     if as_json:
         output.show_json(
             {"object": str(done.object_path), "header": str(done.header_path)}
+            | {"files": [*map(str, done.paths)]}
             | {"target": target, "float_abi": done.float_abi, "compiler_flags": done.compiler_flags}
             | {f"{kind}_bytes": size for kind, size in memory.items()}
         )
         return
-    output.show(f"Wrote {done.object_path} and {done.header_path}")
+    output.show(f"Wrote {', '.join(map(str, done.paths))}")
     flags = f" ({done.compiler_flags})" if done.compiler_flags else ""
     output.show(f"Target {target}, float ABI {done.float_abi}{flags}")
     output.show_table(["memory", ">bytes"], [(kind, f"{n:,}") for kind, n in memory.items()])

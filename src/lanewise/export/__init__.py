@@ -1,4 +1,4 @@
-"""Compiles a model ahead of time, to an object file and a header for C and C++."""
+"""Compiles a model ahead of time, to an object file for C and C++, or a module for JavaScript."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lanewise.errors import InvalidInputError, quote
-from lanewise.export import header, linking, objects, planning, targets
+from lanewise.export import cmake, header, linking, objects, planning, targets, web
 from lanewise.formats import files
 
 
@@ -26,6 +26,7 @@ class ExportedModel:
     stack_bytes: int
     inputs: tuple[planning.Parameter, ...]
     outputs: tuple[planning.Parameter, ...]
+    paths: tuple[Path, ...]  # of all the files
 
 
 def _write(folder: Path, contents: Mapping[str, bytes]) -> None:
@@ -52,8 +53,9 @@ def export_model(
     dimensions: Mapping[str, int] | None = None,
     float_abi: str | None = None,
 ) -> ExportedModel:
-    """Write `name`.o and `name`.h into `folder`, from a model's path or bytes.
+    """Write `name`.o, .h and .cmake into `folder`, from a model's path or bytes.
 
+    For "wasm32" the object is `name`.wasm, and `name`.mjs loads it.
     `dimensions` fixes the symbolic dimensions of the inputs, each by its name or as "input:axis".
     `float_abi` is "hard", "softfp" or "soft"; by default, what is usual on the target.
     """
@@ -67,11 +69,19 @@ def export_model(
     compiled = objects.compile_module(linked.text, platform.target)
     flags = f" Compile its callers with {platform.flags}." if platform.flags else ""
     summary = f"Target: {target}, float ABI {float_abi}.{flags}"
+    if platform.target.is_webassembly:
+        code = web.module(planned, linked, compiled, name)
+        contents = {f"{name}.wasm": code, f"{name}.mjs": web.loader(name)}
+    else:
+        contents = {f"{name}.o": compiled.code}
+    file = next(iter(contents))
     text = header.header(planned, linked, name, summary, compiled.stack_bytes)
+    contents[f"{name}.h"] = text.encode("ascii")
+    contents[f"{name}.cmake"] = cmake.cmake(name, file, summary, platform.flags).encode("ascii")
     folder = Path(folder)
-    _write(folder, {f"{name}.o": compiled.code, f"{name}.h": text.encode("ascii")})
+    _write(folder, contents)
     return ExportedModel(
-        folder / f"{name}.o",
+        folder / file,
         folder / f"{name}.h",
         target,
         float_abi,
@@ -81,4 +91,5 @@ def export_model(
         compiled.stack_bytes,
         planned.inputs,
         planned.outputs,
+        tuple(folder / file for file in contents),
     )

@@ -9,7 +9,7 @@ from lanewise.export.planning import Parameter, Planned
 _PLAIN = frozenset(range(0x20, 0x7F)) - frozenset(b'"\\?')  # a ? could start a trigraph
 
 _TEMPLATE = """\
-/* The interface of {name}.o, written by Lanewise.
+/* The interface of the model {name}, written by Lanewise.
  * {platform}
  */
 #ifndef {macro}_H_INCLUDED

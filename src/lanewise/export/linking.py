@@ -72,8 +72,13 @@ class _Linker:
         alignment = max(array.itemsize, min(4, array.nbytes), self.target.vector_bytes * wide)
         return _read_only(f"@{self.name}.{label}", array, 1 << (alignment - 1).bit_length())
 
+    def _header(self, returns: str, suffix: str, parameters: Sequence[str]) -> str:
+        name, pointers = f"{self.name}_{suffix}", ", ".join(f"ptr %{p}" for p in parameters)
+        exported = f' "wasm-export-name"="{name}"' if self.target.is_webassembly else ""
+        return f"{returns} @{name}({pointers}){exported}"
+
     def init(self) -> None:
-        with current().define(f"void @{self.name}_init(ptr %arena)"):
+        with current().define(self._header("void", "init", ["arena"])):
             arena = Pointer(parameter("arena", ADDRESS), UINT8)
             for start, content in zip(self.starts, self.initial, strict=False):
                 if len(np.unique(content)) == 1:
@@ -92,14 +97,13 @@ class _Linker:
         module, outputs = current(), self.planned.outputs
         count = len(self.planned.inputs) + len(outputs) + sum(output.varies for output in outputs)
         names = ["arena", *(f"tensor{number}" for number in range(count))]
-        header = f"i32 @{self.name}_run({', '.join(f'ptr %{name}' for name in names)})"
         sources = dict.fromkeys(kernel for program in self.programs for kernel in program.kernels)
         kernels = {
             kernel: f"@{self.name}.{kernel.entry.removeprefix('lanewise_')}.{number}"
             for number, kernel in enumerate(sources)
         }
         module.declarations |= {name: _internal(kernel, name) for kernel, name in kernels.items()}
-        with module.define(header, "unreachable"):
+        with module.define(self._header("i32", "run", names), "unreachable"):
             arena, *given = (Pointer(parameter(name, ADDRESS), UINT8) for name in names)
             entry = _Entry(self, kernels, arena, given)
             for version in self.planned.versions:

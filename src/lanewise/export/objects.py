@@ -13,7 +13,9 @@ from lanewise.jit import llvm
 from lanewise.jit.targets import Target
 
 _NOT_LOADED = re.compile(r"$|\.(rela?\.|symtab|strtab|note|comment|llvm|\w+\.attributes)")
-_FUNCTION = re.compile(r"^(\w[\w.]*):$(.*?)\.(?:cfi_endproc|fnend|seh_endproc)", re.M | re.S)
+_FUNCTION = re.compile(
+    r"^(\w[\w.]*):$(.*?)(?:\.cfi_endproc|\.fnend|\.seh_endproc|end_function)", re.M | re.S
+)
 _WEIGHTS = re.compile(r'^(@\S+) = private unnamed_addr constant (\[\d+ x i8\]) c".*"', re.MULTILINE)
 
 
@@ -46,6 +48,8 @@ def _frame_bytes(function: str, target: Target) -> int:
     if target.triple.startswith("x86"):
         pushed = 8 * (1 + function.count("pushq"))
         return pushed + sum(numbers(r"(?:subq\s+\$|andq\s+\$-)(\d+), %rsp"))
+    if target.is_webassembly:
+        return sum(numbers(r"global\.get\s+__stack_pointer\s+i32\.const\s+(\d+)"))
     return max(numbers(r"\.cfi_def_cfa_offset (\d+)"), default=0)
 
 
@@ -59,14 +63,19 @@ def _stack_bytes(assembly: str, target: Target) -> int:
     return sum(deepest.values()) + red_zone
 
 
+def _flash_bytes(code: bytes, target: Target) -> int:
+    if target.is_webassembly:
+        return len(code)
+    return sum(size for name, size in llvm.section_sizes(code) if not _NOT_LOADED.match(name))
+
+
 def _compile(text: str, target: Target) -> Compiled:
     assembly = _assembly(text, target)
     if needed := libm.called_in(assembly):
         text = libm.definitions(needed, target) + text
         assembly = _assembly(text, target)
     code = llvm.object_code(text, target.machine)
-    flash = sum(size for name, size in llvm.section_sizes(code) if not _NOT_LOADED.match(name))
-    return Compiled(code, flash, _stack_bytes(assembly, target))
+    return Compiled(code, _flash_bytes(code, target), _stack_bytes(assembly, target))
 
 
 def compile_module(text: str, target: Target) -> Compiled:
@@ -83,4 +92,5 @@ def compile_module(text: str, target: Target) -> Compiled:
 
 
 def _serve() -> None:
-    pickle.dump(_compile(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+    with open(sys.stdout.fileno(), "wb") as answer:  # an unbuffered stream may write only a part
+        pickle.dump(_compile(*pickle.load(sys.stdin.buffer)), answer)

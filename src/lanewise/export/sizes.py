@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 
 from lanewise.compiler.program import Opcode, Program
-from lanewise.dtypes import INT64, integer
-from lanewise.jit import Pointer, Value, as_value, maximum
+from lanewise.dtypes import FLOAT64, INT64, integer
+from lanewise.jit import Pointer, Value, as_value, maximum, target
 from lanewise.jit.foreign import checked
 
 
@@ -43,6 +43,9 @@ class Sizes:
 
     def _apply(self, operation: Opcode, into: int, a: Value, b: Value) -> None:
         match operation:
+            case Opcode.MULTIPLY if target().is_webassembly:  # `checked` would need a runtime
+                self._require(abs(a.astype(FLOAT64) * b.astype(FLOAT64)) < 2.0**62)
+                self.varying[into] = a * b
             case Opcode.ADD | Opcode.MULTIPLY:
                 result, overflows = checked("sadd" if operation is Opcode.ADD else "smul", a, b)
                 self._require(~overflows)

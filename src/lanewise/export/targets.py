@@ -16,7 +16,7 @@ class Platform:
 
 def _bare(triple: str, cpu: str, features: str, registers: int, abi: str = "") -> Target:
     names = frozenset(features.split())
-    vector_bytes = 16 if "mve" in names else 0
+    vector_bytes = 16 if names & {"mve", "simd128"} else 0
     return Target(
         triple, cpu, names, vector_bytes, registers, 32, False, frozenset(), abi, "static"
     )
@@ -41,6 +41,13 @@ def _riscv(extensions: str, abi: str) -> Platform:
     return Platform(target, f"-march=rv32i{extensions} -mabi={abi}")
 
 
+def _webassembly() -> Platform:
+    """With what all browsers have had since 2023, and as few registers as they use on x86."""
+    features = "simd128 bulk-memory bulk-memory-opt mutable-globals nontrapping-fptoint sign-ext"
+    target = _bare("wasm32-unknown-unknown", "mvp", features, 16)
+    return Platform(target, "-msimd128")
+
+
 # For each name, its float ABIs. The first is the default.
 _PLATFORMS = {
     **{
@@ -57,6 +64,7 @@ _PLATFORMS = {
         "softfp": _riscv("mfc", "ilp32"),
         "hard": _riscv("mfc", "ilp32f"),
     },
+    "wasm32": {"hard": _webassembly()},
 }
 NAMES = ("host", *_PLATFORMS)
 
