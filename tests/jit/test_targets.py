@@ -1,6 +1,7 @@
 """Which processor Lanewise takes itself to be on. Arm's three systems are played by mocks."""
 
 import ctypes
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -58,3 +59,9 @@ def test_a_level_limits_the_host_and_adds_nothing(pretend):
     pretend(LINUX, limit="z80")
     with pytest.raises(lw.InvalidInputError, match=r"LANEWISE_CPU.*aarch64-i8mm"):
         targets.host()
+
+
+def test_the_best_level_is_the_one_that_the_emulator_was_asked_for():
+    if not (expected := os.environ.get("LANEWISE_EXPECTED_LEVEL")):
+        pytest.skip("needs .ci/arm")
+    assert targets.runnable_levels()[0] == expected
