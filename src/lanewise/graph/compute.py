@@ -57,7 +57,9 @@ def fill(out: Operand) -> None:
         is_folded = not target.buffer.varies and hint(target.size) < _SMALL_CONSTANT
         if unit and leaf.buffer is not COUNTER and not near and not is_folded:
             out = out.viewed(lambda t: t.move_axis(unit[0], -2))
-            launch(kernels.transposing, out, *map(_side, out.shape[-2:]))
+            height, width = out.shape[-2:]
+            downwards = hint(height) > hint(width)
+            launch(kernels.transposing, out, _side(height), _side(width), downwards=downwards)
             return
     launch(kernels.elementwise, out)
 

@@ -26,7 +26,7 @@ from lanewise.kernels.views import Fused, View
 
 _CHUNK = 4096  # elements of a long row that one task takes
 _SHORT_ROW = 64
-_BAND = 64  # rows and columns that are transposed together, so that cache lines are used whole
+_BAND = 128  # rows and columns that are transposed together, so that cache lines are used whole
 MOST_SIDE = 16  # of a rectangle that is transposed in registers; twice as many rows of bytes
 
 
@@ -72,11 +72,12 @@ def interleaving(out: Fused, group: int) -> None:
             out.target.at([*row, span]).store(whole, shuffle(joined, joined, order))
 
 
-@open_sizes(lambda out, *_: {0: range(len(out.shape) - 2)})
-def transposing(out: Fused, most_rows: int, most_columns: int) -> None:
+@open_sizes(lambda out, *_, **__: {0: range(len(out.shape) - 2)})
+def transposing(out: Fused, most_rows: int, most_columns: int, *, downwards: bool) -> None:
     """The same, where some leaves are contiguous along the last axis but one.
 
-    Those are read in rectangles, which are transposed in registers.
+    Those are read in rectangles, which are transposed in registers. They follow each other
+    `downwards` or across: best along the longer axis, whose far-apart lines evict each other.
     """
     assert out.target is not None
     *outer, height, width = out.shape
@@ -85,9 +86,11 @@ def transposing(out: Fused, most_rows: int, most_columns: int) -> None:
     bands = [ceil_div(height, _BAND), ceil_div(width, _BAND)]
     cost = minimum(height, _BAND) * minimum(width, _BAND) * _cost(out)
     for *index, down, across in parallel([*outer, *bands], cost):
-        for rows in spans(down * _BAND, minimum(down * _BAND + _BAND, height), tall):
-            for columns in spans(across * _BAND, minimum(across * _BAND + _BAND, width), wide):
-                _rectangle(out, out.target, index, rows, columns)
+        along_rows = down * _BAND, minimum(down * _BAND + _BAND, height), tall
+        along_columns = across * _BAND, minimum(across * _BAND + _BAND, width), wide
+        for slow in spans(*along_columns if downwards else along_rows):
+            for fast in spans(*along_rows if downwards else along_columns):
+                _rectangle(out, out.target, index, *(fast, slow) if downwards else (slow, fast))
 
 
 def _rectangle(out: Fused, into: View, index: Sequence[Int], rows: Span, columns: Span) -> None:

@@ -1,10 +1,11 @@
-"""Weighted sums of looked-up elements: the kernel of Resize, GridSample and DeformConv."""
+"""Weighted sums of looked-up elements: the kernels of Resize, Col2Im and DeformConv."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from lanewise.dtypes import INT32
+from lanewise.dtypes import INT32, DType
 from lanewise.jit import (
     Int,
     Pointer,
@@ -13,20 +14,26 @@ from lanewise.jit import (
     Variable,
     any_lane,
     as_value,
-    call,
+    ceil_div,
     either,
     fma,
+    fold_lanes,
+    iota,
     is_static,
     loop,
+    maximum,
     minimum,
+    scratch,
     spans,
     target,
     where,
 )
 from lanewise.kernels.chunks import row_chunks
+from lanewise.kernels.permuting import can_pick, pick
 from lanewise.kernels.views import Fused, Index, View
 
 _UNROLLED_TAPS = 4
+_LINES = 128  # that one task takes, and that share its look at their positions
 _CHUNK = 4096  # elements of a long row that one task takes
 
 
@@ -39,31 +46,6 @@ class Taps(NamedTuple):
     def at(self, tap: Int, index: Index) -> Value:
         view = self.first
         return View(view.shape, view.strides, view.pointer + tap * self.step)[index]
-
-
-def _pick(line: Pointer, length: Int, step: Int, positions: Value, nearby: bool) -> Value:
-    """The elements of a line at each lane's position."""
-    if not (nearby and is_static(step, 1) and positions.lanes > 1):
-        small = is_static(step, 1)
-        return line.gather(positions if small else positions.astype(target().index) * step)
-    # One load and one permutation, if all the positions lie within a vector of the first.
-    lanes, first = positions.lanes, positions[0]
-    relative, start = positions - first, first.astype(target().index)
-    picked = Variable(0, line.dtype, lanes)
-    for scattered in either(any_lane((relative < 0) | (relative >= lanes))):
-        if scattered:
-            picked.set(line.gather(positions))
-        else:
-            left = minimum(length - start, lanes)
-            picked.set(_permuted(line[Span(start, lanes, left)], relative))
-    return picked.get()
-
-
-def _permuted(vector: Value, order: Value) -> Value:
-    name = "avx512.permvar.si.512" if vector.lanes == 16 else "avx2.permd"
-    return call(f"llvm.x86.{name}", INT32, vector.lanes, vector.view(INT32), order).view(
-        vector.dtype
-    )
 
 
 # For a span, each tap's position and weight.
@@ -95,43 +77,96 @@ class Sampling(NamedTuple):
         return lambda span: (load(tap, span) for tap in few or loop(taps))
 
 
-def resample(out: Fused, x: Fused, samplings: Sequence[Sampling], *, nearby: bool) -> None:
+def summed(
+    lookups: Sequence[_Lookup], fetch: Callable[..., Value], span: Span, dtype: DType, *at: Value
+) -> Value:
+    """`fetch` takes a position for each axis. A tap of weight 0 adds nothing, even of a NaN."""
+    if not lookups:
+        return fetch(*at)
+    total = Variable(as_value(0, dtype), lanes=span.width)
+    for position, weight in lookups[-1](span):
+        value = summed(lookups[:-1], fetch, span, dtype, position, *at)
+        if weight is None:
+            return value
+        total.set(where(weight == 0, total, fma(weight, value.astype(dtype), total)))
+    return total.get()
+
+
+def _indices(positions: Sequence[Value]) -> list[Value]:
+    return [position.astype(target().index) for position in positions]
+
+
+def resample(out: Fused, x: Fused, samplings: Sequence[Sampling]) -> None:
     """out[i] = sum over taps of weight * x[position, i], with a sum and a position for each axis.
 
-    A tap of weight 0 adds nothing, even where it finds a NaN. Positions may differ between lanes
-    only if there is one axis, and `x` is plain memory.
+    The positions hold for a whole row of `out`.
     """
     *outer, width = out.shape
-    along_line = not is_static(samplings[0].positions.first.strides[-1], 0)
-    wide = samplings[0].weights.first.dtype if samplings[0].weights else x.dtype
-    lanes = min(target().lanes(wide), target().lanes(INT32 if along_line else wide))
-    nearby &= target().has("avx512f" if lanes == 16 else "avx2")
-    nearby &= x.dtype.compute.bits == wide.bits == 32
 
-    def fetch(at: list[Value], row: list[Int], span: Span) -> Value:
-        if not along_line:
-            return x.starting_at([a.astype(target().index) for a in at])[*[0] * len(at), *row, span]
-        (lines,), (positions,) = x.views, at
-        line, length, step = lines.at([0, *row]), lines.shape[0], lines.strides[0]
-        if is_static(lines.strides[-1], 0):
-            return _pick(line, length, step, span.keep(positions, positions[0]), nearby)
-        across = span.keep(span.positions(), 0) * lines.strides[-1]
-        return line.gather(positions.astype(target().index) * step + across)
+    def fetch(place: Sequence[Int | Span], *at: Value) -> Value:
+        return x.starting_at(_indices(at))[*[0] * len(at), *place]
 
-    def summed(axes: list[_Lookup], at: list[Value], row: list[Int], span: Span) -> Value:
-        """Over the first axes, given the positions along the last."""
-        if not axes:
-            return fetch(at, row, span)
-        total = Variable(as_value(0, wide), lanes=span.width)
-        for position, weight in axes[-1](span):
-            value = summed(axes[:-1], [position, *at], row, span)
-            if weight is None:
-                return value
-            total.set(where(weight == 0, total, fma(weight, value.astype(wide), total)))
-        return total.get()
-
-    cost = math.prod(each.taps for each in samplings) * (4 if along_line else 2)
+    cost = math.prod(each.taps for each in samplings) * 2
     for row, start, stop in row_chunks(outer, width, _CHUNK, cost):
         lookups = [each.lookup(row) for each in samplings]
-        for span in spans(start, stop, lanes):
-            out[*row, span] = summed(lookups, [], row, span)
+        for span in spans(start, stop, target().lanes(out.dtype)):
+            out[*row, span] = summed(lookups, partial(fetch, [*row, span]), span, out.dtype)
+
+
+def _find_windows(
+    lookup: _Lookup, starts: Pointer, chunk: Iterable[Span], first: Int, size: int, length: Int
+) -> Value:
+    """Whether each span's positions lie among `size` elements. It lists where those start."""
+    all_near = Variable(True)
+    for span in chunk:
+        least, most = Variable(INT32.largest, INT32, span.width), Variable(0, INT32, span.width)
+        for position, _ in lookup(span):
+            least.set(minimum(least.get(), span.keep(position, INT32.largest)))
+            most.set(maximum(most.get(), position))
+        last_start = as_value(maximum(length - size, 0)).astype(INT32)
+        start = minimum(fold_lanes(least.get(), minimum), last_start)
+        starts[as_value(span.start - first) >> (span.width.bit_length() - 1)] = start
+        all_near.set(all_near & ~any_lane(most - start >= size))
+    return all_near.get()
+
+
+def resample_lines(out: Fused, x: View, samplings: Sequence[Sampling], *, vectors: int) -> None:
+    """The same, where the first axis's positions differ between lanes, but not between rows.
+
+    If those of each span lie within so many `vectors`, they are picked from registers.
+    """
+    (*outer, height, width), length = out.shape, x.shape[0]
+    lanes = min(target().lanes(out.dtype), target().lanes(INT32))
+    is_line = is_static(x.strides[0], 1) and is_static(x.strides[-1], 0)
+
+    def gathered(place: Sequence[Int], span: Span, positions: Value, *at: Value) -> Value:
+        line = x.at([0, *_indices(at), *place, span])
+        if is_line:
+            return line.gather(positions)
+        across = span.keep(iota(lanes, target().index), 0) * x.strides[-1]
+        return line.gather(positions.astype(target().index) * x.strides[0] + across)
+
+    def picked(place: Sequence[Int], start: Value, positions: Value, *at: Value) -> Value:
+        window = x.at([*_indices([start, *at]), *place])
+        return pick(window, length, vectors, positions - start)
+
+    blocks, cost = [*outer, ceil_div(height, _LINES)], math.prod(each.taps for each in samplings)
+    for (*index, block), first, stop in row_chunks(
+        blocks, width, _CHUNK, minimum(height, _LINES) * cost * 2
+    ):
+        along = samplings[0].lookup([*index, 0])
+        all_near: Value | bool = is_line and can_pick(x.dtype, lanes)
+        if all_near:
+            starts, is_long = scratch(INT32, _CHUNK // lanes), length > vectors * lanes
+            chunk = spans(first, where(is_long, stop, first), lanes)
+            all_near = _find_windows(along, starts, chunk, first, vectors * lanes, length)
+        for is_near in either(all_near):
+            for row in loop(block * _LINES, minimum(block * _LINES + _LINES, height)):
+                place = [*index, row]
+                lookups = [along, *(each.lookup(place) for each in samplings[1:])]
+                for span in spans(first, stop, lanes):
+                    fetch = partial(gathered, place, span)
+                    if is_near:
+                        number = as_value(span.start - first) >> (lanes.bit_length() - 1)
+                        fetch = partial(picked, place, where(is_long, starts[number], 0))
+                    out[*place, span] = summed(lookups, fetch, span, out.dtype)

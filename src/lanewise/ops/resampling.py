@@ -1,14 +1,14 @@
 """What interpolating operators share: their filters, and the planning of the resample kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from lanewise.dtypes import FLOAT32, FLOAT64, DType
+from lanewise.dtypes import FLOAT32, FLOAT64, INT32, DType
 from lanewise.errors import LimitError
-from lanewise.graph.compute import elementwise, layout_of
-from lanewise.graph.dims import same
-from lanewise.graph.operands import Operand, merged, reread, result, source, viewed
-from lanewise.graph.plan import defer, empty, launch
+from lanewise.graph.compute import elementwise, iota, layout_of, reshape
+from lanewise.graph.dims import hint, same
+from lanewise.graph.operands import Operand, merged, reread, result, source, tensors_of, viewed
+from lanewise.graph.plan import current, defer, empty, launch
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, clamp, maths, maximum, where
 from lanewise.kernels import resample as kernels
@@ -55,12 +55,12 @@ class Samples(NamedTuple):
     axis: int
     positions: Tensor
     weights: Tensor | None = None
+    grows: bool = False  # a hint that neighbouring outputs' positions are at most 1 apart
 
 
-def _lower(out: Operand, x: Operand | Tensor, samples: list[Samples], *, nearby: bool) -> None:
+def _lower(out: Operand, x: Operand | Tensor, samples: list[Samples], order: list[int]) -> None:
     """The kernel sees the sampled axes of `x` first, and then those of the output, merged."""
     x, axes = source(x) if isinstance(x, Tensor) else x, [each.axis for each in samples]
-    order = out.tensors[0].memory_order
 
     def lines(leaf: Tensor) -> Tensor:
         strides = [0 if axis in axes else step for axis, step in enumerate(leaf.strides)]
@@ -73,6 +73,9 @@ def _lower(out: Operand, x: Operand | Tensor, samples: list[Samples], *, nearby:
     firsts = viewed(samples, lambda table: table.select(0, 0).broadcast_to(out.shape))
     walked = out, [lines(leaf) for leaf in x.leaves], firsts
     out, starts, firsts = merged(viewed(walked, lambda tensor: tensor.permute(order)))
+    by_lanes = not same(firsts[0].positions.strides[-1], 0)
+    if by_lanes and not all(t.rank > 1 and same(t.strides[-2], 0) for t in tensors_of(firsts[0])):
+        out, starts, firsts = viewed((out, starts, firsts), lambda tensor: tensor.unsqueeze(-2))
     views = {id(leaf): with_axes(line, leaf) for line, leaf in zip(starts, x.leaves, strict=True)}
 
     def taps(first: Any, table: Any) -> Any:
@@ -82,31 +85,79 @@ def _lower(out: Operand, x: Operand | Tensor, samples: list[Samples], *, nearby:
         kernels.Sampling._make(
             [taps(first.positions, at), taps(first.weights, weights), at.shape[0]]
         )
-        for first, (_, at, weights) in zip(firsts, samples, strict=True)
+        for first, (_, at, weights, _) in zip(firsts, samples, strict=True)
     ]
-    launch(kernels.resample, out, x.viewed(lambda leaf: views[id(leaf)]), samplings, nearby=nearby)
+    x = x.viewed(lambda leaf: views[id(leaf)])
+    if by_lanes:
+        is_short = hint(x.shape[0]) <= 2 * current().target.lanes(INT32)
+        vectors = 2 if samples[0].grows or is_short else 4
+        launch(kernels.resample_lines, out, *x.leaves, samplings, vectors=vectors)
+    else:
+        launch(kernels.resample, out, x, samplings)
 
 
-def resample_axes(x: Tensor, samples: Sequence[Samples], *, nearby: bool = False) -> Tensor:
-    """Weighted sums of the elements of `x` at the positions, in the weights' dtype.
-
-    Several axes take one pass, and their tables must not change along the innermost axis of `x`.
-    `nearby` hints that the positions of neighbouring outputs are at most 1 apart.
-    """
+def _in_one_pass(x: Tensor, samples: Sequence[Samples]) -> Tensor:
+    """With several axes, each one's tables must change along that axis alone."""
     shape, weights = list(x.shape), samples[0].weights
-    for axis, positions, _ in samples:
+    for axis, positions, *_ in samples:
         if x.shape[axis] >= 1 << 31:
             raise LimitError(f"{x} has 2**31 or more positions to sample from")
         shape[axis] = positions.shape[axis + 1]
     out = empty(x.dtype if weights is None else weights.dtype, shape, layout_of(x))
     # A gather is fastest from the widest elements, so only whole vectors are converted on the way.
-    is_gather = not same(samples[0].positions.strides[out.memory_order[-1] + 1], 0)
-    defer(_lower, result(out), x if is_gather else reread(x), list(samples), nearby=nearby)
+    samples = sorted(samples, key=lambda each: -out.memory_order.index(each.axis))
+    moving = [axis for axis in out.memory_order if not same(out.shape[axis], 1)]
+    is_gather = bool(moving) and not same(samples[0].positions.strides[moving[-1] + 1], 0)
+    defer(_lower, result(out), x if is_gather else reread(x), list(samples), out.memory_order)
     return out
 
 
-def resample(
-    x: Tensor, axis: int, positions: Tensor, weights: Tensor | None = None, *, nearby: bool = False
-) -> Tensor:
-    """The same along one axis."""
-    return resample_axes(x, [Samples(axis, positions, weights)], nearby=nearby)
+def resample(x: Tensor, axis: int, positions: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Weighted sums of the elements of `x` at the positions, in the weights' dtype."""
+    return _in_one_pass(x, [Samples(axis, positions, weights)])
+
+
+def _suits_one_pass(x: Tensor, samples: Sequence[Samples]) -> bool:
+    """It saves memory traffic, but works out again what neighbouring outputs share."""
+    inner = (layout_of(x) or [-1])[-1]
+    taps = [each.positions.shape[0] for each in samples]
+    if inner < 0 or len(samples) != 2 or not all(isinstance(n, int) and n <= 2 for n in taps):
+        return False
+    if any(each.axis == inner for each in samples):
+        return same(taps[0], 1) or not any(each.grows for each in samples)
+    return hint(x.shape[inner]) >= max(current().target.lanes(FLOAT32), 2)
+
+
+def _along_pixels(x: Tensor, each: Samples) -> Tensor | None:
+    """Pixels of a few channels would leave most lanes empty, so a row is sampled as one line."""
+    *outer, axis, inner = x.memory_order if x.rank > 1 else [-1, -1]
+    depth, target = x.shape[inner], current().target
+    if axis != each.axis or not isinstance(depth, int) or not 1 < depth <= target.lanes(INT32) // 2:
+        return None
+    sizes = [x.shape[a] for a in outer]
+    lines = x.permute([*outer, axis, inner]).try_reshape([*sizes, x.shape[axis] * depth])
+    if lines is None or not (target.has("avx2") and target.masks(x.dtype)):
+        return None
+    taps, length = each.positions.shape[0], each.positions.shape[axis + 1]
+
+    def spread(table: Tensor, function: Callable[[Value, Value], Value]) -> Tensor:
+        into = empty(table.dtype, (taps, length, depth))
+        elementwise(function, table.permute([0, axis + 1]).unsqueeze(2), iota(depth), into=into)
+        return reshape(into, [taps, *[1] * len(outer), length * depth])
+
+    positions = spread(each.positions, lambda at, channel: at * depth + channel.astype(INT32))
+    weights = each.weights and spread(each.weights, lambda weight, _: weight)
+    out = _in_one_pass(lines, [Samples(len(outer), positions, weights, each.grows)])
+    order = [*outer, axis, inner]
+    return out.split_axis(-1, [length, depth]).permute([order.index(a) for a in range(x.rank)])
+
+
+def resized(x: Tensor, samples: Sequence[Samples]) -> Tensor:
+    """`resample` along several axes, whose tables each change along their own axis alone."""
+    if _suits_one_pass(x, samples):
+        return _in_one_pass(x, samples)
+    order = x.memory_order
+    # Shrinking comes first. An inner axis costs the most for each output, so it gets the fewest.
+    for each in sorted(samples, key=lambda s: (s.grows, order.index(s.axis) * (1 - 2 * s.grows))):
+        x = _along_pixels(x, each) or _in_one_pass(x, [each])
+    return x

@@ -20,7 +20,7 @@ from lanewise.kernels.fixed_point.multiplier import round_half_away
 from lanewise.model.tensor_spec import TensorSpec
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.onnx.layers.pooling import covered, window_sums
-from lanewise.ops.resampling import resample
+from lanewise.ops.resampling import Samples, resized
 from lanewise.ops.rows import at_least
 from lanewise.ops.tflite.builtin import Stored, builtin, onnx
 from lanewise.ops.tflite.layers import NCHW, NHWC, auto_pad
@@ -122,28 +122,26 @@ def _spans(x: Stored, size: Stored, align_corners: bool) -> list[tuple[int, int,
     ]
 
 
-def _resampled(x: Tensor, axis: int, positions: Any, weights: Any = None) -> Tensor:
+def _samples(x: Tensor, axis: int, positions: Any, weights: Any = None) -> Samples:
     """Both tables are [taps, new length]."""
     shape = [len(positions), *(-1 if a == axis else 1 for a in range(4))]
     inside = numbers(np.clip(positions, 0, int(x.shape[axis]) - 1).reshape(shape))
-    return resample(
-        x, axis, inside, None if weights is None else known.constant(weights.reshape(shape))
-    )
+    shares = None if weights is None else known.constant(weights.reshape(shape))
+    return Samples(axis, inside, shares, len(positions[0]) >= x.shape[axis])
 
 
 @builtin("RESIZE_NEAREST_NEIGHBOR")
 def resize_nearest(
     x: Stored, size: Stored, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Tensor:
-    resized: Tensor = x
+    samples = []
     for axis, length, old, new in reversed(_spans(x, size, align_corners)):
         places = (np.arange(length, dtype=np.float32) + half_pixel_centers / 2) * (
             np.float32(old) / new
         )
-        resized = _resampled(
-            resized, axis, [round_half_away(places) if align_corners else np.floor(places)]
-        )
-    return resized
+        nearest = round_half_away(places) if align_corners else np.floor(places)
+        samples.append(_samples(x, axis, [nearest]))
+    return resized(x, samples)
 
 
 @builtin("RESIZE_BILINEAR")
@@ -164,15 +162,13 @@ def resize_bilinear(
         below, fraction = np.divmod(places, one)
         sources = np.clip([below, below + 1], 0, int(x.shape[axis]) - 1)
         tables[axis] = sources, np.array([one - fraction, fraction], dtype.numpy)
-    sums: Tensor = x
     if x.dtype.is_integer and at_least(x.shape[3], current().target.lanes(dtype)):
         rows, columns = (numbers([*tables[axis][0], tables[axis][1][1]]) for axis in (1, 2))
         sums = empty(dtype, (x.shape[0], rows.shape[1], columns.shape[1], x.shape[3]))
         lines = empty(dtype, (threads(), *x.shape[2:]))
         launch(bilinear, result(sums), mutable(lines), x, rows, columns)
-    else:  # a pass along each axis fills the lanes even with few channels
-        for axis, table in tables.items():
-            sums = _resampled(sums, axis, *table)
+    else:
+        sums = resized(x, [_samples(x, axis, *table) for axis, table in tables.items()])
     if x.dtype.is_float:
         return cast(sums, x.dtype)
     return elementwise(lambda v: rounding_shift(v, 2 * FRACTION_BITS), sums, dtype=x.dtype)

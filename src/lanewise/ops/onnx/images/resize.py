@@ -11,6 +11,7 @@ from lanewise.graph.dims import Size, ceil_div, hint, larger, same
 from lanewise.graph.plan import current, empty
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, maths, maximum, minimum, where
+from lanewise.jit.memory import SMALL_STRIDE
 from lanewise.ops.attributes import one_of
 from lanewise.ops.checks import expect
 from lanewise.ops.onnx.images.scales import Fraction, fractions
@@ -20,8 +21,7 @@ from lanewise.ops.resampling import (
     Samples,
     cubic,
     narrowed,
-    resample,
-    resample_axes,
+    resized,
     triangle,
     weight_dtype,
     within,
@@ -147,13 +147,13 @@ def _repeat(x: Tensor, axes: Sequence[_Axis]) -> Tensor:
     return out
 
 
-def _nearest(x: Tensor, axis: _Axis, transform: str, rounding: str) -> Tensor:
+def _nearest(x: Tensor, axis: _Axis, transform: str, rounding: str) -> Samples:
     """Coordinates are float32 where that is enough, to pick what PyTorch and onnxruntime pick."""
     nearest, real = _ROUNDINGS[rounding], FLOAT32 if axis.old + axis.new < 1 << 22 else FLOAT64
     positions = axis.table(
         x.rank, transform, lambda at, n: within(nearest(at), n), dtype=INT32, real=real
     )
-    return resample(x, axis.number, positions, nearby=axis.grows)
+    return Samples(axis.number, positions, None, axis.grows)
 
 
 def _interpolation(
@@ -180,19 +180,7 @@ def _interpolation(
     if antialias or exclude:
         total = reduce_sum(weights, [0])
         weights = elementwise(lambda w, all_: w / where(all_ == 0, 1, all_), weights, total)
-    return Samples(axis.number, positions, weights)
-
-
-def _takes_one_pass(x: Tensor, axes: Sequence[_Axis]) -> bool:
-    """For pixels of whole vectors. Growing is a little faster in two passes, but between them
-    an image of codes would lie in memory as floats."""
-    inner = (layout_of(x) or [-1])[-1]
-    if inner < 0 or any(axis.number == inner for axis in axes):
-        return False
-    sources = (t for step in x.buffer.writers for t in step.reads if t.buffer.varies)
-    is_widened = max((t.dtype.bits for t in sources), default=x.dtype.bits) < x.dtype.bits
-    is_deep = hint(x.shape[inner]) >= max(current().target.lanes(FLOAT32), 2)
-    return is_deep and (is_widened or not any(axis.grows for axis in axes))
+    return Samples(axis.number, positions, weights, axis.grows)
 
 
 @operator("Resize")
@@ -241,22 +229,25 @@ def resize(
         ]
     else:
         changes = [axis for axis in changes if axis.factor != 1]
-    out, radius, innermost = x, _RADII[mode], x.memory_order[-1]
-    repeats = []
+    radius, order = _RADII[mode], x.memory_order
+    is_shallow = hint(x.shape[order[-1]]) <= current().target.lanes(INT32) // 2
+
+    def suits_copy(axis: _Axis) -> bool:
+        """Whether a copy that repeats along it would fill the lanes."""
+        if axis.number == order[-1]:
+            return axis.factor <= SMALL_STRIDE
+        return not (is_shallow and order[-2:] == [axis.number, 1])
+
+    samples, repeats = [], []
     options = transform, radius, cubic_coeff_a, bool(antialias), bool(exclude_outside)
-    if radius == 1 and not antialias and len(changes) == 2 and _takes_one_pass(x, changes):
-        out = resample_axes(x, [_interpolation(x, axis, *options) for axis in changes])
-    # Shrinking comes first, and then the innermost axis, which costs the most for each output.
-    for axis in sorted(
-        changes if out is x else (),
-        key=lambda axis: (axis.grows, (axis.number != innermost) == axis.grows),
-    ):
+    for axis in changes:
         if radius:
-            out = resample_axes(out, [_interpolation(out, axis, *options)], nearby=axis.grows)
-        elif axis.factor and (transform, nearest_mode) in _REPEATING and axis.number != innermost:
+            samples.append(_interpolation(x, axis, *options))
+        elif axis.factor and (transform, nearest_mode) in _REPEATING and suits_copy(axis):
             repeats.append(axis)
         else:
-            out = _nearest(out, axis, transform, nearest_mode)
+            samples.append(_nearest(x, axis, transform, nearest_mode))
+    out = resized(x, samples)
     out = _repeat(out, repeats) if repeats else out
     for axis in changes if transform == _CROP else ():
         outside = axis.table(x.rank, _CROP, lambda at, n: (at < 0) | (at > n - 1), dtype=BOOL)

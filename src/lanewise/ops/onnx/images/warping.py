@@ -2,15 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from lanewise.dtypes import FLOAT64, INT32, DType
+from lanewise.errors import LimitError
 from lanewise.graph import known
 from lanewise.graph.compute import cast, contiguous, elementwise, iota, reshape
-from lanewise.graph.dims import Size, product
-from lanewise.graph.plan import empty
+from lanewise.graph.dims import Size, hint, product, same
+from lanewise.graph.operands import result, source
+from lanewise.graph.plan import empty, launch
 from lanewise.graph.tensor import Tensor, broadcast_shapes
 from lanewise.jit import Value, constant, maths, maximum, minimum, where
+from lanewise.kernels import warp as kernels
 from lanewise.ops.attributes import one_of
 from lanewise.ops.checks import expect, floating, numeric
 from lanewise.ops.onnx.elementwise.arithmetic import add, multiply
@@ -21,12 +24,10 @@ from lanewise.ops.resampling import cubic, narrowed, resample, triangle, weight_
 from lanewise.ops.windows import Window
 
 _TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
-# Along one axis: (number of the axis, tap, length, coordinate) -> (position, weight)
-Sampler = Callable[[int, Value, Value, Value], tuple[Value, Value]]
 
 
 def _tables(
-    sampler: Sampler,
+    sampler: kernels.Sampler,
     taps: Sequence[int],
     lengths: Sequence[Size],
     coordinates: Sequence[Tensor],
@@ -79,7 +80,8 @@ def _neighbour(
         weight = triangle(distance) if taps == 2 else cubic(distance, -0.75)
     if padding == "zeros":
         weight = where((position >= 0) & (position < size), weight, 0)
-    return within(position, size).astype(INT32), weight
+    # A length above 2**24 may have been rounded up.
+    return minimum(within(position, size).astype(INT32), length - 1), weight
 
 
 @operator("GridSample", "com.microsoft.GridSample")
@@ -107,11 +109,18 @@ def grid_sample(
         at = (at + 1) / 2 * (size - 1) if align_corners else ((at + 1) * size - 1) / 2
         return _neighbour(at, tap, length, taps, padding_mode, bool(align_corners))
 
-    flat = reshape(grid, [batch, 1, product(points), rank])
-    coordinates = [flat.select(3, axis) for axis in reversed(range(rank))]
-    tables = _tables(sampler, [taps] * rank, lengths, coordinates, weight_dtype(x.dtype))
-    out = resample(reshape(x, [batch, channels, product(lengths)]), 2, *tables)
-    return narrowed(out, x.dtype).split_axis(2, points)
+    if product(lengths) >= 1 << 31 or taps**rank > kernels.MOST_TAPS:
+        raise LimitError(f"{x} has too many elements or axes to be sampled in mode {mode}")
+    flat = reshape(grid, [batch, count := product(points), rank])
+    coordinates = [source(flat.select(2, axis)) for axis in reversed(range(rank))]
+    # With the channels last, one load takes the place of a gather for each of them.
+    if hint(channels) > 1 and hint(count) * taps**rank >= hint(product(lengths)):
+        x = contiguous(x.move_axis(1, -1)).move_axis(-1, 1)
+    images = reshape(x, [batch, channels, product(lengths)]).move_axis(1, 2)
+    order = None if same(images.strides[2], 1) else [0, 2, 1]
+    out = empty(weight_dtype(x.dtype), (batch, count, channels), order)
+    launch(kernels.warp, result(out), images, coordinates, lengths, sampler, taps)
+    return narrowed(out, x.dtype).move_axis(2, 1).split_axis(2, points)
 
 
 @operator("AffineGrid")
