@@ -37,7 +37,7 @@ def tune(monkeypatch, **figures):
 
 @pytest.fixture
 def pairing(monkeypatch):
-    tune(monkeypatch, paired_tiles=MEASURED["znver5"].paired_tiles)
+    tune(monkeypatch, paired_tile=MEASURED["znver5"].paired_tile)
 
 
 def product_with(b, **settings):
@@ -70,7 +70,7 @@ def test_exactly_narrow_weights_take_half_the_memory(narrow, for_free, monkeypat
 @pytest.mark.parametrize("narrow", [np.float32, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("paired", [True, False])
 def test_a_tied_table_is_held_once(paired, narrow, monkeypatch, rng):
-    tune(monkeypatch, paired_tiles=MEASURED["znver5"].paired_tiles * paired)
+    tune(monkeypatch, paired_tile=MEASURED["znver5"].paired_tile if paired else None)
     table = rng.standard_normal((600, 130)).astype(narrow).astype(np.float32)
 
     def body(ids):
@@ -106,6 +106,7 @@ def check_pairs(rows, depth, columns, seed):
 def test_paired_products_keep_the_rule(pairing):
     taken = check_pairs(41, 301, 380, seed=0)
     assert {"normal", "positive", "alike", "one whole map", "infinite"} <= taken
+    assert {"uneven maps", "zero map"} <= taken
     assert not taken & {"whole", "banded"}
 
 
@@ -151,6 +152,11 @@ def test_a_paired_convolution(pairing, rng):
     assert RECODED in kernels_of(compiled)
 
 
+def is_in_int16(compiled):
+    kernels = (kernel for linked in compiled.programs for kernel in linked.program.kernels)
+    return any("int16" in kernel.arithmetic for kernel in kernels)
+
+
 def as_float16(x):
     """Rounded to its precision, at any size."""
     fractions, exponents = np.frexp(x.astype(float))
@@ -159,7 +165,9 @@ def as_float16(x):
 
 @in_int16
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(13, 385, 130), (1, 64, 128)])
-def test_fast_products_are_as_exact_as_float16(rows, depth, columns, rng):
+@pytest.mark.parametrize("paired", [True, False])
+def test_fast_products_are_as_exact_as_float16(rows, depth, columns, paired, monkeypatch, rng):
+    tune(monkeypatch, paired_tile=MEASURED["znver5"].paired_tile if paired else None)
     taken = set()
     for kind, w in hard_weights(rng, (columns, depth, 1)).items():
         b = w[..., 0].T.copy()
@@ -174,25 +182,25 @@ def test_fast_products_are_as_exact_as_float16(rows, depth, columns, rng):
             if (~np.isfinite(a)).sum(1).max() == 1:
                 np.testing.assert_array_equal(got[~finite], exact[~finite])
             assert not got[finite][magnitudes[finite] == 0].any()
-            if finite.all() and RECODED in kernels_of(compiled):
+            if finite.all() and is_in_int16(compiled):
                 # Some of these operands are exact in float16, so its usual error is the least bar.
                 norm = np.sqrt((a.astype(float) ** 2 @ b.astype(float) ** 2).sum())
                 usual = 2.0**-12 * max(norm, np.linalg.norm(exact))
                 allowed = max(np.linalg.norm(as_float16(a) @ as_float16(b) - exact), usual)
                 assert np.linalg.norm(got - exact) <= allowed, (kind, name)
-        if RECODED in kernels_of(compiled):
+        if is_in_int16(compiled):
             taken.add(kind)
     assert {"normal", "uneven channels", "uneven maps"} <= taken
     assert "infinite" not in taken
 
 
 @in_int16
-def test_fast_sums_cannot_overflow():
+def test_fast_sums_cannot_overflow(pairing):
     """Equal terms, which all round up, give the largest sums."""
     for depth in (64, 191, 192, 384):
         b = np.full((depth, 128), -0.37, np.float32)
-        (got,) = product_with(b, precision="fast").call(b.T[:2].copy())
-        np.testing.assert_allclose(got[:, :2], b.T[:2] @ b[:, :2], rtol=3e-4)
+        (got,) = product_with(b, precision="fast").call(b.T[:10].copy())
+        np.testing.assert_allclose(got[:, :2], b.T[:10] @ b[:, :2], rtol=3e-4)
 
 
 @in_int16

@@ -99,6 +99,14 @@ def fold_lanes(x: Value, combine: Callable[[Value, Value], Value], lanes: int = 
     return x
 
 
+def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """A power-of-two number of vectors, each folded into one lane."""
+    x = concat(vectors)
+    while x.lanes > len(vectors):
+        x = combine(x[::2], x[1::2])
+    return x
+
+
 def any_lane(mask: Value) -> Value:
     return mask if mask.lanes == 1 else call("llvm.vector.reduce.or", mask.dtype, 1, mask)
 

@@ -18,6 +18,7 @@ class Arithmetic(StrEnum):
     FLOAT32 = "float32"
     PAIRED = "paired float32"
     INT16 = "int16"
+    PAIRED_INT16 = "paired int16"
     INT8 = "int8"
 
 

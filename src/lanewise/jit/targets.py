@@ -56,7 +56,7 @@ class Target:
         has_caches = self.pointer_bits == 64 or self.is_webassembly
         tuning = MEASURED.get(self.cpu, GENERIC if has_caches else MICROCONTROLLER)
         # A virtual machine may hide the registers that the paired tiles were measured with.
-        return tuning if self.registers >= 32 else replace(tuning, paired_tiles=())
+        return tuning if self.registers >= 32 else replace(tuning, paired_tile=None)
 
     @property
     def caches(self) -> Caches | None:

@@ -28,8 +28,8 @@ class Tuning:
     products_per_read: int = 7
     # Whether narrow weights can be widened on ports that the multiply-adds leave idle.
     widens_for_free: bool = False
-    # The register tiles (rows, vectors) of paired products, where those are faster than plain ones.
-    paired_tiles: tuple[tuple[int, int], ...] = ()
+    # The register tile (rows, vectors) of paired products, where those are faster than plain ones.
+    paired_tile: tuple[int, int] | None = None
 
 
 MICROCONTROLLER = Tuning(None)
@@ -39,5 +39,5 @@ GENERIC = Tuning(Caches(1024 * _KIB))
 MEASURED = {
     # Its adders have ports of their own too, but 16 registers leave a paired tile too small to pay.
     "znver3": Tuning(Caches(512 * _KIB), widens_for_free=True),
-    "znver5": Tuning(Caches(1024 * _KIB), widens_for_free=True, paired_tiles=((6, 3), (8, 2))),
+    "znver5": Tuning(Caches(1024 * _KIB), widens_for_free=True, paired_tile=(8, 2)),
 }

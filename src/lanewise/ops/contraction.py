@@ -18,12 +18,12 @@ from lanewise.graph.operands import Operand, merged, result
 from lanewise.graph.plan import current, defer, empty, launch
 from lanewise.graph.tensor import Shape, Tensor, merge_axes
 from lanewise.kernels.product import blocked, dots
-from lanewise.kernels.product.recoded import Slicing, recoded_product
+from lanewise.kernels.product.recoded import recoded_product
 from lanewise.kernels.product.slices import MOST_FLOAT32_TERMS
 from lanewise.kernels.product.tile import Tile
 from lanewise.ops.onnx.reductions.reduce import reduce_sum
 from lanewise.ops.panels import Packing, is_streamed, narrowest, packed, packed_in_each_call
-from lanewise.ops.recoding import packing_for, pairing_for, recoding
+from lanewise.ops.recoding import recoding
 
 
 def dot_for(left: DType, right: Tensor, total: DType) -> dots.Dot:
@@ -49,14 +49,8 @@ def plain_tile(right: Tensor, dot: dots.Dot, rows: Size) -> Tile:
     return Tile.for_columns(current().target, dot, known, one_row=same(rows, 1))
 
 
-def plain_packing(
-    right: Tensor, run: int, dot: dots.Dot, rows: Size, pairing: Slicing | None
-) -> tuple[Tile, Packing]:
-    """For constant weights. Large ones that another plan may pair are packed as it packs them."""
-    on, columns = current().target, right.shape[-1]
-    is_large = on.caches and right.size * dot.right.itemsize > on.caches.second_level
-    if pairing and is_large and right.size == run * columns:
-        return Tile.of_width(on, dot, pairing.tile.vectors), packing_for(pairing, run)
+def plain_packing(right: Tensor, run: int, dot: dots.Dot, rows: Size) -> tuple[Tile, Packing]:
+    """For constant weights."""
     tile = plain_tile(right, dot, rows)
     return tile, Packing.of(tile, run, streamed=is_streamed(right, dot.right))
 
@@ -88,7 +82,7 @@ def _lower(
     right = right.restride(
         (*panels.shape[:batch_rank], right.shape[-1]), (*panels.strides[:batch_rank], 1)
     )
-    columns, tile = out.shape[-1], how.get("tile") or how["slicing"].tile
+    columns, tile = out.shape[-1], how.get("tile") or how["slicing"].form.tile
     how["whole_panels"] = same(columns % tile.width, 0)
     launch(kernel, left, right, out, batch_rank=batch_rank, depth_rank=len(depth[0]), **how)
 
@@ -104,17 +98,15 @@ def _method(
         panels = packed_in_each_call(right, batch_rank, tile)
         how = {"tile": tile, "streamed": False, "right_varies": isinstance(panels.shape[-1], Dim)}
         return blocked.product, steps, panels, how
-    run, pairing = int(run), None
+    run = int(run)
     if dot.total is FLOAT32 and current().optimise:
         dot = replace(dot, right=narrowest(right))
-        if same(product(left.shape[:batch_rank]), 1):
-            pairing = pairing_for(right, run, dot.right)
-            in_runs = same(left.strides[-1], 1) and left.dtype is FLOAT32
-            if in_runs and (found := recoding(right, run, pairing, rows)):
-                return recoded_product, left, found.panels, found.keywords(rows)
-    tile, packing = plain_packing(right, run, dot, rows, pairing)
-    spare = packing.padded_run // dot.depth - steps.shape[-1]
-    how = {"tile": tile, "streamed": packing.streamed, "spare_steps": int(spare)}
+        is_one = same(product(left.shape[:batch_rank]), 1)
+        in_runs = same(left.strides[-1], 1) and left.dtype is FLOAT32
+        if is_one and in_runs and (found := recoding(right, run, dot, rows)):
+            return recoded_product, left, found.panels, found.keywords(rows)
+    tile, packing = plain_packing(right, run, dot, rows)
+    how = {"tile": tile, "streamed": packing.streamed}
     return blocked.product, steps, packed(right, batch_rank, packing), how
 
 

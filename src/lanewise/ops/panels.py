@@ -13,7 +13,6 @@ from lanewise.graph.operands import mutable, source
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor
 from lanewise.kernels.product.packing import pack
-from lanewise.kernels.product.paired import Paired
 from lanewise.kernels.product.tile import Tile
 from lanewise.model.constants import aligned_zeros
 
@@ -33,15 +32,15 @@ class Packing:
     vectors: int
     group: int  # terms that lie side by side in a lane
     run: int
-    padded_run: int
     streamed: bool
 
     @classmethod
-    def of(cls, tile: Tile, run: int, *, streamed: bool, padded_run: int = 0) -> "Packing":
-        dot = tile.dot
-        group = 1 if isinstance(dot, Paired) else dot.depth
-        padded_run = padded_run or -(-run // group) * group
-        return cls(dot.right, dot.lanes, tile.vectors, group, run, padded_run, streamed)
+    def of(cls, tile: Tile, run: int, *, streamed: bool) -> "Packing":
+        return cls(tile.dot.right, tile.dot.lanes, tile.vectors, tile.dot.depth, run, streamed)
+
+    @property
+    def padded_run(self) -> int:
+        return -(-self.run // self.group) * self.group
 
     @property
     def held_as(self) -> DType:

@@ -6,33 +6,38 @@ and few.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from lanewise.dtypes import FLOAT32, INT16, Array, DType
+from lanewise.dtypes import BOOL, FLOAT32, INT16, INT32, Array
 from lanewise.graph.dims import Size
 from lanewise.graph.known import array, derive
 from lanewise.graph.operands import mutable
 from lanewise.graph.plan import current, empty, threads
 from lanewise.graph.tensor import Tensor
 from lanewise.kernels.product import coarse, dots, paired
-from lanewise.kernels.product.prefetching import MANY_TILES
+from lanewise.kernels.product.coded import MOST_ROWS, Form
 from lanewise.kernels.product.recoded import Slicing
 from lanewise.kernels.product.slices import FLOAT_TERMS
 from lanewise.kernels.product.tile import Tile
-from lanewise.ops.panels import Packing, in_panels, is_streamed, packed
+from lanewise.ops.panels import Packing, in_panels, packed
 
-# With fewer columns or a shorter run of depth, recoding the rows takes what the step gains.
-_LEAST_COLUMNS, _LEAST_RUN = 128, 64
-_LEAST_PAIRED_COLUMNS, _LEAST_PAIRED_RUN = 256, 128
-_MOST_WASTE = 0.04  # of the columns, in the last panel, before a narrower tile is taken
-_MOST_BLOCK_ROWS = 192
-_MOST_BLOCK_BYTES = 1 << 21  # of a thread's recoded rows
+# With fewer columns or a shorter run of depth, coding the rows takes what the step gains.
+_LEAST_COLUMNS, _LEAST_RUN = 64, 48
+_LEAST_PAIRED_COLUMNS, _LEAST_PAIRED_RUN = 128, 64
+_LEAST_PAIRED_ROWS = 7  # fewer fit one plain tile, which waits only for the weights
+_MOST_BLOCK_ROWS, _LEAST_BLOCK_ROWS = 256, 48
+_BLOCK_SHARE = 0.65  # of the second-level cache, for a thread's coded rows
+_MOST_BLOCK_BYTES = 1 << 22
 # Real activations have about this mass over their norm, per root of their number, or more.
 _USUAL_EVENNESS = 0.5
 _LEAST_PAIRED_SHARE = 0.5  # of the panels' slices
+_COST_OF_LEVELLING = 0.08  # scaling the columns takes about as long as leaving this share unpaired
+# Pairing takes a bit from the largest codes. With more squared error than this in the weights, a
+# row with an outlier would be less exact than in float16.
+_MOST_COST_OF_PAIRING = 1.25
 _LEAST_GAIN = 2.0**-40
 # Shares of a column of coarse weights. With more zeros, its sums may be far below the rows' norm.
 # Faint weights are rounded away from zero, so with more of them the sums may drift.
@@ -47,132 +52,155 @@ class Recoding:
     panels: Tensor
     coding: Any  # a `Coding` of tensors
     slicing: Slicing
-    runs: int
 
     def keywords(self, rows: Size) -> dict[str, Any]:
-        tile = self.slicing.tile
-        row_bytes = self.slicing.workspace(self.runs, 1)[0] * FLOAT32.itemsize
-        most = min(_MOST_BLOCK_ROWS, _MOST_BLOCK_BYTES // row_bytes)
-        most = min(most, rows + tile.rows - 1) if isinstance(rows, int) else most
-        tiles = max(most // tile.rows, 1)
-        _, size = self.slicing.workspace(self.runs, tiles * tile.rows)
-        workspace = mutable(empty(FLOAT32, (threads(), size)))
+        height, caches = self.slicing.form.tile.rows, current().target.caches
+        assert caches is not None
+        size = self.slicing.count * self.slicing.form.size
+        tile_bytes = size * FLOAT32.itemsize
+        cached = int(_BLOCK_SHARE * caches.second_level) // tile_bytes * height
+        most = min(max(cached, _LEAST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
+        most = min(most, rows + height - 1) if isinstance(rows, int) else most
+        tiles = max(min(most // height, _MOST_BLOCK_BYTES // tile_bytes), 1)
+        workspace = mutable(empty(FLOAT32, (threads(), tiles * size)))
         how = {"coding": self.coding, "slicing": self.slicing}
         return how | {"workspace": workspace, "block_tiles": tiles}
 
 
-def _slicing(tile: Tile, run: int, most: int) -> Slicing:
-    """Slices of whole steps, with as few zeros as one slice more allows."""
-    fewest, step = -(-run // most), tile.dot.depth
-    choices = [Slicing(tile, n, -(-run // (n * step)) * step) for n in (fewest, fewest + 1)]
-    fitting = (s for s in choices if (s.count - 1) * s.length < run)
-    return min(fitting, key=lambda slicing: slicing.count * slicing.length)
+def coded_form(dot: dots.Dot, length: int) -> Form:
+    on = current().target
+    rows, vectors = on.tuning.paired_tile or (min(Tile.of_width(on, dot, 2).rows, MOST_ROWS), 2)
+    return Form(Tile(dot, vectors, rows), length, pairs=on.tuning.paired_tile is not None)
 
 
-def _slices(weights: Array, run: int, slicing: Slicing) -> Iterator[Array]:
-    """Each as float32 [term, column], without its zeros."""
-    for terms in weights.reshape(-1, run, weights.shape[-1]):
-        for start in range(0, run, slicing.length):
-            yield terms[start : start + slicing.length].astype(np.float32, copy=False)
+def _sliced(weights: Tensor, run: int, dot: dots.Dot, most: int) -> tuple[Slicing, Packing]:
+    """In even slices of whole vectors. The weights are packed as for a plain product."""
+    columns, group = int(weights.shape[-1]), dot.lanes * dot.depth
+    length = -(-run // (-(-run // most) * group)) * group
+    packing = Packing.of(Tile.for_columns(current().target, dot, columns), run, streamed=True)
+    runs = int(weights.size) // columns // run
+    return Slicing(coded_form(dot, length), runs, run, packing.vectors), packing
+
+
+def _slices(weights: Array, slicing: Slicing) -> Iterator[Array]:
+    """Each as float32 [term, column]."""
+    length = slicing.form.length
+    for terms in weights.reshape(-1, slicing.run, weights.shape[-1]):
+        for start in range(0, slicing.run, length):
+            yield terms[start : start + length].astype(np.float32, copy=False)
 
 
 def _in_whole_panels(figures: Array, tile: Tile) -> Array:
     return np.pad(figures, [(0, 0), (0, -figures.shape[1] % tile.width)])
 
 
-def pairing_for(weights: Tensor, run: int, stored: DType) -> Slicing | None:
-    """The shape of the paired product, where the processor and the sizes suit one."""
-    on, columns = current().target, int(weights.shape[-1])
-    dot = paired.Paired(FLOAT32, stored, FLOAT32, on.lanes(FLOAT32))
-    tiles = [Tile(dot, vectors, rows) for rows, vectors in on.tuning.paired_tiles]
-    fits = columns >= _LEAST_PAIRED_COLUMNS and run >= _LEAST_PAIRED_RUN
-    if not (tiles and fits and is_streamed(weights, stored)):
-        return None
-    tile = next((t for t in tiles if -columns % t.width <= _MOST_WASTE * columns), tiles[-1])
-    return _slicing(tile, run, FLOAT_TERMS)
+def _pairing_figures(weights: Array, slicing: Slicing, levels: bool) -> Array:
+    """For each slice: the usual norm, the panels' needs, and the columns' other measures."""
+    tile = slicing.form.tile
+    measures = (paired.measure(part, levels) for part in _slices(weights, slicing))
+    norms, *of_columns = map(np.array, zip(*measures, strict=True))
+    corrections, needs, *levelling = (_in_whole_panels(x, tile) for x in of_columns)
+    needs = needs.reshape(len(needs), -1, tile.width).max(-1)
+    return np.hstack([corrections, *levelling[: 2 * levels], needs, norms[:, None]])
 
 
-def packing_for(slicing: Slicing, run: int) -> Packing:
-    return Packing.of(slicing.tile, run, streamed=True, padded_run=slicing.count * slicing.length)
+def _pairing(weights: Tensor, slicing: Slicing, levels: bool) -> tuple[paired.Pairing, float]:
+    """And the share of the panels' slices that rows as even as real ones would pass."""
+    panels = -(-int(weights.shape[-1]) // slicing.form.tile.width)
+    columns, kinds = panels * slicing.form.tile.width, 3 if levels else 1
+    shape = [slicing.count, kinds * columns + panels + 1]
+    figures = derive(_pairing_figures, FLOAT32, shape, weights, slicing, levels)
+    needs = figures.slice(1, kinds * columns, panels)
+    levelling = (figures.slice(1, n * columns, columns) if levels else None for n in (1, 2))
+    coding = paired.Pairing._make([figures.select(1, shape[1] - 1), figures, needs, *levelling])
+    usual = _USUAL_EVENNESS * math.sqrt(min(slicing.form.length, slicing.run))
+    return coding, float(np.mean(array(needs) <= usual))
 
 
-def _pairing_figures(weights: Array, run: int, slicing: Slicing) -> Array:
-    """For each slice: the columns' corrections, the panels' needs, and the usual norm."""
-    tile = slicing.tile
-    measures = map(paired.measure, _slices(weights, run, slicing))
-    norms, corrections, needs = map(np.array, zip(*measures, strict=True))
-    needs = _in_whole_panels(needs, tile).reshape(len(needs), -1, tile.width).max(-1)
-    return np.hstack([_in_whole_panels(corrections, tile), needs, norms[:, None]])
-
-
-def _as_paired(weights: Tensor, run: int, slicing: Slicing, rows: Size) -> Recoding | None:
+def _as_paired(weights: Tensor, run: int, dot: dots.Dot, rows: Size) -> Recoding | None:
     """Unless too many of the weights would need rows more even than real ones are."""
-    if isinstance(rows, int) and rows < MANY_TILES * slicing.tile.rows:
+    fits = int(weights.shape[-1]) >= _LEAST_PAIRED_COLUMNS and run >= _LEAST_PAIRED_RUN
+    are_few = isinstance(rows, int) and rows < _LEAST_PAIRED_ROWS
+    if not (fits and current().target.tuning.paired_tile) or are_few:
         return None
-    tile, runs = slicing.tile, int(weights.size // weights.shape[-1]) // run
-    panels = -(-int(weights.shape[-1]) // tile.width)
-    columns = panels * tile.width
-    shape = [runs * slicing.count, columns + panels + 1]
-    figures = derive(_pairing_figures, FLOAT32, shape, weights, run, slicing)
-    needs = figures.slice(1, columns, panels)
-    if np.mean(array(needs) <= _USUAL_EVENNESS * math.sqrt(slicing.length)) < _LEAST_PAIRED_SHARE:
+    slicing, packing = _sliced(weights, run, dot, FLOAT_TERMS)
+    coding, share = _pairing(weights, slicing, levels=False)
+    if share < 1 - _COST_OF_LEVELLING:
+        levelled, more = _pairing(weights, slicing, levels=True)
+        coding, share = (levelled, more) if more > share + _COST_OF_LEVELLING else (coding, share)
+    if share < _LEAST_PAIRED_SHARE:
         return None
-    coding = paired.Pairing._make([figures.select(1, shape[1] - 1), figures, needs])
-    return Recoding(packed(weights, 0, packing_for(slicing, run)), coding, slicing, runs)
+    return Recoding(packed(weights, 0, packing), coding, slicing)
 
 
-def _gains(weights: Array, run: int, slicing: Slicing) -> Array:
-    """[slice, term]: a term's usual weight, up to 1. NaN if they are sparse or not finite."""
+def _gains(weights: Array, slicing: Slicing) -> Array:
+    """[slice, term]: a term's typical weight, up to 1. NaN if they are sparse or not finite."""
     depth, columns = math.prod(weights.shape[:-1]), weights.shape[-1]
-    gains = np.ones((depth // run * slicing.count, slicing.length), np.float32)
+    gains = np.ones((slicing.count, slicing.form.length), np.float32)
     zeros, faint = np.zeros((2, columns))
     with np.errstate(all="ignore"):
-        for into, part in zip(gains, _slices(weights, run, slicing), strict=True):
+        for into, part in zip(gains, _slices(weights, slicing), strict=True):
             sizes = abs(part)
             sizes /= np.maximum(sizes.max(0), coarse.LEAST_PEAK)
-            usual = sizes.mean(1)
-            into[: len(part)] = np.maximum(usual / (usual.max() or 1), _LEAST_GAIN)
+            usual, typical = sizes.mean(1), np.sqrt(np.einsum("kn,kn->k", sizes, sizes))
+            into[: len(part)] = np.maximum(typical / (typical.max() or 1), _LEAST_GAIN)
             zeros += np.count_nonzero(sizes == 0, axis=0)
             faint += np.count_nonzero(sizes <= _FAINT * usual[:, None], axis=0)
     is_sparse = (zeros > _MOST_ZEROS * depth) & (zeros < depth)
     return gains * math.nan if np.any(is_sparse | (faint - zeros > _MOST_FAINT * depth)) else gains
 
 
-def _quantized(
-    weights: Array, gains: Array, run: int, slicing: Slicing
-) -> Iterator[tuple[Array, Array]]:
-    for part, gain in zip(_slices(weights, run, slicing), gains, strict=True):
-        yield coarse.quantize(part / gain[: len(part), None])
+def _quantized(weights: Array, gains: Array, slicing: Slicing) -> Iterator[tuple[Array, Array]]:
+    for part, gain in zip(_slices(weights, slicing), gains, strict=True):
+        yield coarse.quantize(part / gain[: len(part), None], slicing.form.pairs)
 
 
-def _codes(weights: Array, gains: Array, run: int, slicing: Slicing) -> Array:
-    codes = [part.astype(np.int16) for part, _ in _quantized(weights, gains, run, slicing)]
-    return in_panels(np.concatenate(codes), 0, packing_for(slicing, run))
+def _bears_pairing(weights: Array, gains: Array, slicing: Slicing) -> Array:
+    parts = zip(_slices(weights, slicing), gains, strict=True)
+    costs = [coarse.cost_of_pairing(part / gain[: len(part), None]) for part, gain in parts]
+    return np.array([np.mean(costs) <= _MOST_COST_OF_PAIRING])
 
 
-def _factors(weights: Array, gains: Array, run: int, slicing: Slicing) -> Array:
-    factors = [factor for _, factor in _quantized(weights, gains, run, slicing)]
-    return _in_whole_panels(np.array(factors), slicing.tile)
+def _codes(weights: Array, gains: Array, slicing: Slicing, packing: Packing) -> Array:
+    codes = [part for part, _ in _quantized(weights, gains, slicing)]
+    return in_panels(np.concatenate(codes), 0, packing)
+
+
+def _coarse_figures(weights: Array, gains: Array, slicing: Slicing) -> Array:
+    """The columns' corrections, and the bits of their factors."""
+    figures = [
+        (coarse.corrections(codes), factors.astype(np.float32).view(np.int32))
+        for codes, factors in _quantized(weights, gains, slicing)
+    ]
+    kinds = map(np.array, zip(*figures, strict=True))
+    return np.array([_in_whole_panels(kind, slicing.form.tile) for kind in kinds])
+
+
+def allows_int16() -> bool:
+    """Whether the user does, and the processor is faster at it."""
+    return current().precision == "fast" and dots.pair_lanes(current().target) > 0
 
 
 def as_coarse(weights: Tensor, run: int) -> Recoding | None:
-    """If the user allows int16, the processor is faster at it, and the weights are dense."""
-    on, columns = current().target, int(weights.shape[-1])
-    fits = columns >= _LEAST_COLUMNS and run >= _LEAST_RUN
-    if current().precision != "fast" or not dots.pair_lanes(on) or not fits:
+    """If the weights are dense."""
+    columns = int(weights.shape[-1])
+    if not allows_int16() or columns < _LEAST_COLUMNS or run < _LEAST_RUN:
         return None
-    tile = Tile.for_columns(on, dots.pairs(on, INT16), columns)
-    slicing, runs = _slicing(tile, run, coarse.TERMS), int(weights.size) // columns // run
-    count = runs * slicing.count
-    gains = derive(_gains, FLOAT32, [count, slicing.length], weights, run, slicing)
+    slicing, packing = _sliced(weights, run, dots.pairs(current().target, INT16), coarse.TERMS)
+    gains = derive(_gains, FLOAT32, [slicing.count, slicing.form.length], weights, slicing)
     if not np.isfinite(array(gains)).all():
         return None
-    recipe, padded = (weights, gains, run, slicing), -(-columns // tile.width) * tile.width
-    codes = derive(_codes, INT16, packing_for(slicing, run).shape(weights, 0), *recipe)
-    coding = coarse.Quantizing._make([gains, derive(_factors, FLOAT32, [count, padded], *recipe)])
-    return Recoding(codes, coding, slicing, runs)
+    if slicing.form.pairs and not array(derive(_bears_pairing, BOOL, [1], weights, gains, slicing)):
+        slicing = replace(slicing, form=replace(slicing.form, pairs=False))
+    recipe, width = (weights, gains, slicing), slicing.form.tile.width
+    codes = derive(_codes, INT16, packing.shape(weights, 0), *recipe, packing)
+    figures = derive(
+        _coarse_figures, INT32, [2, slicing.count, -(-columns // width) * width], *recipe
+    )
+    corrections, factors = figures.select(0, 0), figures.select(0, 1).view(FLOAT32)
+    return Recoding(codes, coarse.Quantizing._make([gains, corrections, factors]), slicing)
 
 
-def recoding(weights: Tensor, run: int, pairing: Slicing | None, rows: Size) -> Recoding | None:
+def recoding(weights: Tensor, run: int, dot: dots.Dot, rows: Size) -> Recoding | None:
     """For one matrix of weights. The rows are contiguous for `run` terms at a time."""
-    return as_coarse(weights, run) or (_as_paired(weights, run, pairing, rows) if pairing else None)
+    return as_coarse(weights, run) or _as_paired(weights, run, dot, rows)

@@ -9,7 +9,7 @@ from lanewise.kernels.product import dots
 from lanewise.ops.contraction import plain_packing
 from lanewise.ops.onnx.movement.gathers import gather, gathered
 from lanewise.ops.panels import is_streamed, narrowest, packed
-from lanewise.ops.recoding import as_coarse, pairing_for
+from lanewise.ops.recoding import as_coarse
 
 
 def tied_gather(table: Tensor, indices: Tensor) -> Tensor:
@@ -20,7 +20,7 @@ def tied_gather(table: Tensor, indices: Tensor) -> Tensor:
     dot = dots.plain(current().target, FLOAT32, narrowest(weights), FLOAT32)
     if not is_streamed(weights, dot.right) or as_coarse(weights, depth):
         return gather(table, indices)
-    tile, packing = plain_packing(weights, depth, dot, 1, pairing_for(weights, depth, dot.right))
+    tile, packing = plain_packing(weights, depth, dot, 1)
     shape = [tile.vectors, packing.panels(rows), packing.padded_run, dot.lanes]
     panels = packed(weights, 0, packing).split_axis(0, shape)
     row = gather(iota(rows), indices).unsqueeze(-1)  # checked, and not negative

@@ -13,7 +13,7 @@ from lanewise.jit import Int, Span, Value, Variable, fold_lanes, loop, parallel,
 from lanewise.jit.module import Arithmetic
 from lanewise.jit.targets import host
 from lanewise.kernels.product import dots
-from lanewise.kernels.product.paired import Paired
+from lanewise.kernels.product.coded import Paired
 from lanewise.kernels.product.tile import Tile
 from lanewise.kernels.views import Strided, View
 from lanewise.model.constants import aligned_zeros
@@ -68,9 +68,11 @@ def _best_seconds(kernel: Callable[[View, View], None], threads: int, length: in
 def _tile(arithmetic: Arithmetic) -> Tile:
     on = host()
     match arithmetic:
-        case Arithmetic.PAIRED:
-            (rows, vectors), *_ = on.tuning.paired_tiles
-            return Tile(Paired(FLOAT32, FLOAT32, FLOAT32, on.lanes(FLOAT32)), vectors, rows)
+        case Arithmetic.PAIRED | Arithmetic.PAIRED_INT16:
+            plain = Arithmetic.FLOAT32 if arithmetic is Arithmetic.PAIRED else Arithmetic.INT16
+            assert on.tuning.paired_tile is not None
+            rows, vectors = on.tuning.paired_tile
+            return Tile(Paired.of(_tile(plain).dot), vectors, rows)
         case Arithmetic.INT16:
             dot = dots.pairs(on, INT16)
         case Arithmetic.INT8:

@@ -163,12 +163,11 @@ def product(
     streamed: bool,
     whole_panels: bool,
     right_varies: bool = False,
-    spare_steps: int = 0,
 ) -> None:
     """out[batch, rows, n] = sum over depth of left[batch, rows, depth] * right[batch, depth, n].
 
     The last axis of `right` holds its panels, and the last of `left` counts steps of the dot.
-    `left` may hold the rows in fewer axes than `out`. Each panel ends in `spare_steps` unused ones.
+    `left` may hold the rows in fewer axes than `out`.
     """
     layout = Strided(left.shape[batch_rank:-depth_rank], left.strides[batch_rank:-depth_rank])
     depth = Strided(left.shape[-depth_rank:], left.strides[-depth_rank:])
@@ -183,7 +182,7 @@ def product(
         rows = rows_of(layout, first, stop - first, blocks.most_rows, tile, is_fixed)
         lines = ResultLines.of(out, batch, first, panel, tile)
         for piece, alone in _slices(depth.shape, tile):
-            before = (panel * (steps + spare_steps) + piece.start) * tile.dot.depth
+            before = (panel * steps + piece.start) * tile.dot.depth
             start = right.at(batch) + before * (tile.dot.lanes if streamed else tile.width)
             # The results are fetched during the last slice, and the rows when they are first read.
             fetching = None

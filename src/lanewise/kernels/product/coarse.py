@@ -6,7 +6,7 @@ to the rows, so that an input does not crowd out others unless it also outweighs
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,25 +18,52 @@ from lanewise.jit import (
     Span,
     Value,
     Variable,
-    either,
+    any_lane,
     fma,
-    fold_lanes,
     loop,
     maths,
     maximum,
     minimum,
+    shared,
+    shuffle,
     spans,
+    when,
+    where,
 )
-from lanewise.kernels.product.recoded import FACTOR, Piece, Slicing
-from lanewise.kernels.views import Strided, View
+from lanewise.kernels.product.coded import (
+    MOST_ROWS,
+    PERIOD,
+    Coded,
+    CodedPanel,
+    Note,
+    Source,
+    by_row,
+)
+from lanewise.kernels.views import View
 
 TERMS = 192  # of a slice. The error grows with the root of this.
 _NORM = 46_300  # with what rounding adds to it, under the root of 2**31
-LEAST_PEAK = 2.0**-100  # its scale is still finite
+LEAST_PEAK = 2.0**-110  # its scale is still finite
 _ROUNDER = 1.5 * 2.0**23  # adding this leaves the nearest integer in the low bits
+_SQUARABLE = 2.0**50  # peaks within this factor of 1 have squares that float32 can sum
 
 
-def quantize(weights: Array) -> tuple[Array, Array]:
+def largest_code(pairs: bool) -> int:
+    """The paired step adds a row's code to a column's."""
+    return int(INT16.largest) >> pairs
+
+
+def scale_for(peak: Value, norm: Value, pairs: bool) -> Value:
+    """Of a slice whose `norm` is counted in peaks."""
+    return minimum(_NORM / norm, largest_code(pairs)) / peak
+
+
+def codes(scaled: Value, scale: Value) -> Value:
+    """In the low half of each lane."""
+    return fma(scaled, scale, _ROUNDER).view(INT32)
+
+
+def quantize(weights: Array, pairs: bool) -> tuple[Array, Array]:
     """The codes of a slice [term, column], and each column's factor.
 
     Only zero becomes zero, so that an infinity keeps its sign through the product.
@@ -44,54 +71,114 @@ def quantize(weights: Array) -> tuple[Array, Array]:
     peaks = np.maximum(abs(weights).max(0), LEAST_PEAK)
     units = weights / peaks
     norms = np.sqrt(np.einsum("kn,kn->n", units, units))
-    scales = _NORM / np.maximum(norms, _NORM / INT16.largest)
-    codes = np.rint(units * scales)
-    return np.where(codes == 0, np.sign(weights), codes), peaks / scales
+    scales = _NORM / np.maximum(norms, _NORM / largest_code(pairs))
+    rounded = np.rint(units * scales)
+    return np.where(rounded == 0, np.sign(weights), rounded).astype(np.int16), peaks / scales
+
+
+def cost_of_pairing(weights: Array) -> Array:
+    """The square of each column's error in a slice that is paired, over the least of any slice."""
+    units = weights / np.maximum(abs(weights).max(0), LEAST_PEAK)
+    squares = np.maximum(np.einsum("kn,kn->n", units, units), 1)
+    costs: Array = np.maximum((_NORM / largest_code(True)) ** 2 / squares, 1)
+    return costs * len(weights) / TERMS
+
+
+def corrections(weights: Array) -> Array:
+    """Each column's, for a slice of codes."""
+    steps = np.pad(weights, [(0, len(weights) % 2), (0, 0)]).reshape(-1, 2, weights.shape[1])
+    whole = len(steps) - len(steps) % PERIOD
+    firsts, seconds = steps[:whole:PERIOD], steps[1:whole:PERIOD]
+    return np.asarray(np.einsum("ktn,ktn->n", firsts, seconds, dtype=np.int32))
+
+
+def encode(source: Source, into: Coded, gains: Pointer | None = None) -> None:
+    tile, each = into.form.tile, Span(0, MOST_ROWS)
+    rows, lanes = source.rows(tile.rows), tile.dot.lanes
+
+    def read(row: Pointer, span: Span) -> Value:
+        return row[span] if gains is None else row[span] * gains[span]
+
+    def measure(units: Sequence[Value] | None) -> tuple[Value, Value]:
+        """Each row's peak and norm. As bits, NaN is the largest."""
+        peaks, squares = ([Variable(0, t, lanes) for _ in rows] for t in (INT32, FLOAT32))
+        for span in spans(0, source.terms, lanes):
+            for number, (row, peak, square) in enumerate(zip(rows, peaks, squares, strict=True)):
+                value = read(row, span) * units[number] if units else read(row, span)
+                peak.set(maximum(peak, abs(value).view(INT32)))
+                square.set(fma(value, value, square))
+        return by_row(peaks, maximum).view(FLOAT32), maths.sqrt(by_row(squares, Value.__add__))
+
+    largest, own = measure(None)
+    peak = maximum(largest, LEAST_PEAK)
+    norm = Variable(own / peak)
+    is_odd = any_lane(~(largest < _SQUARABLE) | ((largest < 1 / _SQUARABLE) & (largest > 0)))
+    with when(is_odd):
+        unit = 1 / peak
+        norm.set(measure([unit[number] for number in range(tile.rows)])[1])
+    scale = scale_for(peak, norm, into.form.pairs)
+    into.note(Note.FACTOR)[each] = where(peak < math.inf, 1 / scale, peak)
+    for span in spans(0, source.terms, 2 * lanes):
+        for number, row in enumerate(rows):
+            halves = codes(read(row, span), scale[number]).view(INT16)
+            into.row(number)[Span(span.start, 2 * lanes)] = halves[::2]
+    with when(is_odd):
+        for place in loop(tile.rows):
+            with when(~(peak[place] < math.inf)):
+                _note_infinities(source.start + source.offsets[place], source, into.row(place))
+    into.note(Note.EVENNESS)[0] = 0
+    if into.form.pairs:
+        into.note_corrections(source.terms)
+
+
+def _note_infinities(row: Pointer, source: Source, into: Pointer) -> None:
+    """Their signs, for a row whose factor is infinite or NaN."""
+    for term in loop(source.terms):
+        value = row[term]
+        into[term] = (value == math.inf).astype(INT16) - (value == -math.inf).astype(INT16)
+    with when(source.terms % 2 == 1):
+        into[source.terms] = 0
+
+
+def encode_panel(floats: Pointer, terms: Int, into: CodedPanel) -> None:
+    """From [term, column]. A column that is not finite gets sums of NaN."""
+    width = into.form.tile.width
+    largest, squares = Variable(0, INT32, width), Variable(0, FLOAT32, width)
+    for term in loop(terms):
+        largest.set(maximum(largest, abs(floats[Span(term * width, width)]).view(INT32)))
+    unit = 1 / maximum(largest.view(FLOAT32), LEAST_PEAK)
+    for term in loop(terms):
+        value = floats[Span(term * width, width)] * unit
+        squares.set(fma(value, value, squares))
+    store_panel(floats, terms, into, largest.view(FLOAT32), maths.sqrt(squares.get()))
+
+
+def store_panel(floats: Pointer, terms: Int, into: CodedPanel, peak: Value, norm: Value) -> None:
+    """The same, given each column's `norm` in peaks. `floats` has room for a term more."""
+    width = into.form.tile.width
+    scale = scale_for(maximum(peak, LEAST_PEAK), norm, into.form.pairs)
+    into.factors[Span(0, width)] = where(peak < math.inf, 1 / scale, math.nan)
+    into.need[0] = 0
+    floats[Span(terms * width, width)] = 0
+    for step in loop(into.form.steps(terms)):
+        low, high = (codes(floats[Span((2 * step + n) * width, width)], scale) for n in (0, 1))
+        order = [2 * lane + half * 2 * width for lane in range(width) for half in (0, 1)]
+        into.store(step, shuffle(low.view(INT16), high.view(INT16), order))
+    if into.form.pairs:
+        into.note_corrections(terms)
 
 
 class Quantizing(NamedTuple):
     gains: View  # [slice, term]
+    corrections: View  # [slice, column]
     factors: View  # [slice, column]
 
-    def encode(
-        self, x: Pointer, count: Int, number: Int, into: Pointer, notes: Pointer, slicing: Slicing
-    ) -> None:
-        lanes, stride = slicing.tile.dot.lanes, slicing.stride
-        width = next(n * lanes for n in (4, 2) if stride % (n * lanes) == 0)
+    @property
+    def scales(self) -> None:
+        return None
 
-        def terms() -> Iterator[tuple[Span, Value]]:
-            for span in spans(0, count, width):
-                yield Span(span.start, width), x[span] * self.gains[number, span]
+    def encode(self, source: Source, number: Int, into: Coded) -> None:
+        shared(encode)(source, into, self.gains.at(number))
 
-        for start in loop(count // width * width, stride, width):
-            into[Span(start, width)] = 0
-        largest = Variable(0, INT32, width)  # as bits, among which NaN is the largest
-        for _, value in terms():
-            largest.set(maximum(largest, abs(value).view(INT32)))
-        peak = maximum(fold_lanes(largest.get(), maximum).view(FLOAT32), LEAST_PEAK)
-        for is_finite in either(peak < math.inf):
-            if is_finite:
-                squares, unit = Variable(0, FLOAT32, width), 1 / peak
-                for _, value in terms():
-                    squares.set(fma(value * unit, value * unit, squares))
-                norm = maths.sqrt(fold_lanes(squares.get(), Value.__add__))
-                scale = minimum(_NORM / norm, INT16.largest) * unit
-                for span, value in terms():
-                    into[span] = fma(value, scale, _ROUNDER).view(INT32)
-                notes[FACTOR] = 1 / scale
-            else:  # the infinities' signs, with a factor of infinity or NaN
-                for span, value in terms():
-                    signs = (value == math.inf).astype(INT32) - (value == -math.inf).astype(INT32)
-                    into[span] = signs
-                notes[FACTOR] = peak
-
-    def multiply(self, piece: Piece, heights: Iterator[int]) -> Iterator[list[list[Value]]]:
-        tile, weights = piece.slicing.tile, piece.weights
-        depth = Strided((weights.steps,), (tile.dot.depth,))
-        for height in heights:
-            totals = weights.multiply(piece.row, piece.pointers(height), depth)
-            factors = [self.factors[piece.number, s] for s in tile.spans(piece.panel * tile.width)]
-            yield [
-                [total.astype(FLOAT32) * f for total, f in zip(vectors, factors, strict=True)]
-                for vectors in totals
-            ]
+    def suits(self, rows: Coded, number: Int, panel: Int) -> bool:
+        return True

@@ -1,20 +1,15 @@
-"""Paired products (Winograd, 1968), for processors whose adders are idle in a plain product.
-
-(a0 + b1) * (a1 + b0) is a0*b0 + a1*b1, plus a0*a1 of the row and b0*b1 of the column. So two
-additions and one multiply-add take two terms, once the sums of those corrections are subtracted.
+"""Float32 operands for the paired step.
 
 The additions need operands of like size, so each slice of a row is scaled by a power of two to the
-norm of the weights' columns. They also mix all of a slice into each of its sums, so a tile takes
-the plain step unless its rows are as even as its panel needs. A row's evenness is its mass, the sum
-of its magnitudes, over its norm. The need is such that even a row that lies on a column's weakest
-weights has terms of 1e4 times the error. Whole weights promise exact sums, and so count as zeros.
+norm of the columns, and so are those if they differ. They also mix all of a slice into each of its
+sums, so a tile takes the plain step unless its rows are as even as its panel needs. A row's
+evenness is its mass, the sum of its magnitudes, over its norm. The need is such that even a row
+that lies on a column's weakest weights has terms of 1e4 times the error. Whole weights promise
+exact sums, and so count as zeros.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,123 +20,158 @@ from lanewise.jit import (
     Span,
     Value,
     Variable,
-    either,
+    constant,
     fma,
     fold_lanes,
     loop,
     maths,
+    maximum,
     minimum,
+    shared,
     spans,
-    table,
     where,
 )
-from lanewise.jit.module import Arithmetic
-from lanewise.kernels.product.dots import Dot
-from lanewise.kernels.product.recoded import CORRECTION, EVENNESS, FACTOR, Piece, Slicing
-from lanewise.kernels.views import Strided, View
+from lanewise.kernels.product.coded import (
+    MOST_ROWS,
+    PERIOD,
+    Coded,
+    CodedPanel,
+    Note,
+    Source,
+    by_row,
+)
+from lanewise.kernels.views import View
 
-PERIOD = 3  # terms of a step: a pair, and a plain one that keeps all four ports busy
 _EXPONENT = 0x7F800000
 # Within these limits, scaling a row loses nothing, and no square overflows or vanishes.
 _LARGEST_SCALE = _LARGEST_NORM = 2.0**20
 # The product of the operands' norms, times this, is 1e4 times the largest error that was seen.
 _ERROR_PER_NORMS = 0.005
 _MOST_MISMATCH = 6  # how much a column's error may grow because its norm is not the usual one
-_WEAK = 1 / 16  # of a column's usual weight. Any value is safe; this one asks least of real rows.
+WEAK = 1 / 16  # of a column's usual weight. Any value is safe; this one asks least of real rows.
+_LEVEL = 2.0**-5  # with columns of this norm, no finite row can overflow
+_LEVELLED_MISMATCH = 1.07  # of norms within a factor of the root of 2
+_LEAST_LEVELLING, _MOST_LEVELLING = 2.0**-13, 2.0**64
+
+Sizes = TypeVar("Sizes", Array, Value)
 
 
-@dataclass(frozen=True)
-class Paired(Dot):
-    """Its right operand is laid out as for the plain step: one term after the other."""
+def need(shortfall: Sizes, terms: int, mismatch: Sizes | float) -> Sizes:
+    """The evenness that a column needs of a row. Its weights are counted in their usual size.
 
-    depth: int = PERIOD
-
-    @property
-    def arithmetic(self) -> Arithmetic:
-        return Arithmetic.PAIRED
-
-    def advance(
-        self, totals: Sequence[Sequence[Variable]], rows: Sequence[Pointer], at: Sequence[Pointer]
-    ) -> None:
-        one = Dot(self.left, self.right, self.total, self.lanes)
-        right = [(one.load_right(b), one.load_right(b + self.lanes)) for b in at]
-        for row, row_totals in zip(rows, totals, strict=True):
-            a0, a1 = one.load_left(row), one.load_left(row + 1)
-            for total, (b0, b1) in zip(row_totals, right, strict=True):
-                total.set(fma(a0 + b1, a1 + b0, total))
-        one.advance(totals, [row + 2 for row in rows], [b + 2 * self.lanes for b in at])
+    A row's terms weigh at least `WEAK` times its mass, less its norm times the `shortfall`: the
+    norm of what the weights lack of `WEAK`.
+    """
+    return (shortfall + _ERROR_PER_NORMS * math.sqrt(terms) * mismatch) / WEAK
 
 
-def measure(weights: Array) -> tuple[float, Array, Array]:
-    """Of a slice [term, column]: the usual norm, and each column's correction and need."""
+def _norms(weights: Array) -> Array:
+    return np.asarray(np.sqrt(np.einsum("kn,kn->n", weights, weights, dtype=np.float64)))
+
+
+def _levelling(weights: Array, norms: Array) -> Array:
+    """Each column's power of two towards `_LEVEL`, or 1 where that would lose bits."""
+    scales = np.exp2(np.rint(np.log2(_LEVEL / norms))).astype(np.float32)
+    is_exact = (weights * scales / scales == weights).all(0)
+    return np.where(is_exact & (scales > _LEAST_LEVELLING) & (scales < _MOST_LEVELLING), scales, 1)
+
+
+class Measures(NamedTuple):
+    """Of a slice of weights, and then of each of its columns."""
+
+    norm: float
+    corrections: Array
+    needs: Array
+    scales: Array
+    factors: Array
+
+
+def measure(weights: Array, levels: bool) -> Measures:
+    """`weights` is [term, column]. With `levels`, its columns will be scaled to like norms."""
     count = len(weights)
     with np.errstate(all="ignore"):
-        norms = np.sqrt(np.einsum("kn,kn->n", weights, weights))
-        usual = float(np.median(norms))
-        firsts, seconds = weights[: count - 1 : PERIOD], weights[1::PERIOD]
-        corrections = np.einsum("kn,kn->n", firsts, seconds, dtype=np.float64)
+        norms = _norms(weights)
+        scales = _levelling(weights, norms) if levels else np.ones(len(norms), np.float32)
+        usual = _LEVEL if levels else float(np.median(norms))
+        firsts, seconds = (weights[n : count - count % PERIOD : PERIOD] for n in (0, 1))
+        corrections = np.einsum("kn,kn->n", firsts, seconds, dtype=np.float64) * scales * scales
         sizes = abs(weights)
         sizes[sizes == np.rint(sizes)] = 0
-        sizes *= math.sqrt(count) / norms
-        # A row's terms weigh at least _WEAK times its mass, less its norm times this shortfall.
-        lacking = np.maximum(_WEAK - sizes, 0, out=sizes)
+        sizes *= (math.sqrt(count) / norms).astype(np.float32)
+        lacking = np.maximum(WEAK - sizes, 0, out=sizes)
         shortfall = np.sqrt(np.einsum("kn,kn->n", lacking, lacking))
-        mismatch = (norms / usual + usual / norms) / 2
-        needs = (shortfall + _ERROR_PER_NORMS * math.sqrt(count) * mismatch) / _WEAK
-        fits = mismatch <= _MOST_MISMATCH
-    if not 1 / _LARGEST_NORM < usual < _LARGEST_NORM:
-        return 1, np.zeros_like(needs), np.full_like(needs, math.inf)
-    return usual, np.where(fits, corrections, 0), np.where(fits, needs, math.inf)
+        mismatch = (norms * scales / usual + usual / (norms * scales)) / 2
+        is_usual = 1 / _LARGEST_NORM < usual < _LARGEST_NORM
+        fits = (mismatch <= _MOST_MISMATCH) & is_usual
+        needs = np.where(fits, need(shortfall, count, mismatch), math.inf)
+    is_dead = (norms == 0) & levels  # a factor of 0 takes away what is mixed into its sums
+    needs, factors = np.where(is_dead, 0, needs), np.where(is_dead, 0, 1 / scales)
+    return Measures(
+        usual if is_usual else 1, np.where(fits, corrections, 0), needs, scales, factors
+    )
+
+
+def _scale(norm: Value, wanted: Value | float) -> tuple[Value, Value]:
+    """The power of two that takes a norm near the `wanted` one, and whether there is a safe one."""
+    ratio = wanted * math.sqrt(2) / norm
+    fits = (ratio > 1 / _LARGEST_SCALE) & (ratio < _LARGEST_SCALE)
+    return where(fits, (ratio.view(INT32) & _EXPONENT).view(FLOAT32), 1), fits
+
+
+def encode(source: Source, into: Coded, norm: Value | float = _LEVEL) -> None:
+    """Scale each row to about that `norm`."""
+    tile = into.form.tile
+    rows, lanes = source.rows(tile.rows), tile.dot.lanes
+    masses, squares = ([Variable(0, FLOAT32, lanes) for _ in rows] for _ in range(2))
+    for span in spans(0, source.terms, lanes):
+        for row, total, square in zip(rows, masses, squares, strict=True):
+            value = row[span]
+            total += abs(value)
+            square.set(fma(value, value, square))
+    mass, own = by_row(masses, Value.__add__), maths.sqrt(by_row(squares, Value.__add__))
+    (scale, fits), each = _scale(own, norm), Span(0, MOST_ROWS)
+    # A row of zeros holds back no other: its factor takes away what is mixed into its sums.
+    into.note(Note.FACTOR)[each] = where(mass == 0, 0, 1 / scale)
+    evenness = where(fits, mass / own, where(mass == 0, FLOAT32.largest, constant(0, FLOAT32)))
+    into.note(Note.EVENNESS)[0] = fold_lanes(evenness, minimum)
+    for span in spans(0, source.terms, lanes):
+        for number, row in enumerate(rows):
+            into.row(number)[Span(span.start, lanes)] = row[span] * scale[number]
+    into.note_corrections(source.terms)
+
+
+def encode_panel(floats: Pointer, terms: Int, into: CodedPanel) -> None:
+    """From [term, column], for rows that `encode` has given its usual norm."""
+    width = into.form.tile.width
+    mass, squares, lacks = (Variable(0, FLOAT32, width) for _ in range(3))
+    for term in loop(terms):
+        value = floats[Span(term * width, width)]
+        mass += abs(value)
+        squares.set(fma(value, value, squares))
+    own = maths.sqrt(squares.get())
+    scale, fits = _scale(own, _LEVEL)
+    unit = math.sqrt(into.form.length) / own
+    for term in loop(terms):
+        value = floats[Span(term * width, width)]
+        into.store(term, value * scale)
+        lack = maximum(WEAK - where(value == maths.rint(value), 0, abs(value) * unit), 0)
+        lacks.set(fma(lack, lack, lacks))
+    needs = need(maths.sqrt(lacks.get()), into.form.length, _LEVELLED_MISMATCH)
+    needs = where(mass == 0, 0, where(fits, needs, math.inf))
+    into.need[0] = fold_lanes(needs, maximum)
+    into.factors[Span(0, width)] = where(mass == 0, 0, 1 / scale)
+    into.note_corrections(terms)
 
 
 class Pairing(NamedTuple):
     norms: View  # [slice]
     corrections: View  # [slice, column]
     needs: View  # [slice, panel]
+    scales: View | None  # [slice, column], for the weights
+    factors: View | None  # and for their sums
 
-    def encode(
-        self, x: Pointer, count: Int, number: Int, into: Pointer, notes: Pointer, slicing: Slicing
-    ) -> None:
-        lanes, stride = slicing.tile.dot.lanes, slicing.stride
-        width = next(n * lanes for n in (4, 2, 1) if stride % (n * lanes) == 0)
-        mass, squares, correction = (Variable(0, FLOAT32, width) for _ in range(3))
-        for start in loop(count // width * width, stride, width):
-            into[Span(start, width)] = 0
-        for span in spans(0, count, width):
-            into[Span(span.start, width)] = value = x[span]
-            mass += abs(value)
-            squares.set(fma(value, value, squares))
-        norm = maths.sqrt(fold_lanes(squares.get(), Value.__add__))
-        ratio = self.norms[number] * math.sqrt(2) / norm
-        fits = (ratio > 1 / _LARGEST_SCALE) & (ratio < _LARGEST_SCALE)
-        scale = where(fits, (ratio.view(INT32) & _EXPONENT).view(FLOAT32), 1)
-        firsts = table(-np.isin(range(stride), range(0, slicing.length, PERIOD)).astype(np.int32))
-        for span in spans(0, stride, width):
-            following = (into + 1)[span].view(INT32) & firsts[span]
-            into[span] = value = into[span] * scale
-            correction.set(fma(value, following.view(FLOAT32), correction))
-        notes[FACTOR] = 1 / scale
-        notes[CORRECTION] = fold_lanes(correction.get(), Value.__add__) * -scale
-        notes[EVENNESS] = where(fits, fold_lanes(mass.get(), Value.__add__) / norm, 0)
+    def encode(self, source: Source, number: Int, into: Coded) -> None:
+        shared(encode)(source, into, self.norms[number])
 
-    def multiply(self, piece: Piece, heights: Iterator[int]) -> Iterator[list[list[Value]]]:
-        tile, weights = piece.slicing.tile, piece.weights
-        depth = Strided((weights.steps,), (PERIOD,))
-        evenness = reduce(minimum, (piece.note(row, EVENNESS) for row in range(tile.rows)))
-        is_even = evenness >= self.needs[piece.number, piece.panel]
-        for pairs in either(is_even & weights.many & (piece.row + tile.rows <= weights.rows)):
-            if pairs:
-                first = piece.panel * tile.width
-                columns = [self.corrections[piece.number, span] for span in tile.spans(first)]
-                initial = [
-                    [piece.note(row, CORRECTION) - column for column in columns]
-                    for row in range(tile.rows)
-                ]
-                rows = piece.pointers(tile.rows)
-                yield weights.multiply(piece.row, rows, depth, initial, among_many=True)
-            else:
-                dot = Dot(FLOAT32, tile.dot.right, FLOAT32, tile.dot.lanes)
-                terms = piece.slicing.length
-                plain = replace(weights, tile=replace(tile, dot=dot), steps=terms)
-                for height in heights:
-                    yield plain.multiply(piece.row, piece.pointers(height), Strided((terms,), (1,)))
+    def suits(self, rows: Coded, number: Int, panel: Int) -> Value:
+        return rows.note(Note.EVENNESS)[0] >= self.needs[number, panel]

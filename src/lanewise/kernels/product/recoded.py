@@ -1,20 +1,24 @@
-"""Products whose rows are first put in a form that multiplies faster: see `paired` and `coarse`.
+"""Products with constant weights, whose rows are first coded: see `coded`.
 
-As in `blocked`, a task is one block of rows by one panel. Each thread recodes its block once, a
-slice of a row at a time, and keeps it for the block's other panels.
+As in `blocked`, a task is one block of rows by one panel. Each thread codes its block once, and
+keeps it for the block's other panels.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from lanewise.dtypes import FLOAT32
+from lanewise.dtypes import FLOAT32, UINT8
 from lanewise.jit import (
     Int,
     Odometer,
     Pointer,
+    Span,
     Value,
+    Variable,
     as_value,
+    ceil_div,
+    either,
     fma,
     grid,
     loop,
@@ -22,95 +26,106 @@ from lanewise.jit import (
     parallel,
     scratch,
     shared,
+    target,
     volume,
+    when,
     where,
     worker,
 )
 from lanewise.kernels.product.blocked import Blocks, HeldBlocks, write_sums
-from lanewise.kernels.product.prefetching import ResultLines, Streamed
-from lanewise.kernels.product.tile import Tile
+from lanewise.kernels.product.coded import Coded, Coding, Columns, Form, Note, Source
+from lanewise.kernels.product.prefetching import ResultLines
 from lanewise.kernels.sizes import OpenAxes, open_sizes
-from lanewise.kernels.views import Fused, View
+from lanewise.kernels.views import Fused, Strided, View
 
-# What is noted of each slice of a row: its sums' factor, and what `paired` needs.
-FACTOR, CORRECTION, EVENNESS, NOTES = 0, 1, 2, 4
+_MANY_TILES = 3  # enough to share out the prefetching, and a copy of the weights
+_FRACTION_BITS = 8
 
 
 @dataclass(frozen=True)
 class Slicing:
-    """Each run of a row's depth is cut into `count` slices of `length` terms, ending in zeros."""
+    """Each of the `runs` of a row's depth is cut into slices, of which the last may be shorter."""
 
-    tile: Tile
-    count: int
-    length: int
+    form: Form
+    runs: int
+    run: int
+    streams: int  # in which the weights are packed: a vector of columns in each, and so on
 
     @property
-    def stride(self) -> int:
-        """Between the rows of a recoded slice: whole vectors."""
-        lanes = self.tile.dot.lanes * FLOAT32.itemsize // self.tile.dot.left.itemsize
-        return -(-self.length // lanes) * lanes
+    def per_run(self) -> int:
+        return -(-self.run // self.form.length)
 
-    def workspace(self, runs: int, rows: int) -> tuple[int, int]:
-        """The floats of the recoded rows, [slice, row, term], and with their notes after them."""
-        lines = runs * self.count * rows
-        values = lines * self.stride * self.tile.dot.left.itemsize // FLOAT32.itemsize
-        line = 16  # floats, so that no two threads write to one cache line
-        return values, values + -(-lines * NOTES // line) * line
+    @property
+    def count(self) -> int:
+        return self.runs * self.per_run
 
+    def terms(self, part: Int) -> Int:
+        length = self.form.length
+        return length if self.run % length == 0 else minimum(length, self.run - part * length)
 
-@dataclass(frozen=True)
-class Piece:
-    """One slice of one register tile."""
-
-    number: Int  # of the slice
-    panel: Int
-    weights: Streamed
-    row: Int  # within the block
-    values: Pointer  # of the first row
-    notes: Pointer
-    slicing: Slicing
-
-    def pointers(self, height: int) -> list[Pointer]:
-        return [self.values + number * self.slicing.stride for number in range(height)]
-
-    def note(self, row: int, which: int) -> Value:
-        return self.notes[row * NOTES + which]
+    def locate(self, weights: View, vectors: Int, panel: Int, number: Int) -> tuple[Pointer, Int]:
+        """Where a slice of a panel starts, and how far apart its two vectors of columns are."""
+        dot = self.form.tile.dot
+        run = self.form.steps(self.run) * dot.depth
+        before = number // self.per_run * run + number % self.per_run * self.form.length
+        stream, depth = weights.shape[-1] // self.streams, self.runs * run
+        first, second = (
+            vector % self.streams * stream + (vector // self.streams * depth + before) * dot.lanes
+            for vector in (2 * panel, minimum(2 * panel + 1, vectors - 1))
+        )
+        return weights.pointer + first, second - first
 
 
-class Coding(Protocol):
-    def encode(
-        self, x: Pointer, count: Int, number: Int, into: Pointer, notes: Pointer, slicing: Slicing
-    ) -> None:
-        """Recode the `count` terms of slice `number` of a row, and fill up with zeros."""
+class _Ahead(NamedTuple):
+    """The next slice of the weights. Each row of a block prefetches its share."""
 
-    def multiply(self, piece: Piece, heights: Iterator[int]) -> Iterator[list[list[Value]]]:
-        """Float sums before their row's factor, once for each branch. `heights` branches too."""
+    start: Pointer  # of this tile's share, in bytes
+    apart: Value
+    share: Value  # of a vector, in bytes with a fraction
+    is_all: bool  # the rows are so few that a step's share may be all that it reads
 
 
 def _encode_block(
     left: View,
-    row_shape: Sequence[Int],
+    depth_rank: int,
     first: Int,
     count: Int,
-    values: Pointer,
-    notes: Pointer,
+    coded: Callable[[Int, Int], Coded],
     coding: Coding,
     slicing: Slicing,
-    most_rows: Int,
 ) -> None:
-    *runs, run = left.shape[1 + len(row_shape) :]
-    walker, whole = Odometer(row_shape, first), slicing.count * slicing.length
-    for row in loop(count):
-        counter = Odometer([volume(runs) * slicing.count], 0)
-        for *index, part in grid([*runs, slicing.count]):
-            (number,), start = counter.index, part * slicing.length
-            is_full = isinstance(run, int) and run == whole
-            terms = slicing.length if is_full else minimum(slicing.length, run - start)
-            line, x = number * most_rows + row, left.at([0, *walker.index, *index, start])
-            into = values + line * slicing.stride
-            coding.encode(x, terms, number, into, notes + line * NOTES, slicing)
-            counter.advance()
-        walker.advance()
+    rows = Strided(left.shape[1:-depth_rank], left.strides[1:-depth_rank])
+    runs = Strided(left.shape[-depth_rank:-1], left.strides[-depth_rank:-1])
+    height, walker = slicing.form.tile.rows, Odometer(rows.shape, first)
+    offsets = scratch(target().index, height)
+    for top in loop(0, count, height):
+        for row in loop(height):  # the last row is repeated
+            offsets[row] = rows.locate(walker.index)[0]
+            walker.advance(as_value(top + row + 1 < count).astype(target().index))
+        number = Variable(0)
+        for *index, part in grid([*runs.shape, slicing.per_run]):
+            start = left.pointer + (runs.locate(index)[0] + part * slicing.form.length)
+            source = Source(start, offsets, as_value(slicing.terms(part)))
+            coding.encode(source, number.get(), coded(number.get(), top))
+            number += 1
+
+
+def _copied(
+    columns: Columns, scales: Pointer | None, form: Form, terms: Int, is_wanted: Value | bool
+) -> Columns:
+    """Floats widened and scaled once, since paired tiles have no port to spare for that."""
+    dot, by_vector = form.tile.dot, form.tile.spans()
+    if not dot.total.is_float or (dot.right is dot.total and not scales):
+        return columns
+    size = (form.length + 1) * dot.lanes
+    copy = scratch(dot.total, len(by_vector) * size)
+    with when(is_wanted):
+        factors = [scales[span] if scales else 1 for span in by_vector]
+        for start in loop(0, terms * dot.lanes, dot.lanes):
+            for vector, factor in enumerate(factors):
+                stored = (columns.start + vector * columns.apart)[Span(start, dot.lanes)]
+                copy[Span(vector * size + start, dot.lanes)] = stored * factor if scales else stored
+    return Columns(copy, as_value(size), columns.corrections)
 
 
 def _open_axes(left: Any, _: Any, out: Any, depth_rank: int, **how: Any) -> OpenAxes:
@@ -135,50 +150,99 @@ def recoded_product(
 ) -> None:
     """As `blocked.product`, for a batch of one, streamed panels, and a `left` that counts terms."""
     assert batch_rank == 1
-    tile, row_shape = slicing.tile, left.shape[1:-depth_rank]
-    rows, slices = volume(row_shape), volume(left.shape[-depth_rank:-1]) * slicing.count
-    blocks, held = Blocks(rows, tile, block_tiles, even=True), HeldBlocks(workspace.shape[0])
-    steps, panels = slicing.length // tile.dot.depth, tile.panels(out.shape[-1])
-    lines = slices * blocks.most_rows
-    cost = blocks.cost(slices * slicing.length, streamed=True)
-    for block, panel in parallel([blocks.count, panels], cost):
+    form, tile = slicing.form, slicing.form.tile
+    assert tile.vectors == 2
+    blocks = Blocks(volume(left.shape[1:-depth_rank]), tile, block_tiles, even=True)
+    held, vectors = HeldBlocks(workspace.shape[0]), ceil_div(out.shape[-1], tile.dot.lanes)
+    cost = blocks.cost(slicing.runs * slicing.run, streamed=True)
+    vector_bytes = tile.dot.lanes * tile.dot.depth * tile.dot.right.itemsize
+    for block, panel in parallel([blocks.count, tile.panels(out.shape[-1])], cost):
         first, stop = blocks.bounds(block)
-        values = workspace.at(worker()).view(tile.dot.left)
-        notes = (values + lines * slicing.stride).view(FLOAT32)
+        count, memory = stop - first, workspace.at(worker())
+
+        def coded(number: Int, row: Int) -> Coded:
+            return Coded(memory + (number * block_tiles + row // tile.rows) * form.size, form)
+
         with held.if_new(block):
-            place = row_shape, first, stop - first, values, notes
-            _encode_block(left, *place, coding, slicing, blocks.most_rows)
+            _encode_block(left, depth_rank, first, count, coded, coding, slicing)
         sums = scratch(FLOAT32, blocks.most_rows * tile.width)
         results = ResultLines.of(out, [0], first, panel, tile)
-        for number in loop(slices):
-            start = right.pointer + (panel * slices + number) * (slicing.length * tile.dot.lanes)
-            weights = Streamed(tile, start, right.shape[-1] // tile.vectors, steps, stop - first)
-            line = number * blocks.most_rows
-            recoded = values + line * slicing.stride, notes + line * NOTES
-            top = Piece(as_value(number), as_value(panel), weights, 0, *recoded, slicing)
-            last = results and results.only(number == slices - 1)
-            shared(_add_slice)(top, coding, sums, last, rows)
-        write_sums(out, sums, tile, [0], first, stop, panel, whole_panels)
+        covered = ceil_div(count, tile.rows // 2) * (tile.rows // 2)
+        share = as_value(ceil_div(vector_bytes << _FRACTION_BITS, covered))
+        many = count >= _MANY_TILES * tile.rows
+        for number in loop(slicing.count):
+            terms = as_value(slicing.terms(number % slicing.per_run))
+            is_last = as_value(number == slicing.count - 1)
+            start, apart = slicing.locate(right, vectors, panel, number)
+            place = number, panel * tile.width
+            columns = Columns(start, as_value(apart), coding.corrections.at(place))
+            scales, factors = (x.at(place) if x else None for x in (coding.scales, coding.factors))
+            copy = _copied(columns, scales, form, terms, many)
+            following = where(is_last, panel + 1, panel), where(is_last, 0, number + 1)
+            start, apart = slicing.locate(right, vectors, *following)
+            for row in loop(0, count, tile.rows):
+                if results:
+                    results.only(is_last).prefetch(row, tile)
+                rows, into = coded(number, row), sums + row * tile.width
+                height = as_value(minimum(tile.rows, count - row))
+                own = start.view(UINT8) + (row * form.steps(terms) * share >> _FRACTION_BITS)
+                for shares in either(many):
+                    is_ready = shares or not scales  # else the weights are not yet scaled
+                    shared(_add_tile)(
+                        rows,
+                        height,
+                        terms,
+                        copy if shares else columns,
+                        factors if is_ready else None,
+                        is_ready and coding.suits(rows, number, panel),
+                        _Ahead(own, as_value(apart * start.dtype.itemsize), share, not shares),
+                        into,
+                        as_value(number > 0),
+                    )
+                # Tile by tile, so that the stores drain while the next one multiplies.
+                with when(is_last):
+                    top = first + row
+                    write_sums(out, into, tile, [0], top, top + height, panel, whole_panels)
 
 
-def _add_slice(
-    top: Piece, coding: Coding, sums: Pointer, results: ResultLines | None, all_rows: Int
+def _add_tile(
+    rows: Coded,
+    count: Value,
+    terms: Value,
+    columns: Columns,
+    factors: Pointer | None,
+    is_even: Value | bool,
+    ahead: _Ahead,
+    into: Pointer,
+    adds: Value,
 ) -> None:
-    """Of a whole block, given the piece of its first tile."""
-    tile, stride = top.slicing.tile, top.slicing.stride
-    assert isinstance(top.weights.steps, int)
-    weights = top.weights.widened(top.weights.steps)
-    for row in loop(0, weights.rows, tile.rows):
-        if results:
-            results.prefetch(row, tile)
-        values, notes = top.values + row * stride, top.notes + row * NOTES
-        piece = replace(top, weights=weights, row=row, values=values, notes=notes)
-        for totals in coding.multiply(piece, tile.fitting(all_rows, weights.rows - row)):
-            _add(totals, piece, sums + row * tile.width)
+    tile, caches = rows.form.tile, target().caches
+    vector_bytes = tile.dot.lanes * tile.dot.depth * tile.dot.right.itemsize
 
+    def fetcher(top: Int, height: int, steps: int) -> Callable[[], None]:
+        assert caches is not None
+        position = Variable(top * rows.form.steps(terms) * ahead.share >> _FRACTION_BITS)
+        pace = (ahead.share * (height * steps) >> _FRACTION_BITS) + 1
+        lines = -(-steps * vector_bytes // caches.line) if ahead.is_all else 1
 
-def _add(totals: Sequence[Sequence[Value]], piece: Piece, into: Pointer) -> None:
-    tile = piece.slicing.tile
-    for row, vectors in enumerate(totals):
-        for span, total in zip(tile.spans(row * tile.width), vectors, strict=True):
-            into[span] = fma(total, piece.note(row, FACTOR), where(piece.number > 0, into[span], 0))
+        def fetch() -> None:
+            for line in range(lines):
+                for vector in range(tile.vectors):
+                    here = ahead.start + vector * ahead.apart + position
+                    (here + line * caches.line).prefetch(level=2)
+            position.set(position + pace)
+
+        return fetch
+
+    for top, totals in rows.multiply(count, terms, columns, is_even, fetcher):
+        line, by_row = into + top * tile.width, rows.note(Note.FACTOR) + top
+        if factors:
+            by_column = [factors[span] for span in tile.spans()]
+            totals = [
+                [total.astype(FLOAT32) * f for total, f in zip(vectors, by_column, strict=True)]
+                for vectors in totals
+            ]
+        for add in either(adds):
+            for row, vectors in enumerate(totals):
+                for span, total in zip(tile.spans(row * tile.width), vectors, strict=True):
+                    line[span] = fma(total, by_row[row], line[span]) if add else total * by_row[row]

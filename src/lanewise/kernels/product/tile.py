@@ -96,7 +96,7 @@ class Tile:
         next one's. `each_step` adds code to the loop, such as prefetches.
         """
         dot, zero = self.dot.here(), [[0] * self.vectors] * len(rows)
-        if dot.arithmetic is not Arithmetic.FLOAT32:
+        if dot.arithmetic is not Arithmetic.FLOAT32 and "paired" not in current().arithmetic:
             current().arithmetic = dot.arithmetic.value
         totals = dot.accumulators(initial or zero)
         group = dot.lanes * dot.depth
