@@ -1,13 +1,13 @@
 """Weights held narrower than they are given, paired products, and products in int16."""
 
 import functools
-from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 import pytest
 from support.helpers import function
 from support.single_node import channels_last
+from support.steps import arithmetic_of, as_float16, in_int16, tune
 from support.sums import (
     assert_sums,
     constant_bytes,
@@ -18,21 +18,13 @@ from support.sums import (
 )
 
 from lanewise.graph.known import constant
-from lanewise.jit.targets import Target, host
-from lanewise.jit.tuning import GENERIC, MEASURED, Caches
-from lanewise.kernels.product.dots import pair_lanes
+from lanewise.jit.targets import host
+from lanewise.jit.tuning import MEASURED
 from lanewise.ops.convolution import conv
 from lanewise.ops.products import matmul
 from lanewise.ops.tied_weights import tied_gather
 
 RECODED = "lanewise_recoded_product"
-in_int16 = pytest.mark.skipif(not pair_lanes(host()), reason="needs a faster step in int16")
-
-
-def tune(monkeypatch, **figures):
-    """Every step runs on every processor; the tuning only says where it is fast."""
-    tuning = replace(GENERIC, caches=Caches(1 << 17), **figures)
-    monkeypatch.setattr(Target, "tuning", property(lambda _: tuning))
 
 
 @pytest.fixture
@@ -152,17 +144,6 @@ def test_a_paired_convolution(pairing, rng):
     assert RECODED in kernels_of(compiled)
 
 
-def is_in_int16(compiled):
-    kernels = (kernel for linked in compiled.programs for kernel in linked.program.kernels)
-    return any("int16" in kernel.arithmetic for kernel in kernels)
-
-
-def as_float16(x):
-    """Rounded to its precision, at any size."""
-    fractions, exponents = np.frexp(x.astype(float))
-    return np.ldexp(fractions.astype(np.float16).astype(float), exponents)
-
-
 @in_int16
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(13, 385, 130), (1, 64, 128)])
 @pytest.mark.parametrize("paired", [True, False])
@@ -182,13 +163,13 @@ def test_fast_products_are_as_exact_as_float16(rows, depth, columns, paired, mon
             if (~np.isfinite(a)).sum(1).max() == 1:
                 np.testing.assert_array_equal(got[~finite], exact[~finite])
             assert not got[finite][magnitudes[finite] == 0].any()
-            if finite.all() and is_in_int16(compiled):
+            if finite.all() and "int16" in str(arithmetic_of(compiled)):
                 # Some of these operands are exact in float16, so its usual error is the least bar.
                 norm = np.sqrt((a.astype(float) ** 2 @ b.astype(float) ** 2).sum())
                 usual = 2.0**-12 * max(norm, np.linalg.norm(exact))
                 allowed = max(np.linalg.norm(as_float16(a) @ as_float16(b) - exact), usual)
                 assert np.linalg.norm(got - exact) <= allowed, (kind, name)
-        if is_in_int16(compiled):
+        if "int16" in str(arithmetic_of(compiled)):
             taken.add(kind)
     assert {"normal", "uneven channels", "uneven maps"} <= taken
     assert "infinite" not in taken

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from support.helpers import function
+from support.steps import arithmetic_of, as_float16, in_int16, tune
+from support.sums import hard_inputs
 
 from lanewise.graph.known import scalar
 from lanewise.ops.scaled_attention import attend
@@ -51,3 +53,64 @@ def test_many_faint_keys_add_up(count):
     (got,) = function(lambda q, k, v: attend(q, k, v, scale=1.0)).call(q, k, v)
     weights = np.exp(k[:, 0].astype(float))
     np.testing.assert_allclose(got, np.tile(weights @ v / weights.sum(), (count, 1)), rtol=1e-4)
+
+
+def softmax_product(q, k, v):
+    with np.errstate(all="ignore"):
+        scores = q.astype(float) @ k.swapaxes(-1, -2) / 8
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return weights @ v / weights.sum(-1, keepdims=True)
+
+
+def heads(rng, count=270, length=131, size=65):
+    shapes = [(12, count, size), (12, length, size), (12, length, 37)]
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def attention_with(causal_offset=None, **settings):
+    def body(q, k, v):
+        return attend(q, k, v, scale=1 / 8, causal_offset=causal_offset)
+
+    return function(body, **settings)
+
+
+def test_paired_scores_keep_the_rule(monkeypatch, rng):
+    """Each head has other keys. A score's error becomes a relative error of its weight."""
+    tune(monkeypatch, paired_tile=(8, 2))
+    compiled, (q, k, v) = attention_with(), heads(rng)
+    kinds = list(hard_inputs(rng, k.shape[1:]).values())
+    q[:, :40, 0], q[:, 50], q[:, 100, 3] = 0, 0, np.nan  # one loud channel of the keys is unread
+    for keys in (np.array(kinds[:12]), np.array(kinds[-12:])):
+        (got,), exact = compiled.call(q, keys, v), softmax_product(q, keys, v)
+        terms = (abs(q.astype(float)) @ abs(keys).swapaxes(-1, -2) / 8).max(-1, keepdims=True)
+        is_judged = np.broadcast_to(terms < 1e3, got.shape)
+        np.testing.assert_array_equal(np.isnan(got), np.isnan(exact))
+        assert (abs(got - exact) <= 2e-6 * (1 + terms))[is_judged].all()
+    assert arithmetic_of(compiled) == {"paired float32"}
+
+
+@in_int16
+@pytest.mark.parametrize("paired", [True, False])
+def test_fast_attention_is_as_exact_as_float16(paired, monkeypatch, rng):
+    tune(monkeypatch, paired_tile=(8, 2) if paired else None)
+    compiled, (q, k, v) = attention_with(precision="fast"), heads(rng)
+    q[1] *= 6
+    q[2], k[2], v[3] = q[2] * 1e-20, k[2] * 1e20, v[3] * 1e30
+    k[4, :, 7] += 8
+    q[5, 9, 1], k[6, 130, 64], v[7, 100, 2] = np.nan, np.nan, np.inf
+    (got,), exact = compiled.call(q, k, v), softmax_product(q, k, v)
+    np.testing.assert_array_equal(np.isfinite(got), np.isfinite(exact))
+    rounded = softmax_product(*map(as_float16, (q, k, v)))
+    for head in range(5):
+        ours, theirs = (np.linalg.norm(x[head] - exact[head]) for x in (got, rounded))
+        assert 1e-5 * np.linalg.norm(exact[head]) < ours < theirs
+
+
+@in_int16
+def test_a_masked_value_takes_no_digits_from_fast_attention(rng):
+    q, k, v = heads(rng, count=260, length=260, size=32)
+    compiled = attention_with(causal_offset=0, precision="fast")
+    (before,) = compiled.call(q, k, v)
+    k[:, 200:], v[:, 200:] = 1e9, 1e9
+    np.testing.assert_array_equal(compiled.call(q, k, v)[0][:, :200], before[:, :200])
+    assert "int16" in str(arithmetic_of(compiled))

@@ -1,4 +1,4 @@
-"""Decides whether a float32 product with constant weights is paired or coarse, and plans it.
+"""Decides whether a float32 product is paired or coarse, and plans it.
 
 The choice rests on the processor, the settings and the weights, and on whether the rows are fixed
 and few.
@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from lanewise.dtypes import BOOL, FLOAT32, INT16, INT32, Array
-from lanewise.graph.dims import Size
+from lanewise.graph.dims import Size, same
 from lanewise.graph.known import array, derive
 from lanewise.graph.operands import mutable
 from lanewise.graph.plan import current, empty, threads
 from lanewise.graph.tensor import Tensor
+from lanewise.kernels.attention.panels import KEYS
+from lanewise.kernels.attention.products import Forms
 from lanewise.kernels.product import coarse, dots, paired
 from lanewise.kernels.product.coded import MOST_ROWS, Form
 from lanewise.kernels.product.recoded import Slicing
@@ -27,6 +29,7 @@ from lanewise.ops.panels import Packing, in_panels, packed
 # With fewer columns or a shorter run of depth, coding the rows takes what the step gains.
 _LEAST_COLUMNS, _LEAST_RUN = 64, 48
 _LEAST_PAIRED_COLUMNS, _LEAST_PAIRED_RUN = 128, 64
+_LEAST_HEAD, _LEAST_PAIRED_HEAD = 32, 48
 _LEAST_PAIRED_ROWS = 7  # fewer fit one plain tile, which waits only for the weights
 _MOST_BLOCK_ROWS, _LEAST_BLOCK_ROWS = 256, 48
 _BLOCK_SHARE = 0.65  # of the second-level cache, for a thread's coded rows
@@ -67,7 +70,7 @@ class Recoding:
         return how | {"workspace": workspace, "block_tiles": tiles}
 
 
-def coded_form(dot: dots.Dot, length: int) -> Form:
+def _form(dot: dots.Dot, length: int) -> Form:
     on = current().target
     rows, vectors = on.tuning.paired_tile or (min(Tile.of_width(on, dot, 2).rows, MOST_ROWS), 2)
     return Form(Tile(dot, vectors, rows), length, pairs=on.tuning.paired_tile is not None)
@@ -79,7 +82,7 @@ def _sliced(weights: Tensor, run: int, dot: dots.Dot, most: int) -> tuple[Slicin
     length = -(-run // (-(-run // most) * group)) * group
     packing = Packing.of(Tile.for_columns(current().target, dot, columns), run, streamed=True)
     runs = int(weights.size) // columns // run
-    return Slicing(coded_form(dot, length), runs, run, packing.vectors), packing
+    return Slicing(_form(dot, length), runs, run, packing.vectors), packing
 
 
 def _slices(weights: Array, slicing: Slicing) -> Iterator[Array]:
@@ -204,3 +207,23 @@ def as_coarse(weights: Tensor, run: int) -> Recoding | None:
 def recoding(weights: Tensor, run: int, dot: dots.Dot, rows: Size) -> Recoding | None:
     """For one matrix of weights. The rows are contiguous for `run` terms at a time."""
     return as_coarse(weights, run) or _as_paired(weights, run, dot, rows)
+
+
+def attention_forms(keys: Tensor, values: Tensor, tile: Tile, sees_all: bool) -> Forms:
+    """For attention on the plain `tile`, where every query `sees_all` keys or some may be masked.
+
+    Values share their scales, so one that is masked could take the others' digits. They are never
+    paired as floats, since weights are too uneven.
+    """
+    on, size = current().target, int(keys.shape[-1])
+    in_rows = keys.dtype is FLOAT32 and same(keys.strides[-1], 1)
+    if not (current().optimise and in_rows and size <= coarse.TERMS):
+        return Forms()
+    if allows_int16() and size >= _LEAST_HEAD:
+        dot = dots.pairs(on, INT16)
+        codes_values = sees_all and _LEAST_HEAD <= int(values.shape[-1]) <= coarse.TERMS
+        forms = Forms(_form(dot, size), _form(dot, KEYS) if codes_values else None)
+    else:
+        pairs = on.tuning.paired_tile is not None and size >= _LEAST_PAIRED_HEAD
+        forms = Forms(_form(tile.dot, size) if pairs else None)
+    return forms if all(form.tile.width == tile.width for form in forms if form) else Forms()

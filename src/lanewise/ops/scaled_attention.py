@@ -20,6 +20,7 @@ from lanewise.kernels.attention.scoring import Scoring
 from lanewise.kernels.product import dots
 from lanewise.kernels.product.tile import Tile
 from lanewise.ops.checks import expect, floating
+from lanewise.ops.recoding import attention_forms
 
 LARGEST_HEAD = 1024  # a panel of queries and one of sums lie on the stack
 _FEW_QUERIES = 16  # with more, a panel of them fills its lanes
@@ -166,7 +167,9 @@ def attend(
     on = current().target
     tile = Tile.of_width(on, dots.plain(on, dtype, dtype.compute, dtype.compute), 2)
     tile = replace(tile, rows=min(tile.rows, _MOST_ROWS))
-    launch(attention, *operands, scoring=scoring, tile=tile, flops=flops)
+    sees_all = not (adjustments or gate or offsets)
+    forms = attention_forms(keys, values, tile, sees_all)
+    launch(attention, *operands, scoring=scoring, tile=tile, forms=forms, flops=flops)
     return out
 
 

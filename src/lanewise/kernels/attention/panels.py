@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lanewise.dtypes import INT32
 from lanewise.jit import (
@@ -15,6 +15,7 @@ from lanewise.jit import (
     clamp,
     concat,
     constant,
+    copy_elements,
     fma,
     fold_lanes,
     iota,
@@ -33,6 +34,8 @@ from lanewise.jit import (
     when,
     where,
 )
+from lanewise.kernels.attention.fetching import Wanted, fetcher
+from lanewise.kernels.attention.products import CodedRows, Forms, Sums, codes, encode_panel
 from lanewise.kernels.attention.scoring import (
     Adjustments,
     Scoring,
@@ -41,16 +44,18 @@ from lanewise.kernels.attention.scoring import (
     open_axes,
     seen_blocks,
 )
+from lanewise.kernels.product import coarse
+from lanewise.kernels.product.coded import CodedPanel
 from lanewise.kernels.product.packing import pack_panel
 from lanewise.kernels.product.tile import Tile
 from lanewise.kernels.sizes import open_sizes
 from lanewise.kernels.views import Fused, Strided, View
 
-_KEYS = 96  # in a block, whose scores stay in the first-level cache
+KEYS = 96  # in a block, whose scores stay in the first-level cache
 _KEYS_AT_ONCE = 4  # whose exponentials overlap: each is one long chain of instructions
-_SHARING_QUERIES = 128  # the most that take their turns at a block while the cache holds it
+_SHARING_QUERIES = 256  # the most that take their turns at a block while the cache holds it
 _LARGEST_SHARED_HEAD = 256  # with larger ones, the queries themselves would fill the cache
-_LEAST_TASKS = 16  # queries share less rather than leave threads idle
+_LEAST_TASKS = 12  # queries share less rather than leave threads idle
 
 
 def _by_key(
@@ -61,7 +66,7 @@ def _by_key(
         return lambda _: []
     if all(is_static(leaf.strides[-1], 0) for leaf in x.leaves):
         return lambda key: [x[*batch, keys[0] + key].broadcast(tile.width)]
-    packed = scratch(tile.dot.total, _KEYS * tile.width)
+    packed = scratch(tile.dot.total, KEYS * tile.width)
     pack_panel(x, batch, first, packed, tile, keys)
     return lambda key: [packed[Span(key * tile.width, tile.width)]]
 
@@ -71,29 +76,52 @@ class _Queries:
     """A panel of queries, and what it has gathered so far. Each row is `tile.width` wide."""
 
     tile: Tile
-    first: Int
+    number: Int
     state: Pointer  # the softmax's two rows
-    packed: Pointer  # [size, query]
+    packed: Pointer  # [size, query], or a `CodedPanel`
     sums: Pointer  # [value size, query]
 
-    def score(self, keys: View, count: Int, scores: Pointer) -> None:
-        """Into [key, query], which has room for a tile more."""
-        tile, depth = self.tile, Strided(keys.shape[1:], keys.strides[1:])
+    @property
+    def first(self) -> Int:
+        return self.number * self.tile.width
+
+    def scores(self, keys: View | CodedRows, count: Int) -> Sums:
+        """Up to a tile more than `count`."""
+        tile = self.tile
+        if isinstance(keys, CodedRows):
+            yield from keys.multiply(count, keys.form.length, CodedPanel(self.packed, keys.form))
+            return
         for key in loop(0, count, tile.rows):
             rows = [keys.at(minimum(key + n, count - 1)) for n in range(tile.rows)]
-            tile.store(tile.multiply(rows, depth, self.packed), scores + key * tile.width)
+            yield key, tile.multiply(rows, Strided(keys.shape[1:], keys.strides[1:]), self.packed)
 
-    def gather(self, values: View, count: Int, weights: Pointer, shrink: Value) -> None:
-        """Add the weighted values to the earlier sums, which `shrink` rescales."""
-        tile, size, depth = self.tile, values.shape[1], Strided((count,), values.strides[:1])
-        for row in loop(0, size, tile.rows):
-            for height in tile.fitting(size, size - row):
-                rows = [values.at([0, row + n]) for n in range(height)]
-                for n, totals in enumerate(tile.multiply(rows, depth, weights)):
-                    line = tile.spans((row + n) * tile.width)
-                    factors = split(shrink, tile.dot.lanes)
-                    for span, total, factor in zip(line, totals, factors, strict=True):
-                        self.sums[span] = fma(self.sums[span], factor, total)
+    def add(self, sums: Sums, shrink: Value) -> None:
+        """To the earlier sums, which `shrink` rescales."""
+        tile = self.tile
+        for first, totals in sums:
+            factors = split(shrink, tile.dot.lanes)
+            for row, vectors in enumerate(totals):
+                line = tile.spans((first + row) * tile.width)
+                for span, total, factor in zip(line, vectors, factors, strict=True):
+                    self.sums[span] = fma(self.sums[span], factor, total)
+
+
+def _weighted(values: View, count: Int, weights: Pointer, tile: Tile) -> Sums:
+    size, depth = values.shape[1], Strided((count,), values.strides[:1])
+    for row in loop(0, size, tile.rows):
+        for height in tile.fitting(size, size - row):
+            rows = [values.at([0, row + n]) for n in range(height)]
+            yield row, tile.multiply(rows, depth, weights)
+
+
+def _encode_values(values: View, into: CodedRows, tile: Tile) -> None:
+    """Each of their columns becomes a row."""
+    count, size = values.shape
+    assert isinstance(size, int)
+    turned = scratch(tile.dot.total, size * KEYS)
+    by_key = View(values.shape[::-1], values.strides[::-1], values.pointer)
+    pack_panel(by_key, [], 0, turned, replace(tile, vectors=KEYS // tile.dot.lanes))
+    into.encode(View((size, count), (KEYS, 1), turned))
 
 
 @open_sizes(open_axes)
@@ -108,6 +136,7 @@ def attention(
     *,
     scoring: Scoring,
     tile: Tile,
+    forms: Forms,
 ) -> None:
     """Lanes run along the queries, so no sum crosses lanes. A task is a few panels of queries.
 
@@ -121,27 +150,36 @@ def attention(
     together = maximum(minimum(volume(batch_shape) * panels // _LEAST_TASKS, most), 1)
     groups = ceil_div(panels, together)
     cost = together * length * width * ((size + value_size) // 8 + 8)
-    rows = 2 + size + value_size + tile.dot.lanes  # the sums are turned in whole squares
+    packed_rows = max(size, CodedPanel.lines(forms.keys) if forms.keys else 0)
+    rows = (
+        2 + packed_rows + value_size + max(tile.dot.lanes, tile.rows)
+    )  # in whole squares and tiles
+    by_query = View(
+        (*batch_shape, count, size),
+        (*queries.strides[:-2], *queries.strides[:-3:-1]),
+        queries.pointer,
+    )
     for *batch, group in parallel([*batch_shape, groups], cost):
         low, high = group * panels // groups, (group + 1) * panels // groups
-        memory, scores = (
-            scratch(dtype, most * rows * width),
-            scratch(dtype, (_KEYS + tile.rows) * width),
-        )
+        memory = scratch(dtype, most * rows * width)
+        scores = scratch(dtype, (max(KEYS, size if forms.keys else 0) + tile.rows) * width)
+        coded_keys = CodedRows.room(KEYS, forms.keys)
+        coded_values = CodedRows.room(value_size, forms.values)
         softmax = Softmax(constant(0, dtype, width), scoring)
         offset = causal_offset(offsets, batch, length + count)
+        sharers = high - low if offset is None else (high - low + 1) // 2  # of a usual block
 
         def each_panel() -> Iterator[_Queries]:
             for panel in loop(low, high):
                 at = memory + (panel - low) * (rows * width)
-                yield _Queries(tile, panel * width, at, at + 2 * width, at + (2 + size) * width)
+                yield _Queries(tile, panel, at, at + 2 * width, at + (2 + packed_rows) * width)
 
         def last_seen(stop: Int) -> Value | None:
             """By the queries before `stop`."""
             return None if offset is None else offset + minimum(stop, count) - 1
 
-        def weigh(first: Int, block: tuple[Int, Int]) -> Value:
-            """From scores to weights. Gives the factor for the earlier sums."""
+        def weigh(first: Int, block: tuple[Int, Int]) -> tuple[Value, Value, Value]:
+            """From scores to weights: the factor for earlier sums, and their peak and squares."""
             readers = [_by_key(x, batch, first, block, tile) for _, x in adjustments]
             peak = Variable(-math.inf, dtype, width)
             for key in loop(block[1]):
@@ -156,33 +194,66 @@ def attention(
                 peak.set(maximum(peak, score))
             base, shrink = softmax.rebase(peak)
             gates, total = _by_key(gate, batch, first, block, tile), Variable(0, dtype, width)
+            squares = Variable(0, dtype, width)
             for some in spans(0, block[1], 1, unroll=_KEYS_AT_ONCE):
                 line, each = Span(some.start * width, some.width * width), range(some.width)
                 weights = maths.exp_nonpositive(scores[line] - concat([base] * some.width))
                 factors = zip(*(gates(some.start + n) for n in each), strict=True)
                 scores[line] = softmax.cleared(weights, *map(concat, factors))
                 total += fold_lanes(weights, Value.__add__, width)
+                for weight in split(weights, width) if forms.values else ():
+                    squares.set(fma(weight, weight, squares))
             softmax.total += total
-            return shrink
+            return shrink, maths.exp_nonpositive(peak - base), squares.get()
 
         for panel in each_panel():
             pack_panel(queries, batch, panel.first, panel.packed, tile)
+            for form in codes(forms.keys, sharers):
+                if form:
+                    copy_elements(scores, panel.packed, size * width)
+                    encode_panel(scores, size, CodedPanel(panel.packed, form))
             softmax.save(panel.state)
             for row in loop(value_size):
                 panel.sums[Span(row * width, width)] = 0
-        for start, block in seen_blocks(length, last_seen(high * width), _KEYS):
+        for start, block in seen_blocks(length, last_seen(high * width), KEYS):
             these_keys, these_values = (
                 View((block, x.shape[-1]), x.strides[-2:], x.at([*batch, start]))
                 for x in (keys, values)
             )
+            for form in codes(forms.keys, sharers):
+                if form:
+                    CodedRows(coded_keys, form).encode(these_keys)
+            for form in codes(forms.values, sharers):
+                if form:
+                    _encode_values(these_values, CodedRows(coded_values, form), tile)
             for panel in each_panel():
                 last = last_seen(panel.first + width)
                 seen = block if last is None else minimum(block, last + 1 - start)
                 with when(seen > 0):
-                    panel.score(these_keys, seen, scores)
+                    wanted = [
+                        Wanted(keys, KEYS, length),
+                        Wanted(values, KEYS, length),
+                        Wanted(by_query, high * width, (high - low) * width),
+                        *(Wanted(x, low * width, (high - low) * width) for x in out.views[:1]),
+                    ]
+                    fetch = fetcher(wanted, batch, panel.number - low)
+                    for form in codes(forms.keys, sharers):
+                        left = CodedRows(coded_keys, form) if form else these_keys
+                        for key, totals in panel.scores(left, seen):
+                            tile.store(totals, scores + key * width)
+                            fetch(start + key, len(totals))
                     with softmax.kept_in(panel.state):
-                        shrink = weigh(panel.first, (start, seen))
-                    panel.gather(these_values, seen, scores, shrink)
+                        shrink, *sizes = weigh(panel.first, (start, seen))
+                    for form in codes(forms.values, sharers):
+                        if form:
+                            weights = CodedPanel(
+                                scratch(dtype, CodedPanel.lines(form) * width), form
+                            )
+                            coarse.store_panel(scores, seen, weights, *sizes)
+                            sums = CodedRows(coded_values, form).multiply(value_size, seen, weights)
+                        else:
+                            sums = _weighted(these_values, seen, scores, tile)
+                        panel.add(sums, shrink)
         for panel in each_panel():
             with softmax.kept_in(panel.state):
                 scores[Span(0, width)] = softmax.scale()

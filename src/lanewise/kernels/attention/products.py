@@ -5,14 +5,29 @@ Coding the rows pays only if several panels use them, so that is decided for eac
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from lanewise.dtypes import FLOAT32
-from lanewise.jit import Int, Pointer, Value, as_value, loop, minimum, scratch, target
+from lanewise.dtypes import FLOAT32, INT32
+from lanewise.jit import Int, Pointer, Value, as_value, either, loop, minimum, scratch, target
 from lanewise.kernels.product import coarse, paired
-from lanewise.kernels.product.coded import Coded, CodedPanel, Form, Note, Source
+from lanewise.kernels.product.coded import Coded, CodedPanel, Form, Note, Source, with_factors
 from lanewise.kernels.views import View
 
+_LEAST_PANELS = {FLOAT32: 5, INT32: 3}  # that use each row, for coding to pay; by the sums' dtype
 Sums = Iterator[tuple[Int, list[list[Value]]]]  # of some rows, after the first one's number
+
+
+class Forms(NamedTuple):
+    """How each product is coded, if at all."""
+
+    keys: Form | None = None
+    values: Form | None = None  # in int16
+
+
+def codes(form: Form | None, panels: Int) -> Iterator[Form | None]:
+    """Branches on whether a task takes the `form`."""
+    for is_worthwhile in either(form is not None and panels >= _LEAST_PANELS[form.tile.dot.total]):
+        yield form if is_worthwhile else None
 
 
 def encode_panel(floats: Pointer, terms: Int, into: CodedPanel) -> None:
@@ -24,9 +39,9 @@ class CodedRows:
     memory: Pointer
     form: Form
 
-    @classmethod
-    def for_up_to(cls, rows: int, form: Form) -> "CodedRows":
-        return cls(scratch(FLOAT32, -(-rows // form.tile.rows) * form.size), form)
+    @staticmethod
+    def room(rows: int, form: Form | None) -> Pointer:
+        return scratch(FLOAT32, -(-rows // form.tile.rows) * form.size if form else 0)
 
     def _tiles(self, count: Int) -> Iterator[tuple[Int, Coded]]:
         height = self.form.tile.rows
@@ -50,15 +65,6 @@ class CodedRows:
             is_even = coded.note(Note.EVENNESS)[0] >= panel.need[0]
             height = as_value(minimum(count - top, tile.rows))
             for first, totals in coded.multiply(height, terms, panel.columns, is_even):
-                by_column = [panel.factors[span] for span in tile.spans()]
                 by_row = coded.note(Note.FACTOR) + first
-                yield (
-                    top + first,
-                    [
-                        [
-                            x.astype(FLOAT32) * f * by_row[n]
-                            for x, f in zip(xs, by_column, strict=True)
-                        ]
-                        for n, xs in enumerate(totals)
-                    ],
-                )
+                totals = with_factors(totals, panel.factors, tile)
+                yield top + first, [[x * by_row[n] for x in xs] for n, xs in enumerate(totals)]

@@ -20,6 +20,7 @@ from lanewise.jit import (
     Variable,
     any_lane,
     fma,
+    is_nan,
     loop,
     maths,
     maximum,
@@ -141,23 +142,23 @@ def _note_infinities(row: Pointer, source: Source, into: Pointer) -> None:
 
 
 def encode_panel(floats: Pointer, terms: Int, into: CodedPanel) -> None:
-    """From [term, column]. A column that is not finite gets sums of NaN."""
+    """From [term, column], with room for a term more. A column that is not finite gives NaN."""
     width = into.form.tile.width
     largest, squares = Variable(0, INT32, width), Variable(0, FLOAT32, width)
     for term in loop(terms):
-        largest.set(maximum(largest, abs(floats[Span(term * width, width)]).view(INT32)))
-    unit = 1 / maximum(largest.view(FLOAT32), LEAST_PEAK)
-    for term in loop(terms):
-        value = floats[Span(term * width, width)] * unit
+        value = floats[Span(term * width, width)]
+        largest.set(maximum(largest, abs(value).view(INT32)))
         squares.set(fma(value, value, squares))
-    store_panel(floats, terms, into, largest.view(FLOAT32), maths.sqrt(squares.get()))
+    store_panel(floats, terms, into, largest.view(FLOAT32), squares.get())
 
 
-def store_panel(floats: Pointer, terms: Int, into: CodedPanel, peak: Value, norm: Value) -> None:
-    """The same, given each column's `norm` in peaks. `floats` has room for a term more."""
+def store_panel(floats: Pointer, terms: Int, into: CodedPanel, peak: Value, squares: Value) -> None:
+    """The same, given each column's largest magnitude and the sum of its squares."""
     width = into.form.tile.width
+    is_squarable = (peak > 1 / _SQUARABLE) & (peak < _SQUARABLE)
+    norm = where(is_squarable, maths.sqrt(squares) / peak, math.sqrt(into.form.length))
     scale = scale_for(maximum(peak, LEAST_PEAK), norm, into.form.pairs)
-    into.factors[Span(0, width)] = where(peak < math.inf, 1 / scale, math.nan)
+    into.factors[Span(0, width)] = where((peak < math.inf) & ~is_nan(squares), 1 / scale, math.nan)
     into.need[0] = 0
     floats[Span(terms * width, width)] = 0
     for step in loop(into.form.steps(terms)):

@@ -268,6 +268,12 @@ class Coding(Protocol):
         """What their sums must."""
 
 
+def with_factors(totals: list[list[Value]], factors: Pointer, tile: Tile) -> list[list[Value]]:
+    """A tile's sums as floats, each times its column's factor."""
+    by_column = [factors[span] for span in tile.spans()]
+    return [[x.astype(FLOAT32) * f for x, f in zip(xs, by_column, strict=True)] for xs in totals]
+
+
 def by_row(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
     """Each row's vector folded into one of `MOST_ROWS` lanes."""
     return fold_each([*vectors, *[vectors[-1]] * (MOST_ROWS - len(vectors))], combine)

@@ -33,7 +33,7 @@ from lanewise.jit import (
     worker,
 )
 from lanewise.kernels.product.blocked import Blocks, HeldBlocks, write_sums
-from lanewise.kernels.product.coded import Coded, Coding, Columns, Form, Note, Source
+from lanewise.kernels.product.coded import Coded, Coding, Columns, Form, Note, Source, with_factors
 from lanewise.kernels.product.prefetching import ResultLines
 from lanewise.kernels.sizes import OpenAxes, open_sizes
 from lanewise.kernels.views import Fused, Strided, View
@@ -236,12 +236,7 @@ def _add_tile(
 
     for top, totals in rows.multiply(count, terms, columns, is_even, fetcher):
         line, by_row = into + top * tile.width, rows.note(Note.FACTOR) + top
-        if factors:
-            by_column = [factors[span] for span in tile.spans()]
-            totals = [
-                [total.astype(FLOAT32) * f for total, f in zip(vectors, by_column, strict=True)]
-                for vectors in totals
-            ]
+        totals = with_factors(totals, factors, tile) if factors else totals
         for add in either(adds):
             for row, vectors in enumerate(totals):
                 for span, total in zip(tile.spans(row * tile.width), vectors, strict=True):
