@@ -1,6 +1,7 @@
 """Every refusal that Lanewise makes."""
 
 import json
+from collections.abc import Collection
 
 
 class LanewiseError(Exception):
@@ -31,3 +32,9 @@ def printable(text: str) -> str:
 def quote(name: object) -> str:
     """A name from a model or a caller, fit to stand in a message."""
     return f'"{printable(str(name)[:200])}"'
+
+
+def listed(names: Collection[object], most: int = 12) -> str:
+    """Several names, of which the first `most` are shown."""
+    shown = ", ".join(map(quote, list(names)[:most])) or "none"
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

@@ -292,3 +292,17 @@ def test_a_signature_updates_the_cache_that_it_is_given(rng):
         assert results["o1"] is cache and moved < cache.nbytes / 20
         np.testing.assert_array_equal(results["o0"], wanted[0])
         np.testing.assert_array_equal(cache, wanted[1])
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("float16", np.float16)])
+def test_a_cache_is_updated_in_place_as_torch_spells_it(name, dtype, rng):
+    runtime = session(f"""g ({name}[1, 2, N, 8] past, {name}[1, 2, 1, 8] x, int64[1, 1] at)
+        => ({name}[1, 2, N, 8] present) {{
+        new = Mul(x, x)
+        rows = Transpose<perm=[2, 1, 0, 3]>(past)  row = Transpose<perm=[2, 1, 0, 3]>(new)
+        changed = ScatterND(rows, at, row)  present = Transpose<perm=[2, 1, 0, 3]>(changed) }}""")
+    cache, x = normal(rng, 1, 2, 999, 8).astype(dtype), normal(rng, 1, 2, 1, 8).astype(dtype)
+    wanted, feeds = cache.copy(), {"past": cache, "x": x, "at": np.int64([[7]])}
+    wanted[:, :, 7:8] = x * x
+    assert bytes_moved(runtime, lambda: run_bound(runtime, feeds, {"present": cache})) < 999
+    np.testing.assert_array_equal(cache, wanted)

@@ -11,7 +11,7 @@ import numpy as np
 
 from lanewise.cli import images, quantization, tables
 from lanewise.dtypes import FLOAT16, STRING, Array, DType
-from lanewise.errors import InvalidInputError, LanewiseError, LimitError, quote
+from lanewise.errors import InvalidInputError, LanewiseError, LimitError, listed, quote
 from lanewise.model.graph import Model, Port
 from lanewise.runtime.settings import available_memory
 from lanewise.session import feeds
@@ -114,7 +114,7 @@ def read(
 ) -> list[dict[str, Any]]:
     """The inputs that `NAME=FILE`, `NAME=VALUE` and `FILE` give, for each run that they need."""
     ports = {port.name: port for port in (*model.graph.inputs, *model.overridable)}
-    names = ", ".join(quote(port.name) for port in model.graph.inputs) or "none"
+    names = listed([port.name for port in model.graph.inputs])
     given: dict[str, Any] = {}
     pictures: dict[Port, list[Array]] = {}
     # Items with names go first, so that the others fill the inputs that are left.
@@ -178,7 +178,7 @@ def _sizes(model: Model, dimensions: Sequence[str], given: Mapping[str, Any]) ->
     for item in dimensions:
         name, _, size = item.rpartition("=")
         if not size.isdecimal() or not any(name in names for names in axes):
-            known = ", ".join(dict.fromkeys(quote(names[-1]) for names in axes)) or "none"
+            known = listed(dict.fromkeys(names[-1] for names in axes))
             raise InvalidInputError(
                 f"--dim takes NAME=SIZE, but got {quote(item)}; the model's names are {known}"
             )

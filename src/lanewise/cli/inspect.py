@@ -82,7 +82,7 @@ def _overview(model: Model, items: list[str] | None, dimensions: list[str] | Non
         "arena_bytes": max((step.arena_bytes for step in steps), default=0),
         "steps": len(steps),
         "kernels": len({step.kernel for step in steps}),
-        "native_calls": len({step.program for step in steps}),
+        "blocks": len({step.program for step in steps}),
     }
     return report | {"plan": plan}
 
@@ -102,7 +102,7 @@ def _show_overview(report: dict[str, Any]) -> None:
         output.show(f"For {output.shapes_text(plan['inputs'])}:")
         output.show(
             f"  arena: {decimal(plan['arena_bytes'])}; steps: {plan['steps']}; "
-            f"kernels: {plan['kernels']}; native calls: {plan['native_calls']}"
+            f"kernels: {plan['kernels']}; blocks: {plan['blocks']}"
         )
     if reason := report.get("no_plan_because"):
         output.show(f"The arena's size needs inputs or --dim; on generated ones: {reason}")

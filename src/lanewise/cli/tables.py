@@ -13,7 +13,7 @@ import numpy as np
 
 from lanewise.cli import numbers
 from lanewise.dtypes import STRING, Array
-from lanewise.errors import InvalidInputError, UnsupportedError, quote
+from lanewise.errors import InvalidInputError, UnsupportedError, listed, quote
 from lanewise.model.graph import Port
 
 SUFFIXES = ".csv", ".tsv", ".parquet"
@@ -25,10 +25,6 @@ _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": 
 class Column(NamedTuple):
     name: str
     cells: Sequence[Any]  # a CSV file's are all text
-
-
-def _listed(names: Sequence[str], most: int = 12) -> str:
-    return ", ".join([*map(quote, names[:most]), *["..."] * (len(names) > most)]) or "none"
 
 
 def _folded(name: str) -> str:
@@ -46,7 +42,7 @@ def _is_numbered(row: Sequence[str]) -> bool:
     if len(row) < 2 or names != [str(n) for n in range(len(names))]:
         return False
     if row[0] and len(row) < _LEAST_NUMBERED:
-        raise InvalidInputError(f"{_listed(row)} may be a header or data: name the columns")
+        raise InvalidInputError(f"{listed(row)} may be a header or data: name the columns")
     return True
 
 
@@ -99,9 +95,7 @@ def _named(columns: Sequence[Column], name: str) -> Column | None:
     exact = [column for column in columns if column.name == name]
     found = exact or [column for column in columns if _folded(column.name) == _folded(name)]
     if len(found) > 1:
-        raise InvalidInputError(
-            f"{quote(name)} fits the columns {_listed([c.name for c in found])}"
-        )
+        raise InvalidInputError(f"{quote(name)} fits the columns {listed([c.name for c in found])}")
     return found[0] if found else None
 
 
@@ -125,8 +119,8 @@ def _assigned(
     if len(others) > 1 or (taken and others and _width(others[0]) == 1 and not chosen):
         absent += [port.name for port in others]
     if absent:
-        has = _listed([column.name for column in columns])
-        raise InvalidInputError(f"it has no column {_listed(absent)}; it has {has}")
+        has = listed([column.name for column in columns])
+        raise InvalidInputError(f"it has no column {listed(absent)}; it has {has}")
     if chosen and not others:
         raise InvalidInputError("every input has its column by name, so --columns has no use")
     for port in others:
@@ -135,7 +129,7 @@ def _assigned(
         if _width(port) not in (None, len(rest)) or not rest:
             raise InvalidInputError(
                 f"input {quote(port.name)} takes {_width(port) or 'some'} columns, but there are "
-                f"{len(rest)}: {_listed([c.name for c in rest])}; choose them with --columns"
+                f"{len(rest)}: {listed([c.name for c in rest])}; choose them with --columns"
             )
     return taken
 

@@ -153,6 +153,11 @@ class Tensor:
         shape[axis], strides[axis] = length, strides[axis] * step
         return self.restride(shape, strides, start * self.strides[axis])
 
+    def flip(self, axis: int) -> Tensor:
+        """`axis` from its last position to its first."""
+        length = self.shape[axis]
+        return self if self.is_empty else self.slice(axis, length - 1, length, -1)
+
     def select(self, axis: int, position: Size) -> Tensor:
         """One position along `axis`, without that axis. The caller checks the bounds."""
         others = [a for a in range(self.rank) if a != axis % self.rank]

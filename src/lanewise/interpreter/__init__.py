@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lanewise.dtypes import Array
-from lanewise.errors import InvalidInputError, InvalidModelError, UnsupportedError, quote
+from lanewise.errors import InvalidInputError, InvalidModelError, UnsupportedError, listed, quote
 from lanewise.formats import files
 from lanewise.interpreter.entry import Details, Entry, scalar_type
+from lanewise.model.limits import MOST_RANK
 from lanewise.runtime import native
 from lanewise.runtime.bound import labels
 from lanewise.runtime.settings import Precision, Settings
@@ -27,9 +28,8 @@ class SignatureRunner:
         if signature_key is None and len(signatures) == 1:
             (signature_key,) = signatures
         if signature_key not in signatures:
-            known = ", ".join(map(quote, signatures)) or "none"
             raise InvalidInputError(
-                f"there is no signature {quote(signature_key)}; the model has {known}"
+                f"there is no signature {quote(signature_key)}; the model has {listed(signatures)}"
             )
         self._signature = signatures[signature_key]
         self._entry = interpreter._entry(self._signature.subgraph)
@@ -38,7 +38,7 @@ class SignatureRunner:
         """The inputs by their tensors, which now have their shapes."""
         entry, indices = self._entry, self._signature.inputs
         if inputs.keys() != indices.keys():
-            wanted, given = (", ".join(map(quote, names)) for names in (indices, inputs))
+            wanted, given = (listed(names, len(names)) for names in (indices, inputs))
             raise InvalidInputError(f"the signature's inputs are {wanted}, but it got {given}")
         if strays := [index for index in indices.values() if index not in entry.inputs]:
             raise InvalidModelError(f"the signature feeds {entry.label(strays[0])}, no input")
@@ -60,9 +60,10 @@ class SignatureRunner:
         An array that is given as both an input and a buffer, as a cache is, is updated in place.
         """
         entry, outputs = self._entry, self._signature.outputs
-        if not buffers.keys() <= outputs.keys():
-            wanted, given = (", ".join(map(quote, names)) for names in (outputs, buffers))
-            raise InvalidInputError(f"the signature's outputs are {wanted}, but it got {given}")
+        if unknown := [name for name in buffers if name not in outputs]:
+            raise InvalidInputError(
+                f"the signature has no output {listed(unknown)}; it has {listed(outputs)}"
+            )
         if strays := [index for index in outputs.values() if index not in entry.places]:
             raise InvalidModelError(f"the signature gives {entry.label(strays[0])}, no output")
         if not all(isinstance(buffer, np.ndarray) for buffer in buffers.values()):
@@ -199,7 +200,7 @@ class Interpreter:
             raise InvalidInputError(f"{main.label(index)} is not an input, so it cannot be resized")
         if (
             size.ndim != 1
-            or len(size) > 32
+            or len(size) > MOST_RANK
             or (size.size and (size.dtype.kind not in "iu" or size.min() < 0))
         ):
             raise InvalidInputError(f"{main.label(index)} cannot take the shape {size.tolist()}")

@@ -18,6 +18,7 @@ from lanewise.errors import (
     quote,
 )
 from lanewise.model import strings
+from lanewise.model.constants import aligned_zeros
 from lanewise.model.graph import Model, Port
 from lanewise.model.tensor_spec import TensorSpec
 from lanewise.runtime.bound import Label
@@ -109,9 +110,9 @@ class Entry:
         dtype = spec.type
         if math.prod(max(size, 1) for size in shape) * dtype.itemsize > self.settings.memory_limit:
             raise LimitError(f"{self.label(index)}: {dtype}{list(shape)} does not fit in memory")
-        return (
-            np.full(shape, b"", object) if dtype is STRING else np.zeros(shape, scalar_type(spec))
-        )
+        if dtype is STRING:
+            return np.full(shape, b"", object)
+        return aligned_zeros(tuple(shape), dtype).view(scalar_type(spec))
 
     def _input_shapes(self) -> tuple[_Shape, ...]:
         return tuple(self.inputs[index].shape for index in self.source.inputs)

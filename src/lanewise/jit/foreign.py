@@ -1,4 +1,4 @@
-"""Calls and atomics, for the pool and the bridge to Python. Kernels need none of this."""
+"""Calls and atomics, for the pool, the journal and the bridge to Python. Few kernels need any."""
 
 from collections.abc import Sequence
 

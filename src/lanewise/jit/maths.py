@@ -1,7 +1,7 @@
 """Elementary functions on float32 and float64 vectors.
 
 Each error bound is in units in the last place (ULP), holds with and without FMA, and is swept by
-`tests/test_maths.py`. The float32 coefficients are minimax fits; float64 uses series.
+`tests/jit/test_maths.py`. The float32 coefficients are minimax fits; float64 uses series.
 """
 
 import math

@@ -1,6 +1,6 @@
 """Circular and hyperbolic functions on float32 and float64 vectors.
 
-Each is within 8 units in the last place for every argument, as `tests/test_maths.py` sweeps.
+Each is within 8 units in the last place for every argument, as `tests/jit/test_maths.py` sweeps.
 """
 
 import functools

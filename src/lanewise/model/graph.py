@@ -50,6 +50,13 @@ class Graph:
     nodes: tuple[Node, ...]
     captures: int = 0  # how many of the last inputs are values from around a subgraph
 
+    def outer_names(self) -> list[str]:
+        """Those that it uses and does not define, once for each use."""
+        made = (name for node in self.nodes for name in node.outputs)
+        own = {"", *(port.name for port in self.inputs), *made}
+        used = [name for node in self.nodes for name in node.inputs]
+        return [name for name in (*used, *(p.name for p in self.outputs)) if name not in own]
+
     def all_nodes(self) -> Iterator[Node]:
         for node in self.nodes:
             yield node

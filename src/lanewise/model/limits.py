@@ -3,6 +3,7 @@
 from lanewise.errors import LimitError
 
 MOST_RANK = 32
+MOST_NESTING = 32  # of subgraphs and function calls together
 MOST_PLANNING_ELEMENTS = 1 << 16  # of a tensor that gives shapes, axes, pads or the like
 # Weights may grow this much from their files by unpacking and padding, free of the memory limit.
 MOST_GROWTH = 16

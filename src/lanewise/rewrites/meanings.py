@@ -43,7 +43,8 @@ def phase_of_spectrum(_: Operation, y: Edge, x: Edge) -> Edge | None:
 
 # These have float16 in their meaning, as a format or as the precision that they work in.
 _NEEDS_FLOAT16 = {"BitCast", "QuantizeLinear", "com.microsoft.QuantizeLinear", "Range", "EyeLike"}
-_PLACES = {"Concat", "Where", "Pad", "Scatter", "ScatterElements", "ScatterND", "TensorScatter"}
+_SCATTERS = {"Scatter", "ScatterElements", "ScatterND", "TensorScatter"}
+_PLACES = {"Concat", "Where", "Pad", *_SCATTERS}
 _KNOWN_DOMAINS = {"", "com.microsoft"}
 
 
@@ -84,6 +85,9 @@ def float32_between_operators(root: Operation) -> list[Edge] | Edge | None:
     is_cast = operator in ("Cast", "CastLike")
     if is_cast and root.output.tensor.dtype.kind == "string":
         return None
+    replaces = operator in _SCATTERS and root.attributes.get("reduction", "none") == "none"
+    if replaces and not (unrounded(inputs[0]) or inputs[0].is_constant):
+        return None  # a cache, which stays float16 so that it can be updated in place
     only_moves = is_cast or operator in MOVES or operator in _PLACES
     if only_moves and not any(map(unrounded, inputs[: 1 if is_cast else None])):
         return None  # which loses nothing in float16

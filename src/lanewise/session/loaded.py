@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from lanewise.dtypes import STRING
-from lanewise.errors import InvalidInputError, quote
+from lanewise.errors import InvalidInputError, listed, quote
 from lanewise.jit import forks
 from lanewise.model import strings
 from lanewise.model.graph import Graph, Model, Port
@@ -22,11 +22,6 @@ from lanewise.session import feeds, maps
 from lanewise.session.maps import Call
 
 MOST_SIGNATURES = 32
-
-
-def _listed(names: Collection[object], most: int = 8) -> str:
-    shown = ", ".join(map(quote, list(names)[:most])) or "none"
-    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
 def with_dimensions(model: Model, sizes: Mapping[str, int]) -> Model:
@@ -80,12 +75,12 @@ class LoadedModel:
         declared = self.model.graph.inputs
         ports = {port.name: port for port in (*declared, *self.model.overridable)}
         if unknown := [name for name in fed if name not in ports]:
-            known = _listed([port.name for port in declared])
-            raise InvalidInputError(f"the model has no input {_listed(unknown)}; it has {known}")
+            known = listed([port.name for port in declared])
+            raise InvalidInputError(f"the model has no input {listed(unknown)}; it has {known}")
         needed = (port.name for port in declared if port.containers[:1] != ("optional",))
         if missing := [name for name in needed if name not in fed]:
-            subject = f"input {_listed(missing)} is" if len(missing) == 1 else ""
-            raise InvalidInputError(f"{subject or f'inputs {_listed(missing)} are'} missing")
+            subject = f"input {listed(missing)} is" if len(missing) == 1 else ""
+            raise InvalidInputError(f"{subject or f'inputs {listed(missing)} are'} missing")
         given = set(fed)
         return tuple(port for name, port in ports.items() if name in given)
 
@@ -95,7 +90,7 @@ class LoadedModel:
         known = {*self.tensor_names(), *self.model.constants, *(p.name for p in graph.inputs)}
         for name in (name for name in wanted if name not in known):
             close = difflib.get_close_matches(str(name), known, 1, 0.8)
-            hint = f"try {quote(close[0])}" if close else f"its outputs are {_listed(declared)}"
+            hint = f"try {quote(close[0])}" if close else f"its outputs are {listed(declared)}"
             raise InvalidInputError(f"the model has no tensor {quote(name)}; {hint}")
         return tuple(declared.get(name) or Port(name) for name in wanted) or graph.outputs
 

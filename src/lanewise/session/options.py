@@ -145,7 +145,7 @@ class SessionOptions(_Options):
 
 @dataclass(slots=True, kw_only=True)
 class RunOptions(_Options):
-    """Setting `terminate` stops runs before they start, and between the iterations of a Loop."""
+    """Setting `terminate` stops runs before they start, or between two steps or iterations."""
 
     terminate: bool = False
     only_execute_path_to_fetches: bool = False

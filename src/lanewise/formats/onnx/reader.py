@@ -19,8 +19,8 @@ from lanewise.formats.onnx.messages import protos
 from lanewise.model import strings
 from lanewise.model.constants import Constant
 from lanewise.model.graph import Graph, Model, Node, Port
+from lanewise.model.limits import MOST_NESTING
 
-DEEPEST_NESTING = 32  # of subgraphs and function calls together
 MOST_EXPANDED_NODES = 200_000  # that function calls may add to a model
 
 _NOT_A_MODEL = "this is not an ONNX, TFLite or Circle model"
@@ -159,8 +159,8 @@ class _Scope:
     in_function: bool = False
 
     def inner(self) -> _Scope:
-        if self.depth >= DEEPEST_NESTING:
-            raise LimitError(f"subgraphs and function calls nest more than {DEEPEST_NESTING} deep")
+        if self.depth >= MOST_NESTING:
+            raise LimitError(f"subgraphs and function calls nest more than {MOST_NESTING} deep")
         return replace(self, names=self.names.new_child(), depth=self.depth + 1)
 
     def use(self, name: str, user: str) -> str:
@@ -222,9 +222,7 @@ class _Reader:
     def _subgraph(self, proto: protos.GraphProto, scope: _Scope) -> tuple[Graph, list[str]]:
         """The graph, and the values from around it that it uses."""
         graph = self.graph(proto, scope.inner())
-        own = {"", *(p.name for p in graph.inputs), *(n for x in graph.nodes for n in x.outputs)}
-        used = [name for node in graph.nodes for name in node.inputs]
-        outer = (name for name in (*used, *(p.name for p in graph.outputs)) if name not in own)
+        outer = graph.outer_names()
         return graph, [n for n in outer if n not in self.constants or n in self.overridable]
 
     def _nodes(self, protos: Sequence[protos.NodeProto], scope: _Scope) -> list[Node]:

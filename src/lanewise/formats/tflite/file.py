@@ -22,10 +22,10 @@ from lanewise.formats.tflite import buffers, schema
 from lanewise.formats.tflite.schema import name_of, numbers, text
 from lanewise.model import strings
 from lanewise.model.constants import Constant
+from lanewise.model.limits import MOST_RANK
 from lanewise.model.tensor_spec import Blocks, TensorSpec
 
 _VERSIONS = (0, 3)  # Circle's and TFLite's
-_MOST_RANK = 32
 _TYPES = {
     *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2", "complex64"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
@@ -134,8 +134,8 @@ class _Unpacker:
         kind, data = name_of("TensorType", tensor.type).lower(), self._data(tensor.buffer)
         if min(shape, default=0) < 0:
             raise InvalidModelError(f"its shape {list(shape)} has a negative dimension")
-        if len(shape) > _MOST_RANK:
-            raise LimitError(f"its rank is {len(shape)}, but the limit is {_MOST_RANK}")
+        if len(shape) > MOST_RANK:
+            raise LimitError(f"its rank is {len(shape)}, but the limit is {MOST_RANK}")
         sparsity = buffers.sparsity_of(tensor.sparsity) if tensor.sparsity else {}
         if lacks := self._lacks(tensor, raw, kind, data is not None or bool(sparsity)):
             spec, nothing = TensorSpec("uint8", shape), Constant.of(np.zeros((), np.uint8))

@@ -14,10 +14,10 @@ from lanewise.formats.tflite import conventions
 from lanewise.formats.tflite.file import File, FileOperator, FileTensor, Subgraph, check_index
 from lanewise.model.constants import Constant
 from lanewise.model.graph import Graph, Model, Node, Port, Variable
+from lanewise.model.limits import MOST_NESTING
 from lanewise.model.tensor_spec import TensorSpec
 
-_MOST_NODES = 1 << 18  # subgraphs are copied for each use
-_MOST_NESTING = 32
+_MOST_VALUES = 1 << 18  # subgraphs are copied for each use
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,8 @@ class _Reader:
         while unique in self._names:
             unique = f"{unique}~{len(self._names)}"
         self._names.add(unique)
-        if len(self._names) > _MOST_NODES:
-            raise LimitError(f"the model has more than {_MOST_NODES} values")
+        if len(self._names) > _MOST_VALUES:
+            raise LimitError(f"the model has more than {_MOST_VALUES} values")
         return unique
 
     def _constant(self, value: Constant, name: str) -> str:
@@ -94,8 +94,8 @@ class _Reader:
         """Add a subgraph's operators to `block`, and tell what became of its tensors."""
         graph, label = self._subgraph(index), f"subgraph {index}"
         _expect(index not in self._open, label, "it calls itself")
-        if len(self._open) >= _MOST_NESTING:
-            raise LimitError(f"{label} is nested more than {_MOST_NESTING} deep")
+        if len(self._open) >= MOST_NESTING:
+            raise LimitError(f"{label} is nested more than {MOST_NESTING} deep")
         count = len(graph.inputs)
         _expect(count == len(arguments), label, f"it has {count} inputs, but gets {len(arguments)}")
         self._open.append(index)
@@ -262,16 +262,8 @@ class _Reader:
 
     def _captured(self, *graphs: Graph) -> list[str]:
         """The values from around these graphs that they use."""
-        used: dict[str, None] = {}
-        for graph in graphs:
-            local = {
-                "",
-                *(p.name for p in graph.inputs),
-                *(o for n in graph.nodes for o in n.outputs),
-            }
-            names = [*(i for n in graph.nodes for i in n.inputs), *(p.name for p in graph.outputs)]
-            used.update((n, None) for n in names if n not in local and n not in self.constants)
-        return list(used)
+        used = (name for graph in graphs for name in graph.outer_names())
+        return [name for name in dict.fromkeys(used) if name not in self.constants]
 
     def _graph(
         self, inputs: Iterable[Port], outputs: Iterable[str | _Handle], block: _Block

@@ -92,3 +92,7 @@ def log_from_one(x: Value, integer_bits: Int) -> Value:
     above = rounding_shift(high_multiply(q, r) + cubic, 6)
     rest = high_multiply(above, one_over_one_plus_x(below))
     return saturating_shift(high_multiply(power, _fixed(math.log(2))) + rest, 1)
+
+
+def within_int16(x: Value) -> Value:
+    return clamp(x, -32768, 32767)

@@ -17,7 +17,6 @@ from lanewise.jit import (
     maths,
     require,
     trigonometry,
-    where,
 )
 from lanewise.kernels.fixed_point.functions import quotient
 from lanewise.kernels.fixed_point.multiplier import Multiplier
@@ -198,13 +197,6 @@ def prelu(x: Stored, slope: Stored, *, out: TensorSpec) -> Tensor:
     return by_sign(value, above, below, out)
 
 
-def _floor_remainder(a: Tensor, b: Tensor) -> Tensor:
-    if not a.dtype.is_float:
-        return arithmetic.remainder(a, b)
-    rest = arithmetic.remainder(a, b, fmod=1)
-    return elementwise(lambda r, d: where((r != 0) & ((r < 0) != (d < 0)), r + d, r), rest, b)
-
-
 def _floor_quotient(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype.is_float:
         return elementwise(maths.floor, arithmetic.divide(a, b))
@@ -240,7 +232,7 @@ def _shifted_right(a: Tensor, b: Tensor) -> Tensor:
 _in_floats("ATAN2", lambda y, x: elementwise(trigonometry.atan2, y, x, dtype=floating(y, x)))
 _on_stored_values("RIGHT_SHIFT", _shifted_right)
 _in_floats("FLOOR_DIV", _floor_quotient)
-_in_floats("FLOOR_MOD", _floor_remainder)
+_in_floats("FLOOR_MOD", arithmetic.remainder)
 _in_floats("POW", arithmetic.power)
 _on_stored_values("MAXIMUM", arithmetic.largest)
 _on_stored_values("MINIMUM", arithmetic.smallest)

@@ -16,9 +16,9 @@ from lanewise.graph.dims import ceil_div
 from lanewise.graph.operands import result
 from lanewise.graph.plan import empty, launch
 from lanewise.graph.tensor import Tensor
-from lanewise.jit import Value, clamp, maximum, minimum, table, where
+from lanewise.jit import Value, maximum, minimum, table, where
 from lanewise.kernels.fixed_point import audio as kernels
-from lanewise.kernels.fixed_point.arithmetic import leading_zeros
+from lanewise.kernels.fixed_point.arithmetic import leading_zeros, within_int16
 from lanewise.ops.checks import expect, same_dtype
 from lanewise.ops.lengths import lengthened
 from lanewise.ops.onnx.reductions.reduce import reduce_max
@@ -37,10 +37,6 @@ def _shifts(**amounts: int) -> None:
         expect(0 <= amount < 32, f"{name} must be from 0 to 31, but it is {amount}")
 
 
-def _int16(x: Value) -> Value:
-    return clamp(x, -32768, 32767)
-
-
 @custom("SignalWindow")
 def window(x: Stored, weights: Stored, *, shift: int) -> Tensor:
     _vectors(INT16, weights)
@@ -49,7 +45,7 @@ def window(x: Stored, weights: Stored, *, shift: int) -> Tensor:
     expect(weights.size and x.size % weights.size == 0, f"{weights} does not fit {x}")
     frames = reshape(x, (x.size // weights.size, weights.size))
     shaped = elementwise(
-        lambda v, w: _int16(v.astype(INT32) * w.astype(INT32) >> shift), frames, weights
+        lambda v, w: within_int16(v.astype(INT32) * w.astype(INT32) >> shift), frames, weights
     )
     return reshape(shaped, x.shape)
 
@@ -283,7 +279,7 @@ def overlap_add(
         borders = [*[(0, 0)] * axis, (block, overlaps - block), (0, 0)]
         terms = pad(blocks.select(-2, block), borders, known.constant(0, x.dtype))
         sums = elementwise(
-            lambda a, b: a + b if is_float else _int16(a.astype(INT32) + b.astype(INT32)),
+            lambda a, b: a + b if is_float else within_int16(a.astype(INT32) + b.astype(INT32)),
             sums,
             terms,
         )

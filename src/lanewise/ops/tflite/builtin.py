@@ -47,9 +47,8 @@ def builtin(*names: str) -> Callable[[Lowering], Lowering]:
                 raise InvalidModelError("it has no output")
             arguments = [x and d and stored(x, d) for x, d in zip(inputs, takes, strict=True)]
             extra = {k: v for k, v in (("out", gives[0]), ("outs", gives)) if k in parameters}
-            with np.errstate(
-                all="ignore"
-            ):  # what extreme scales lead to is checked where it is used
+            # What extreme scales lead to is checked where it is used.
+            with np.errstate(all="ignore"):
                 made = function(*arguments, **options, **extra)
             results = made if isinstance(made, tuple) else (made,)
             for result, declared in zip(results, gives, strict=False):

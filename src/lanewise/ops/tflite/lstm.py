@@ -18,6 +18,7 @@ from lanewise.graph.dims import Size
 from lanewise.graph.plan import empty
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, clamp, fma, maths
+from lanewise.kernels.fixed_point.arithmetic import within_int16
 from lanewise.kernels.fixed_point.functions import multiply, sigmoid_q15, tanh_q15
 from lanewise.kernels.fixed_point.multiplier import Multiplier
 from lanewise.model.tensor_spec import TensorSpec
@@ -45,12 +46,8 @@ _MOST_STEPS = 1 << 14  # that are unrolled
 _Cell = tuple[Callable[..., Value], Callable[..., Value]]
 
 
-def _int16(x: Value) -> Value:
-    return clamp(x, -32768, 32767)
-
-
 def _gate_sum(a: Value, b: Value) -> Value:
-    return _int16(a.astype(INT32) + b.astype(INT32))
+    return within_int16(a.astype(INT32) + b.astype(INT32))
 
 
 def _integer_cell(clip: float, hidden: TensorSpec, cell: TensorSpec) -> _Cell:
@@ -68,7 +65,7 @@ def _integer_cell(clip: float, hidden: TensorSpec, cell: TensorSpec) -> _Cell:
     def remember(admit: Value, forget: Value, candidate: Value, old: Value) -> Value:
         rest = multiply(gate(forget) * old.astype(INT32), *kept)
         gain = multiply(gate(admit) * tanh_q15(3 * candidate.astype(INT32)), *admitted)
-        new = _int16(_int16(rest) + _int16(gain))
+        new = within_int16(within_int16(rest) + within_int16(gain))
         return clamp(new, -limit, limit) if clip > 0 else new
 
     def emit(show: Value, cell: Value) -> Value:

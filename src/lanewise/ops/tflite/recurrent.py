@@ -5,7 +5,6 @@ from collections.abc import Callable
 from lanewise.dtypes import INT8, INT32
 from lanewise.graph import known
 from lanewise.graph.compute import concatenate, copy, elementwise, reshape
-from lanewise.graph.dims import LARGEST_SIZE
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value
 from lanewise.kernels.fixed_point.multiplier import Multiplier
@@ -14,7 +13,6 @@ from lanewise.ops import registry
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.lengths import lengthened
 from lanewise.ops.onnx.elementwise.arithmetic import add
-from lanewise.ops.onnx.movement.shapes import slice_axis
 from lanewise.ops.onnx.reductions.reduce import reduce_sum
 from lanewise.ops.tflite.builtin import Stored, builtin
 from lanewise.ops.tflite.layers import dense_sums
@@ -41,10 +39,6 @@ def in_time_order(x: Tensor, time_major: bool) -> Tensor:
     return x if time_major else x.move_axis(1, 0)
 
 
-def _backwards(x: Tensor) -> Tensor:
-    return slice_axis(x, 0, LARGEST_SIZE, -LARGEST_SIZE, -1)
-
-
 def stacked(first: Stored, second: Stored | None) -> Tensor:
     """Real values, side by side along the last axis."""
     real = dequantize(first)
@@ -66,8 +60,8 @@ def both_ways(
     floating(x, auxiliary)
     inputs = [stacked(x, auxiliary)] * 2 if has_auxiliary_weights else [x, auxiliary or x]
     first, *first_state = run(in_time_order(inputs[0], time_major), 0)
-    second, *second_state = run(_backwards(in_time_order(inputs[1], time_major)), 1)
-    outputs = [in_time_order(out, time_major) for out in (first, _backwards(second))]
+    second, *second_state = run(in_time_order(inputs[1], time_major).flip(0), 1)
+    outputs = [in_time_order(out, time_major) for out in (first, second.flip(0))]
     return *([concatenate(outputs, 2)] if merge else outputs), *first_state, *second_state
 
 

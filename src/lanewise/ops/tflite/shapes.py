@@ -198,7 +198,7 @@ def strided_slice(
 def reverse(x: Stored, axes: Stored) -> Tensor:
     result: Tensor = x
     for axis in x.axes(sizes(axes, "the axes")):
-        result = shapes.slice_axis(result, axis, LARGEST_SIZE, -LARGEST_SIZE, -1)
+        result = result.flip(axis)
     return result
 
 

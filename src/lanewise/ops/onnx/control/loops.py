@@ -71,7 +71,7 @@ def scan_length(*items: Item, axes: Sequence[int]) -> Tensor:
 
 
 def _directed(x: Tensor, backwards: int) -> Tensor:
-    return x.slice(0, x.shape[0] - 1, x.shape[0], -1) if backwards and x.shape[0] else x
+    return x.flip(0) if backwards else x
 
 
 def scan_element(x: Tensor, counter: Tensor, *, axis: int, backwards: int) -> Tensor:

@@ -32,16 +32,16 @@ from lanewise.ops.onnx.movement.gathers import gather
 from lanewise.ops.onnx.reductions.reduce import reduce_sum
 from lanewise.ops.registry import operator
 
-Sequence: TypeAlias = list[Tensor] | Ragged
+AnySequence: TypeAlias = list[Tensor] | Ragged
 
 _LONGEST_LIST = 64  # each item of a list is planned on its own
 
 
-def _length(sequence: Sequence) -> Size:
+def _length(sequence: AnySequence) -> Size:
     return len(sequence) if isinstance(sequence, list) else count_of(sequence)
 
 
-def _index(sequence: Sequence, position: Tensor, *, may_append: bool = False) -> Size:
+def _index(sequence: AnySequence, position: Tensor, *, may_append: bool = False) -> Size:
     """A checked position from the front. Only a `Ragged` sequence gets one that changes."""
     is_one = position.dtype.is_integer and position.size == 1
     expect(is_one, f"the position must be one integer, but it is {position}")
@@ -67,12 +67,12 @@ def sequence_construct(*tensors: Tensor) -> list[Tensor]:
 
 
 @operator("SequenceLength")
-def sequence_length(sequence: Sequence) -> Tensor:
+def sequence_length(sequence: AnySequence) -> Tensor:
     return known.from_sizes(_length(sequence))
 
 
 @operator("SequenceAt")
-def sequence_at(sequence: Sequence, position: Tensor) -> Tensor:
+def sequence_at(sequence: AnySequence, position: Tensor) -> Tensor:
     index = _index(sequence, position)
     return sequence[index] if isinstance(sequence, list) else item_of(sequence, index)
 
@@ -88,7 +88,9 @@ def _reordered(table: Tensor, count: Size, at: Size, source: Size, shift: int) -
 
 
 @operator("SequenceInsert")
-def sequence_insert(sequence: Sequence, tensor: Tensor, position: Tensor | None = None) -> Sequence:
+def sequence_insert(
+    sequence: AnySequence, tensor: Tensor, position: Tensor | None = None
+) -> AnySequence:
     length = _length(sequence)
     index = length if position is None else _index(sequence, position, may_append=True)
     if isinstance(sequence, list):
@@ -104,7 +106,7 @@ def sequence_insert(sequence: Sequence, tensor: Tensor, position: Tensor | None 
 
 
 @operator("SequenceErase")
-def sequence_erase(sequence: Sequence, position: Tensor | None = None) -> Sequence:
+def sequence_erase(sequence: AnySequence, position: Tensor | None = None) -> AnySequence:
     index = _index(sequence, position or known.from_sizes(-1))
     if isinstance(sequence, list):
         return sequence[:index] + sequence[index + 1 :]
@@ -119,7 +121,7 @@ def sequence_erase(sequence: Sequence, position: Tensor | None = None) -> Sequen
     return Ragged(kept, elementwise(moved, table, iota(Column.COUNT), start, end))
 
 
-def _stacked(items: Tensor) -> Sequence:
+def _stacked(items: Tensor) -> AnySequence:
     """The sequence of the slices along the first axis."""
     count, *shape = items.shape
     if isinstance(count, int) and count <= _LONGEST_LIST:
@@ -138,7 +140,7 @@ def _stacked(items: Tensor) -> Sequence:
 @operator("SplitToSequence", pure=False)
 def split_to_sequence(
     x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
-) -> Sequence:
+) -> AnySequence:
     axis = x.axis(axis)
     if split is None and not keepdims:
         return _stacked(x.move_axis(axis, 0))
@@ -154,7 +156,7 @@ def split_to_sequence(
 
 
 @operator("ConcatFromSequence")
-def concat_from_sequence(sequence: Sequence, *, axis: int, new_axis: int = 0) -> Tensor:
+def concat_from_sequence(sequence: AnySequence, *, axis: int, new_axis: int = 0) -> Tensor:
     if isinstance(sequence, list):
         parts = [shapes.unsqueeze(part, [axis]) for part in sequence] if new_axis else sequence
         return shapes.concat(*parts, axis=axis)

@@ -42,8 +42,7 @@ def _running(
         return x
 
     def directed(tensor: Tensor) -> Tensor:
-        length = x.shape[along]
-        return tensor.slice(along, length - 1, length, -1) if reverse else tensor
+        return tensor.flip(along) if reverse else tensor
 
     into = out = empty(x.dtype, x.shape, compute.layout_of(x))
     terms = directed(x)
