@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy import ndarray
 
+from lanewise.arrays.shortcuts import Native
 from lanewise.dtypes import BFLOAT16, Array
 from lanewise.errors import InvalidInputError, LanewiseError, printable
 from lanewise.graph.compute import copy
@@ -19,7 +20,6 @@ from lanewise.runtime.settings import Settings
 
 # A function of tensors, and then of settings that are compiled into it.
 Body: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
-Native: TypeAlias = Callable[..., list[Array]]
 
 _MOST_FUNCTIONS = 512
 _PLAIN = (list, tuple, range, int, float)  # these have no dtype, and no memory to write to
@@ -34,9 +34,11 @@ def as_array(value: Any, name: str, list_dtype: Any = None) -> Array:
         raise InvalidInputError(f"{name} has masked elements: fill them first")
     try:
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-            value = value.detach().resolve_neg()
+            value = value.detach() if value.requires_grad else value
+            value = value.resolve_neg() if value.is_neg() else value
             if value.dtype is torch.bfloat16:  # NumPy's protocols lack this type
                 return np.asarray(value.view(torch.int16)).view(BFLOAT16.numpy)
+            return value.numpy()  # type: ignore[no-any-return]
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)
         array = np.asarray(value)

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lanewise.arrays.calls import Native, as_array, into, native
-from lanewise.dtypes import BY_NAME, INT64, Array, DType, from_numpy
+from lanewise.arrays import counting
+from lanewise.arrays.calls import as_array, into, native
+from lanewise.arrays.shortcuts import Native, run, shortcut
+from lanewise.dtypes import BY_NAME, Array, DType, from_numpy
 from lanewise.errors import InvalidInputError, printable
 from lanewise.graph import known
 from lanewise.graph.dims import LARGEST_SIZE
@@ -17,17 +19,11 @@ from lanewise.graph.tensor import Tensor
 from lanewise.ops.onnx.generators import ranges
 
 _PYTHON = (int, float)
-_SMALL = 1 << 30
 _dtypes: dict[object, DType] = {}  # NumPy takes microseconds to name a dtype
 
 
 def _arange(dtype: DType, start: Tensor, delta: Tensor, length: Tensor) -> Tensor:
     return ranges.sequence(start, delta, known.scalar(length, "length"), dtype)
-
-
-@functools.cache
-def _count_up() -> Native:
-    return native(_arange, INT64)
 
 
 def _dtype(given: Any) -> DType:
@@ -70,8 +66,6 @@ def _integers(dtype: DType, *bounds: Any) -> tuple[int, int, int]:
             wrong = f"a range of {dtype} needs whole numbers, but got {bounds}"
             raise InvalidInputError(wrong) from None
         start, limit, delta = map(int, bounds)
-    if delta > 0 and 0 <= start <= limit < _SMALL - delta and dtype.bits >= 32:
-        return start, delta, (limit - start + delta - 1) // delta
     length = int(ranges.integer_length(start, limit, delta))
     ends = start, start + (length - 1) * delta
     if length and not dtype.lowest <= min(ends) <= max(ends) <= dtype.largest:
@@ -94,6 +88,19 @@ def _floats(start: Any, limit: Any, delta: Any) -> tuple[float, float, int]:
     return start, delta, int(ranges.bounded(LARGEST_SIZE if steps > 0 else 0))
 
 
+def _steps(dtype: DType, *bounds: Any) -> tuple[Any, Any, int]:
+    """The first element, the step and the length."""
+    return _floats(*bounds) if dtype.is_float else _integers(dtype, *bounds)
+
+
+@functools.cache
+def _between(dtype: DType) -> Native:
+    """The range between three numbers."""
+    fill = native(_arange, dtype)
+    return counting.builtin(dtype, fill, lambda *bounds: fill(*_steps(dtype, *bounds)))
+
+
+@shortcut("start", "limit", "delta")
 def arange(
     start: float,
     limit: float,
@@ -109,22 +116,13 @@ def arange(
     >>> arange(1, 0, -0.25, dtype=np.float32)
     array([1.  , 0.75, 0.5 , 0.25], dtype=float32)
     """
-    if type(start) is int and type(limit) is int and type(delta) is int:
-        if dtype is out is None and delta > 0 and 0 <= start <= limit < _SMALL - delta:
-            return _count_up()(start, delta, (limit - start + delta - 1) // delta)[0]
-        usual = INT64
-    elif (found := _promoted(type(start), type(limit), type(delta))) is not None:
-        usual = found
-    else:
+    types: tuple[Any, ...] = type(start), type(limit), type(delta)
+    if (usual := _promoted(*types)) is None:
         start, limit, delta = map(_number, (start, limit, delta), ("start", "limit", "delta"))
         usual = _dtype(np.result_type(start, limit, delta))
     if dtype is None and out is not None:
         dtype = as_array(out, "out").dtype
     kind = usual if dtype is None else _dtype(dtype)
-    if kind.kind == "float":
-        first, step, length = _floats(start, limit, delta)
-    else:
-        first, step, length = _integers(kind, start, limit, delta)
     if out is None:
-        return native(_arange, kind)(first, step, length)[0]
-    return into(out, _arange, [kind], first, step, length)
+        return run(_between(kind), start, limit, delta)
+    return into(out, _arange, [kind], *_steps(kind, start, limit, delta))

@@ -7,6 +7,7 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from lanewise.arrays.calls import Body, as_array, deliver, into, native, whole
+from lanewise.arrays.shortcuts import run, shortcut
 from lanewise.dtypes import Array
 from lanewise.graph.tensor import Tensor
 from lanewise.ops.checks import floating
@@ -44,12 +45,13 @@ def _reduce(body: Body, x: Any, axis: Any, keepdims: bool, out: Any) -> Array:
         is_several = isinstance(axis, tuple | list) and body is not _argmax
         axis = (*(whole(a, "axis") for a in axis),) if is_several else whole(axis, "axis")
     if out is None:
-        return native(body, axis, bool(keepdims))(x)[0]
+        return run(native(body, axis, bool(keepdims)), x)
     if body is _reduce_prod and x.dtype.kind in "iu":  # it may fail when half done
         return deliver(native(body, axis, bool(keepdims))(x)[0], out)
     return into(out, body, [axis, bool(keepdims)], x)
 
 
+@shortcut("x")
 def reduce_max(
     x: ArrayLike, axis: Axis = None, *, keepdims: bool = False, out: Array | None = None
 ) -> Array:
@@ -61,6 +63,7 @@ def reduce_max(
     return _reduce(_reduce_max, x, axis, keepdims, out)
 
 
+@shortcut("x")
 def reduce_prod(
     x: ArrayLike, axis: Axis = None, *, keepdims: bool = False, out: Array | None = None
 ) -> Array:
@@ -72,6 +75,7 @@ def reduce_prod(
     return _reduce(_reduce_prod, x, axis, keepdims, out)
 
 
+@shortcut("x")
 def logsumexp(
     x: ArrayLike, axis: Axis = -1, *, keepdims: bool = False, out: Array | None = None
 ) -> Array:
@@ -83,6 +87,7 @@ def logsumexp(
     return _reduce(_logsumexp, x, axis, keepdims, out)
 
 
+@shortcut("x")
 def argmax(
     x: ArrayLike, axis: int | None = None, *, keepdims: bool = False, out: Array | None = None
 ) -> Array:

@@ -3,11 +3,11 @@
 from typing import Any, Literal
 
 import numpy as np
-from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from lanewise.arrays import calls
 from lanewise.arrays.calls import Body, as_array, native, whole
+from lanewise.arrays.shortcuts import run, shortcut
 from lanewise.dtypes import Array
 from lanewise.graph.compute import copy
 from lanewise.graph.tensor import Tensor
@@ -46,12 +46,11 @@ def _scatter_nd(reduction: str, holds_data: bool, _: int, *given: Tensor) -> lis
 def _scatter(
     body: Body, data: Any, indices: Any, updates: Any, axis: Any, reduction: Any, out: Any
 ) -> Array:
-    data = data if type(data) is ndarray else as_array(data, "data")
-    indices = indices if type(indices) is ndarray else as_array(indices, "indices", np.int64)
-    updates = updates if type(updates) is ndarray else as_array(updates, "updates", data.dtype)
-    axis, reduction = axis if type(axis) is int else whole(axis, "axis"), str(reduction)
+    data, indices = as_array(data, "data"), as_array(indices, "indices", np.int64)
+    updates = as_array(updates, "updates", data.dtype)
+    axis, reduction = whole(axis, "axis"), str(reduction)
     if out is None:
-        return native(body, reduction, False, axis)(data, indices, updates)[0]
+        return run(native(body, reduction, False, axis), data, indices, updates)
     array = calls.writable(out)
     holds_data = calls.is_same(array, data)
     if not calls.is_apart(array, (data, indices, updates)[holds_data:]):
@@ -60,6 +59,7 @@ def _scatter(
     return out  # type: ignore[no-any-return]
 
 
+@shortcut("data", "indices", "updates")
 def scatter_elements(
     data: ArrayLike,
     indices: ArrayLike,
@@ -79,6 +79,7 @@ def scatter_elements(
     return _scatter(_scatter_elements, data, indices, updates, axis, reduction, out)
 
 
+@shortcut("data", "indices", "updates")
 def scatter_nd(
     data: ArrayLike,
     indices: ArrayLike,

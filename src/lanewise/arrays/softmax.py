@@ -1,18 +1,14 @@
-"""The softmax family and top-k.
-
-A call on a small array takes well under a microsecond, so each function tests for its usual
-arguments inline before it calls anything that would check or convert them.
-"""
+"""The softmax family and top-k."""
 
 import functools
 import math
 from typing import Any, Literal
 
 import numpy as np
-from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from lanewise.arrays.calls import Body, as_array, into, native, real, whole
+from lanewise.arrays.shortcuts import run, run_all, shortcut
 from lanewise.dtypes import Array, from_numpy
 from lanewise.errors import InvalidInputError
 from lanewise.graph.tensor import Tensor
@@ -22,7 +18,6 @@ from lanewise.ops.onnx.reductions.top_k import top_k as top_k_of
 
 Method = Literal["table", "fixed_point"]
 _IMMUTABLE = frozenset((int, float, str, type(None), np.float32, np.float64, np.int32, np.int64))
-_ONE = 1.0  # the default `beta`, known by its identity
 
 
 def _softmax(axis: int, x: Tensor, beta: Tensor | float = 1.0) -> Tensor:
@@ -45,15 +40,14 @@ def _factors(beta: Any) -> tuple[float, ...]:
 
 
 def _along(body: Body, x: Any, axis: Any, beta: Any, out: Any) -> Array:
-    if out is None and type(x) is ndarray and type(axis) is int and beta is _ONE:
-        return native(body, axis)(x)[0]
     x, axis, factors = as_array(x, "x", float), whole(axis, "axis"), _factors(beta)
     if out is None:
-        return native(body, axis)(x, *factors)[0]
+        return run(native(body, axis), x, *factors)
     return into(out, body, [axis], x, *factors, in_place=True)
 
 
-def softmax(x: ArrayLike, axis: int = -1, *, beta: float = _ONE, out: Array | None = None) -> Array:
+@shortcut("x")
+def softmax(x: ArrayLike, axis: int = -1, *, beta: float = 1.0, out: Array | None = None) -> Array:
     """exp(beta * x), scaled to sum to 1 along `axis`.
 
     >>> softmax([0.0, 0.0, -np.inf])
@@ -62,8 +56,9 @@ def softmax(x: ArrayLike, axis: int = -1, *, beta: float = _ONE, out: Array | No
     return _along(_softmax, x, axis, beta, out)
 
 
+@shortcut("x")
 def log_softmax(
-    x: ArrayLike, axis: int = -1, *, beta: float = _ONE, out: Array | None = None
+    x: ArrayLike, axis: int = -1, *, beta: float = 1.0, out: Array | None = None
 ) -> Array:
     """The logarithm of `softmax`, without its underflow.
 
@@ -73,29 +68,29 @@ def log_softmax(
     return _along(_log_softmax, x, axis, beta, out)
 
 
+@shortcut("x")
 def hardmax(x: ArrayLike, axis: int = -1, *, out: Array | None = None) -> Array:
     """1 at the first maximum along `axis`, and 0 elsewhere.
 
     >>> hardmax([1.0, 3.0, 3.0])
     array([0., 1., 0.])
     """
-    return _along(_hardmax, x, axis, _ONE, out)
+    return _along(_hardmax, x, axis, 1.0, out)
 
 
 def _top_k(axis: int, largest: bool, x: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     return top_k_of(x, k, axis=axis, largest=largest)
 
 
+@shortcut("x", "k")
 def top_k(x: ArrayLike, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Array, Array]:
     """The `k` largest (or smallest) values along `axis`, best first, and their indices.
 
     >>> top_k([1, 5, 3, 5], 3)
     (array([5, 5, 3]), array([1, 3, 2]))
     """
-    x = x if type(x) is ndarray else as_array(x, "x")
-    axis = axis if type(axis) is int else whole(axis, "axis")
-    k = k if type(k) is int and k.bit_length() < 63 else whole(k, "k")
-    values, indices = native(_top_k, axis, bool(largest))(x, k)
+    x, axis, k = as_array(x, "x"), whole(axis, "axis"), whole(k, "k")
+    values, indices = run_all(native(_top_k, axis, bool(largest)), x, k)
     return values, indices
 
 
@@ -105,19 +100,18 @@ def _log_softmax_top_k(
     return ops.softmax_top_k(x, k, axis=axis, log=True, beta=beta, largest=largest)
 
 
+@shortcut("x", "k")
 def log_softmax_top_k(
-    x: ArrayLike, k: int, axis: int = -1, *, beta: float = _ONE
+    x: ArrayLike, k: int, axis: int = -1, *, beta: float = 1.0
 ) -> tuple[Array, Array]:
     """`top_k(log_softmax(x, axis, beta=beta), k, axis)`, without writing the whole of it.
 
     >>> log_softmax_top_k([0.0, 1000.0, 998.0], 2)
     (array([-0.12692801, -2.12692801]), array([1, 2]))
     """
-    x = x if type(x) is ndarray else as_array(x, "x", float)
-    axis = axis if type(axis) is int else whole(axis, "axis")
-    k = k if type(k) is int and k.bit_length() < 63 else whole(k, "k")
-    factors = () if beta is _ONE else _factors(beta)
-    values, indices = native(_log_softmax_top_k, axis, float(beta) >= 0)(x, k, *factors)
+    x, axis, k = as_array(x, "x", float), whole(axis, "axis"), whole(k, "k")
+    factors = _factors(beta)
+    values, indices = run_all(native(_log_softmax_top_k, axis, float(beta) >= 0), x, k, *factors)
     return values, indices
 
 
@@ -143,24 +137,24 @@ def _parameters(
 
 
 def _quantized(log: bool, q: Any, axis: Any, out: Any, settings: tuple[Any, ...]) -> Array:
-    q = q if type(q) is ndarray else as_array(q, "q")
-    axis = axis if type(axis) is int else whole(axis, "axis")
+    q, axis = as_array(q, "q"), whole(axis, "axis")
     body, method = _quantized_log_softmax if log else _quantized_softmax, settings[2]
     if not _IMMUTABLE.issuperset(map(type, settings)):  # such as a tensor of one element
         numbers = _parameters.__wrapped__(log, q.dtype, *settings)
     else:
         numbers = _parameters(log, q.dtype, *settings)
     if out is None:
-        return native(body, axis, method)(q, *numbers)[0]
+        return run(native(body, axis, method), q, *numbers)
     return into(out, body, [axis, method], q, *numbers, in_place=True)
 
 
+@shortcut("q")
 def quantized_softmax(
     q: ArrayLike,
     input_scale: float,
     axis: int = -1,
     *,
-    beta: float = _ONE,
+    beta: float = 1.0,
     method: Method = "table",
     output_scale: float = 1 / 256,
     output_zero_point: int | None = None,
@@ -177,12 +171,13 @@ def quantized_softmax(
     return _quantized(False, q, axis, out, settings)
 
 
+@shortcut("q")
 def quantized_log_softmax(
     q: ArrayLike,
     input_scale: float,
     axis: int = -1,
     *,
-    beta: float = _ONE,
+    beta: float = 1.0,
     method: Method = "table",
     output_scale: float = 1 / 16,
     output_zero_point: int | None = None,

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.dtypes import ADDRESS, INT64
+from lanewise.dtypes import ADDRESS, INT32, INT64
 from lanewise.errors import UnsupportedError
 from lanewise.jit import Int, Pointer, Value, compiler, scratch, stacks
 from lanewise.jit.foreign import evaluate, invoke, parameter
@@ -39,6 +39,12 @@ def call_python(function: Pointer, *arguments: Pointer | Int) -> Pointer:
     for number in numbers.values():
         invoke("Py_DecRef", number)
     return result
+
+
+def whole_number(number: Pointer) -> tuple[Value, Value]:
+    """An int or one of NumPy's integers, and whether it fits in 64 bits."""
+    overflow = scratch(INT32, 1)
+    return evaluate(INT64, "PyLong_AsLongLongAndOverflow", number, overflow), overflow[0] == 0
 
 
 def is_null(pointer: Pointer) -> Value:
@@ -75,8 +81,8 @@ def api(name: str, returns: Any, *takes: Any) -> Any:
 
 
 @cache
-def _method(trace: Callable[[], Source]) -> int:
-    """The address of a builtin's `PyMethodDef`, which is never freed."""
+def address_of(trace: Callable[[], Source]) -> int:
+    """Of generated code that reads Python's objects."""
     if not getattr(sys, "_is_gil_enabled", lambda: True)():  # it guards the lists of a builtin
         raise UnsupportedError("Lanewise needs the GIL: start Python with PYTHON_GIL=1")
     layouts.check()
@@ -84,9 +90,14 @@ def _method(trace: Callable[[], Source]) -> int:
     capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
     numpy_api = api("PyCapsule_GetPointer", ctypes.POINTER(pointer), ctypes.py_object, pointer)
     symbols = {name: numpy_api(capsule, None)[entry] for name, entry in _NUMPY_API.items()}
+    return compiler.load_fixed(trace, symbols)
+
+
+@cache
+def _method(trace: Callable[[], Source]) -> int:
+    """The address of a builtin's `PyMethodDef`, which is never freed."""
     name = ctypes.create_string_buffer(b"run")
-    address = compiler.load_fixed(trace, symbols)
-    definition = (pointer * 4)(ctypes.addressof(name), address, _FAST_CALL, None)
+    definition = (ctypes.c_void_p * 4)(ctypes.addressof(name), address_of(trace), _FAST_CALL, None)
     api("Py_IncRef", None, ctypes.py_object)((name, definition))
     return ctypes.addressof(definition)
 
