@@ -69,6 +69,7 @@ if TYPE_CHECKING:
         softmax,
         top_k,
     )
+    from lanewise.preparing import prepare
 
 __version__ = "0.1.0"
 
@@ -121,6 +122,7 @@ __all__ = [
     "log_softmax_top_k",
     "logsumexp",
     "preload_dlls",
+    "prepare",
     "print_debug_info",
     "quantized_log_softmax",
     "quantized_softmax",
@@ -146,7 +148,9 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        """The array functions bring in the operators, so they are imported when first used."""
+        """These bring in the operators, so they are imported when first used."""
+        if name == "prepare":
+            return importlib.import_module("lanewise.preparing").prepare
         if name in __all__:
             for module in ("calls", "softmax", "reductions", "ranges", "scatter"):
                 found = getattr(importlib.import_module(f"lanewise.arrays.{module}"), name, None)

@@ -1,8 +1,10 @@
 """The disk cache: checksummed entries, named by the hash of all that shapes them.
 
 Entries hold machine code, so one is only believed if this user or root wrote it. Anything that goes
-wrong with the cache counts as a miss.
+wrong with the cache counts as a miss. An entry is private, unless `lanewise prepare` wrote it.
 """
+
+from __future__ import annotations
 
 import contextlib
 import ctypes
@@ -18,16 +20,20 @@ import struct
 import sys
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import platformdirs
-from numpy.typing import NDArray
 
 from lanewise.errors import InvalidInputError, quote
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 DEFAULT_MEGABYTES = 8000
+_PRIVATE, _PREPARED = 0o600, 0o644 if sys.platform == "win32" else 0o444  # the modes of entries
 _NAME = re.compile(r"[0-9a-f]{32}")  # LANEWISE_CACHE_DIR may hold other things too
 _BLOCK_BYTES = 4096  # what the smallest file takes on a disk
 _PIECE_BYTES = 1 << 19  # is still in the processor's cache when its checksum is taken
@@ -39,12 +45,47 @@ _HEAD = struct.Struct("<32sQQ")  # checksum, number of blobs, length of the cont
 _RECORD = struct.Struct("<QI")  # length, CRC
 
 
+_prepared_folder: ContextVar[str] = ContextVar("the folder that is being prepared", default="")
+
+
 class MissingError(Exception):
-    """An entry is gone that another one refers to."""
+    """An entry cannot be used that another one refers to. The message says why."""
+
+
+class UntrustedError(PermissionError):
+    """Another user could have written an entry."""
+
+
+@functools.cache
+def _default_folder() -> str:
+    import platformdirs  # slow to import, and a deployment names its folder
+
+    return platformdirs.user_cache_dir("lanewise")
+
+
+def _folder() -> str:
+    return _prepared_folder.get() or os.environ.get("LANEWISE_CACHE_DIR") or _default_folder()
 
 
 def folder() -> Path:
-    return Path(os.environ.get("LANEWISE_CACHE_DIR") or platformdirs.user_cache_dir("lanewise"))
+    return Path(_folder())
+
+
+def is_preparing() -> bool:
+    return bool(_prepared_folder.get())
+
+
+@contextlib.contextmanager
+def preparing(path: Path) -> Iterator[None]:
+    """Within this, `path` is the cache, and only entries that everyone may read count.
+
+    It has no limit, nothing is removed from it, and a write that fails raises its error.
+    """
+    token = _prepared_folder.set(str(path))
+    try:
+        yield
+    finally:
+        _prepared_folder.reset(token)
 
 
 def limit() -> int:
@@ -83,12 +124,20 @@ def _is_trusted(status: os.stat_result) -> bool:
     return stat.S_ISREG(status.st_mode) and status.st_uid in (0, os.geteuid()) and not shared
 
 
-def _open(path: Path) -> io.FileIO:
+def _is_prepared(status: os.stat_result) -> bool:
+    return stat.S_IMODE(status.st_mode) == _PREPARED
+
+
+def _opened(path: str) -> tuple[io.FileIO, os.stat_result]:
     file = io.FileIO(path, opener=lambda name, how: os.open(name, how | _UNSAFE_TO_WAIT_OR_FOLLOW))
-    if not _is_trusted(os.fstat(file.fileno())):
+    if not _is_trusted(status := os.fstat(file.fileno())):
         file.close()
-        raise OSError("another user could have written this entry")
-    return file
+        raise UntrustedError("another user than this one or root could have written it")
+    return file, status
+
+
+def open_entry(key: str) -> io.FileIO:
+    return _opened(os.path.join(_folder(), key))[0]
 
 
 class _Mapping:
@@ -124,24 +173,36 @@ class Entry:
     """
 
     def __init__(self, key: str, *, keep: bool = False) -> None:
-        self._path = folder() / key
-        with _open(self._path) as file:
-            size = os.fstat(file.fileno()).st_size
+        self._path = os.path.join(_folder(), key)
+        file, status = _opened(self._path)
+        with file:
+            size = status.st_size
             checksum, count, length = _HEAD.unpack(file.read(_HEAD.size).ljust(_HEAD.size))
             start = _HEAD.size + count * _RECORD.size
             if start + length > size:
-                raise OSError("the entry is cut short")
+                raise OSError("it is cut short")
             records, self.content = file.read(count * _RECORD.size), file.read(length)
             if checksum != _checksum(key, records, self.content):
-                raise OSError("the entry is damaged")
+                raise OSError("it is damaged")
             self._records = list(_RECORD.iter_unpack(records))
             sizes = (size for size, _ in self._records)
             self._offsets = list(itertools.accumulate(sizes, initial=start + length))
             if self._offsets[-1] != size:
-                raise OSError("the entry is cut short")
+                raise OSError("it is cut short")
             self._kept = _Mapping(file, size) if keep else None
-        with contextlib.suppress(OSError):
-            os.utime(self._path)  # the least recently used go first
+        if is_preparing():
+            self._check_for_others(status)
+        elif not _is_prepared(status):  # in a container, even this would copy the whole file
+            with contextlib.suppress(OSError):
+                os.utime(self._path)  # the least recently used go first
+
+    def _check_for_others(self, status: os.stat_result) -> None:
+        """They can neither read a private entry nor replace a damaged one."""
+        if sys.platform != "win32" and not _is_prepared(status):
+            raise OSError("it is private")
+        for number, (size, _) in enumerate(self._records):
+            if not self.fill(number, np.empty(size, np.uint8)):
+                raise OSError("it is damaged")
 
     def _is_whole(
         self, number: int, memory: NDArray[np.uint8], read: Callable[[int, memoryview], object]
@@ -155,11 +216,11 @@ class Entry:
     def fill(self, number: int, memory: NDArray[np.uint8]) -> bool:
         """Read a blob into these bytes, and tell whether it is whole. A damaged entry goes."""
         with contextlib.suppress(OSError):
-            with _open(self._path) as file:
+            with _opened(self._path)[0] as file:
                 file.seek(self._offsets[number])
                 if self._is_whole(number, memory, lambda _, piece: file.readinto(piece)):
                     return True
-            self._path.unlink()
+            os.unlink(self._path)
         with contextlib.suppress(OSError):
             return bool(self._kept and self._is_whole(number, memory, self._kept.copy))
         return False
@@ -173,30 +234,60 @@ def find(key: str, *, keep: bool = False) -> Entry | None:
         return None
 
 
+def require(key: str) -> Entry:
+    """An entry that another one refers to."""
+    try:
+        return Entry(key)
+    except OSError as error:
+        raise MissingError(f"its entry {key} cannot be used: {error.strerror or error}") from None
+
+
 def read(key: str) -> bytes | None:
     return entry.content if (entry := find(key)) else None
 
 
-def write(key: str, content: bytes, blobs: Sequence[NDArray[np.uint8]] = ()) -> None:
-    """Store an entry atomically, if the disk and the limit allow."""
-    size, most = max(len(content) + sum(map(len, blobs)), _BLOCK_BYTES), limit()
+def _make_room(size: int) -> bool:
+    size, most = max(size, _BLOCK_BYTES), limit()
     if size > most // 3:  # a model's raw and packed weights must fit together
-        return
+        return False
     # Listing the folder is slow, so it is done by chance, about once for each 1/64 of the limit.
     if int.from_bytes(os.urandom(8)) % most < size * 64:
-        trim(most - most // 16 - size)
-    records = b"".join(_RECORD.pack(len(blob), zlib.crc32(blob.data)) for blob in blobs)
-    head = _HEAD.pack(_checksum(key, records, content), len(blobs), len(content))
-    # Named like an entry, so that one left by a killed process is trimmed in its turn.
-    partial = folder() / os.urandom(16).hex()
+        trim(most - most // 16 - size, sparing_prepared=True)
+    return True
+
+
+def _has_prepared(path: Path) -> bool:
     try:
-        partial.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(partial, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
-            file.writelines([head, records, content, *(blob.data for blob in blobs)])
-        partial.replace(partial.with_name(key))
+        return _is_prepared(path.lstat())
     except OSError:
+        return False
+
+
+def is_private_entry(path: Path) -> bool:
+    return bool(_NAME.fullmatch(path.name)) and path.lstat().st_mode == stat.S_IFREG | _PRIVATE
+
+
+def write(key: str, content: bytes, blobs: Sequence[NDArray[np.uint8]] = ()) -> None:
+    """Store an entry atomically, if the disk and the limit allow."""
+    path = folder() / key
+    if not (is_preparing() or _make_room(len(content) + sum(map(len, blobs)))):
+        return
+    # Named like an entry, so that one left by a killed process is trimmed in its turn.
+    partial = path.with_name(os.urandom(16).hex())
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open(partial, "xb", opener=functools.partial(os.open, mode=_PRIVATE)) as file:
+            records = b"".join(_RECORD.pack(len(blob), zlib.crc32(blob.data)) for blob in blobs)
+            head = _HEAD.pack(_checksum(key, records, content), len(blobs), len(content))
+            file.writelines([head, records, content, *(blob.data for blob in blobs)])
+            if sys.platform != "win32" and (is_preparing() or _has_prepared(path)):
+                os.fchmod(file.fileno(), _PREPARED)
+        partial.replace(path)
+    except BaseException as error:
         with contextlib.suppress(OSError):
             partial.unlink()
+        if is_preparing() or not isinstance(error, OSError):
+            raise
 
 
 def entries() -> list[tuple[Path, int]]:
@@ -210,9 +301,11 @@ def entries() -> list[tuple[Path, int]]:
     return [(Path(path), size) for _, path, size in sorted(found, reverse=True)]
 
 
-def trim(most_bytes: int) -> None:
+def trim(most_bytes: int, *, sparing_prepared: bool = False) -> None:
     """Remove the least recently used entries until the rest take at most `most_bytes`."""
     for path, size in entries():
+        if sparing_prepared and _has_prepared(path):
+            continue
         most_bytes -= max(size, _BLOCK_BYTES)
         if most_bytes < 0:
             with contextlib.suppress(OSError):

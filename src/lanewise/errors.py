@@ -1,7 +1,11 @@
-"""Every refusal that Lanewise makes."""
+"""Every refusal that Lanewise makes, and its log."""
 
 import json
 from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import logging
 
 
 class LanewiseError(Exception):
@@ -38,3 +42,9 @@ def listed(names: Collection[object], most: int = 12) -> str:
     """Several names, of which the first `most` are shown."""
     shown = ", ".join(map(quote, list(names)[:most])) or "none"
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def logger() -> "logging.Logger":
+    import logging  # slow to import, and a start from the cache has nothing to say
+
+    return logging.getLogger("lanewise")

@@ -47,7 +47,7 @@ def test_arm_features_come_from_the_system_and_are_in_the_cache_key(triple, pret
         pretend(triple, dotprod=count > 0, i8mm=count > 1)
         assert targets.runnable_levels() == levels[2 - count :]
         assert ("-i8mm" in targets.host().machine[2]) == (count < 2)
-        keys.add(compiler.host_key())
+        keys.add(compiler.target_key(targets.host()))
     assert len(keys) == 3
 
 

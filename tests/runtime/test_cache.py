@@ -305,3 +305,13 @@ def test_a_table_that_embeds_and_scores_is_held_once(product, rng):
     assert w.nbytes < 2 * sum(held) < 1.2 * w.nbytes  # these numbers are exact in bfloat16
     with pytest.raises(lw.InvalidInputError, match="index 1003 is out of range"):
         session.run(None, {"ids": np.array([0, 1003])})
+
+
+def test_sessions_and_shapes_share_one_packed_copy(layer):
+    for _ in ("cold", "warm"):
+        gc.collect()
+        sessions = [layer.check(rows, layer.check(3)) for rows in (1, 300)]
+        placed = [c for s in sessions for c in s._loaded._resources.derived.values()]
+        homes = {c.home.ctypes.data: c.nbytes for c in placed if c.home is not None}
+        assert layer.w.nbytes <= 2 * sum(homes.values()) < 1.2 * layer.w.nbytes  # as bfloat16
+        del sessions, placed

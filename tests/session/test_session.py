@@ -41,7 +41,7 @@ def test_the_public_names_are_these():
         get_build_info get_ep_devices get_version_string has_collective_ops print_debug_info
         set_default_logger_callback
         InvalidInputError InvalidModelError LanewiseError LimitError UnsupportedError
-        Interpreter dropin
+        Interpreter dropin prepare
         arange argmax get_num_threads hardmax log_softmax log_softmax_top_k logsumexp
         quantized_log_softmax quantized_softmax reduce_max reduce_prod scatter_elements scatter_nd
         set_num_threads softmax top_k

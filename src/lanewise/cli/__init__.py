@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import lanewise
-from lanewise.cli import bench, cache, compare, demo, export, inspect, profile, run
+from lanewise.cli import bench, cache, compare, demo, export, inspect, prepare, profile, run
 from lanewise.errors import LanewiseError, printable, quote
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -18,6 +18,7 @@ for verb in (
     bench.bench,
     profile.profile,
     compare.compare,
+    prepare.prepare,
     export.export,
     cache.cache,
 ):

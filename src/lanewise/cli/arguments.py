@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from lanewise.errors import InvalidInputError, quote
 from lanewise.formats import files
 from lanewise.runtime import settings
 from lanewise.session.loaded import LoadedModel
@@ -33,6 +34,13 @@ Precision = Annotated[
     settings.Precision, Option(help="With fast, products are only as accurate as in float16.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def dimension(item: str) -> tuple[str, int]:
+    name, _, size = item.rpartition("=")
+    if not (name and size.isdecimal() and len(size) < 20):
+        raise InvalidInputError(f"--dim takes NAME=SIZE, but got {quote(item)}")
+    return name, int(size)
 
 
 def load(path: Path, threads: int, precision: str = "float32") -> LoadedModel:

@@ -6,16 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from lanewise.cli import output
-from lanewise.cli.arguments import Json, ModelFile
-from lanewise.errors import InvalidInputError, quote
+from lanewise.cli.arguments import Json, ModelFile, dimension
 from lanewise.export import export_model, targets
-
-
-def _dimension(item: str) -> tuple[str, int]:
-    name, _, size = item.rpartition("=")
-    if not (name and size.isdecimal() and len(size) < 20):
-        raise InvalidInputError(f"--dim takes NAME=SIZE, but got {quote(item)}")
-    return name, int(size)
 
 
 def export(
@@ -35,7 +27,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Compile a model to an object file with a C header, or to WebAssembly."""
-    sizes = dict(map(_dimension, dimensions or ()))
+    sizes = dict(map(dimension, dimensions or ()))
     with output.working("Compiling"):
         done = export_model(
             model, folder, target=target, name=name, dimensions=sizes, float_abi=float_abi

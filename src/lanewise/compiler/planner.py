@@ -45,6 +45,7 @@ class Planner:
         self.constants: Mapping[str, Constant] = {}  # the model's, by name
         self.named: dict[tuple[str, int], Size] = {}
         self.registers: dict[Buffer, int] = {}  # of the inputs
+        self.results: Sequence[Result] = ()  # once the program is assembled
         self._run, self._memory_limit = run, memory_limit
         self._inputs: list[tuple[Input, Buffer | None]] = []
         self._whole: set[object] = set()
@@ -145,7 +146,7 @@ class Planner:
             spec._replace(needs=spec.needs | int(Needs.WRITEABLE) * bool(buffer and buffer.writers))
             for spec, buffer in self._inputs
         ]
-        program = assemble(inputs, steps, results)
+        program, self.results = assemble(inputs, steps, results), results
         # Each run checks this too, but only after the time that compiling takes.
         check_memory(program.slots[program.total_bytes], self._memory_limit)
         return program

@@ -4,21 +4,50 @@ import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
 from lanewise.dtypes import Array
 from lanewise.errors import InvalidModelError, quote
-from lanewise.jit.helpers import Later
+from lanewise.jit import helpers
 from lanewise.model.limits import MOST_GROWTH, check_memory
 
 _FREE_BYTES = 1 << 28
+_HASHED_PIECE_BYTES = 1 << 21
+_READ_BYTES = 1 << 18  # are still in the processor's cache when they are hashed
+
+
+def _digest_in_pieces(size: int, piece_digest: Callable[[int], bytes]) -> bytes:
+    """The SHA-256 of those of each piece, so that several cores can share a large model."""
+    digests = dict.fromkeys(range(0, size, _HASHED_PIECE_BYTES), b"")
+
+    def take(start: int) -> None:
+        digests[start] = piece_digest(start)
+
+    with helpers.sharing() as later:
+        for start in digests:
+            later(functools.partial(take, start)) if len(digests) > 1 else take(start)
+    return hashlib.sha256(b"".join(digests.values())).digest()
+
+
+def content_digest(content: bytes) -> bytes:
+    whole, length = memoryview(content), _HASHED_PIECE_BYTES
+    return _digest_in_pieces(len(whole), lambda at: hashlib.sha256(whole[at:][:length]).digest())
 
 
 def file_digest(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+    """The `content_digest` of its bytes."""
+
+    def piece_digest(start: int) -> bytes:
+        hashed, buffer = hashlib.sha256(), memoryview(bytearray(_READ_BYTES))
+        with path.open("rb") as file:
+            file.seek(start)
+            for _ in range(_HASHED_PIECE_BYTES // _READ_BYTES):
+                hashed.update(buffer[: file.readinto(buffer)])
+        return hashed.digest()
+
+    return _digest_in_pieces(path.stat().st_size, piece_digest)
 
 
 def file_version(path: Path) -> tuple[int, ...]:
@@ -52,7 +81,7 @@ class Folder:
         model_path: Path | None,
         model_bytes: int = 0,
         supplied: Supplied | None = None,
-        later: Later = lambda _: None,
+        later: helpers.Later = lambda _: None,
     ) -> None:
         """`later` may hash each file while it is being read."""
         self._later, self._digests = later, dict[Path, bytes]()

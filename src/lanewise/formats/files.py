@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import os
 import warnings
 from dataclasses import replace
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from lanewise.errors import InvalidInputError, InvalidModelError, quote
 from lanewise.formats import stored
-from lanewise.formats.external import Folder, Supplied, file_digest
+from lanewise.formats.external import Folder, Supplied, content_digest, file_digest
 from lanewise.jit import helpers
 from lanewise.model.graph import Model
 
@@ -41,7 +40,14 @@ def format_of(content: bytes) -> str:
 
 def digest_of(content: bytes, path: Path | None) -> bytes:
     """What the cache knows a model by. It is empty for one that is not worth caching."""
-    return hashlib.sha256(content).digest() if path or len(content) >= _LEAST_CACHED_BYTES else b""
+    digest = content_digest(content)
+    return digest if path or len(content) >= _LEAST_CACHED_BYTES or stored.has(digest) else b""
+
+
+def _named(model: Model, source: ModelSource | None) -> Model:
+    return (
+        replace(model, name=Path(source).name) if isinstance(source, str | os.PathLike) else model
+    )
 
 
 def _keyed(model: Model, digest: bytes, folder: Folder) -> Model:
@@ -57,6 +63,7 @@ class Flatbuffer:
         if format_of(content) == "onnx":
             raise InvalidModelError("this is not a TFLite or Circle model")
         self.digest, self.folder = digest_of(content, path), Folder(path, len(content))
+        self._path = path
         unpacked = file.unpack(content, format_of(content))
         self.file = replace(unpacked, subgraphs=[*map(conventions.completed, unpacked.subgraphs)])
         if notice := conventions.stale_shape(self.file.subgraphs[0]):
@@ -66,7 +73,7 @@ class Flatbuffer:
         from lanewise.formats.tflite import reader
 
         digest = self.digest + str(subgraph).encode() if self.digest and subgraph else self.digest
-        return _keyed(reader.read(self.file, subgraph), digest, self.folder)
+        return _named(_keyed(reader.read(self.file, subgraph), digest, self.folder), self._path)
 
 
 def _read(source: ModelSource) -> tuple[Model, bytes, Folder]:
@@ -111,7 +118,7 @@ def load_with(source: ModelSource, supplied: Supplied) -> Model:
         raise InvalidInputError("only an ONNX model can be given initializers or data files")
     folder, proto = Folder(path, len(content), supplied), reader.parse(content)
     del content
-    return _keyed(reader.convert(proto, folder), b"", folder)
+    return _named(_keyed(reader.convert(proto, folder), b"", folder), path)
 
 
 def load(source: ModelSource) -> Model:
@@ -120,4 +127,4 @@ def load(source: ModelSource) -> Model:
     def reread() -> Model:
         return _read(lasting)[0]
 
-    return _stored(source, reread) or stored.store(*_read(source), reread)
+    return _named(_stored(source, reread) or stored.store(*_read(source), reread), source)

@@ -41,6 +41,11 @@ def may_hold(size: int) -> bool:
     return size <= _READ_AT_ONCE or cache.read(_size_key(size)) is not None
 
 
+def has(digest: bytes) -> bool:
+    """Whether a model without data files is there."""
+    return cache.find(key_of(digest, [])) is not None
+
+
 def _encoded(model: Model) -> tuple[bytes, list[Constant]]:
     blobs: dict[str, tuple[int, Constant]] = {}
 

@@ -1,18 +1,20 @@
 """From traced source to an address in this process, through the disk cache."""
 
+import contextlib
 import ctypes
 import json
 import re
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from lanewise import cache
-from lanewise.errors import LimitError
+from lanewise.errors import LimitError, logger
 from lanewise.jit import forks, llvm, stacks
 from lanewise.jit.module import Source
-from lanewise.jit.targets import host
+from lanewise.jit.targets import Target, portable
 
 _SLOT = re.compile(r"alloca [\[<](\d+) x (?:i(\d+)|(\w+))")
 _BITS = {"half": 16, "float": 32, "double": 64, "ptr": 64}
@@ -43,9 +45,9 @@ def key_of(source: Source) -> str:
     return cache.digest(source.text, source.target.machine, llvm.RECIPE)
 
 
-def host_key() -> str:
-    """Stands for all that shapes what this process would trace and compile."""
-    return cache.digest(cache.source_digest(), host().machine, host().vector_bytes, llvm.RECIPE)
+def target_key(target: Target) -> str:
+    """Stands for all that shapes what this process would trace and compile for a target."""
+    return cache.digest(cache.source_digest(), target.machine, target.vector_bytes, llvm.RECIPE)
 
 
 def stack_bytes(source: Source) -> int:
@@ -56,17 +58,19 @@ def stack_bytes(source: Source) -> int:
 
 
 def object_code(source: Source) -> bytes:
-    key = key_of(source)
-    code = cache.read(key)
+    if isinstance(source, Compiled):
+        return cache.require(source.key).content
+    code = cache.read(key := key_of(source))
     if code is None:
-        if isinstance(source, Compiled):
-            raise cache.MissingError
         if (needed := stack_bytes(source)) > stacks.MOST_SCRATCH_BYTES:
             raise LimitError(
                 f"the kernel {source.entry} would need {needed:,} bytes of stack, "
                 f"but the limit is {stacks.MOST_SCRATCH_BYTES:,}"
             )
+        began = time.perf_counter()
         code = llvm.object_code(source.text, source.target.machine, llvm.LOADED_CODE_MODEL)
+        milliseconds = 1e3 * (time.perf_counter() - began)
+        logger().debug("compiled the kernel %s in %.0f ms", source.entry, milliseconds)
         cache.write(key, code)
     return code
 
@@ -96,7 +100,7 @@ def load(
 
 
 def _fixed_key(trace: Callable[[], Source]) -> str:
-    return cache.digest(host_key(), trace.__module__, trace.__name__)
+    return cache.digest(target_key(portable()), trace.__module__, trace.__name__)
 
 
 def has_fixed(trace: Callable[[], Source]) -> bool:
@@ -104,17 +108,25 @@ def has_fixed(trace: Callable[[], Source]) -> bool:
     return trace in _fixing or cache.find(_fixed_key(trace)) is not None
 
 
-def fixed(trace: Callable[[], Source]) -> tuple[Source, bytes]:
+def stored_fixed(trace: Callable[[], Source]) -> tuple[Source, bytes]:
     """A part of the runtime itself and its code. It is only traced if the cache lacks it."""
+    if stored := cache.read(name := _fixed_key(trace)):
+        entry, imports, key = json.loads(stored)
+        with contextlib.suppress(cache.MissingError):
+            brief = Compiled(entry, "", portable(), (), tuple(imports), key=key)
+            return brief, object_code(brief)
+    source = trace()
+    assert source.target == portable()  # its key says so
+    code = object_code(source)
+    cache.write(name, json.dumps([source.entry, source.imports, key_of(source)]).encode())
+    return source, code
+
+
+def fixed(trace: Callable[[], Source]) -> tuple[Source, bytes]:
+    """The same, once in a process."""
     with _fixing.setdefault(trace, forks.Turns()).lock:
         if trace not in _fixed:
-            if stored := cache.read(key := _fixed_key(trace)):
-                entry, text, imports = json.loads(stored)
-                source = Source(entry, text, host(), (), tuple(imports))
-            else:
-                source = trace()
-                cache.write(key, json.dumps([source.entry, source.text, source.imports]).encode())
-            _fixed[trace] = source, object_code(source)
+            _fixed[trace] = stored_fixed(trace)
         return _fixed[trace]
 
 

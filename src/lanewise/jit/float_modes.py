@@ -14,7 +14,7 @@ from lanewise.jit.control import leave, when
 from lanewise.jit.foreign import evaluate, invoke, parameter
 from lanewise.jit.memory import scratch
 from lanewise.jit.module import Source, target, tracing
-from lanewise.jit.targets import host
+from lanewise.jit.targets import portable
 from lanewise.jit.values import Value
 
 _X86_FLAGS = 0x3F  # the bits of MXCSR that record exceptions, and control nothing
@@ -41,21 +41,24 @@ def swap(mode: Value) -> Value:
     return before
 
 
-def _trace_swap() -> Source:
-    with tracing(host(), "swap") as module, module.define("i64 @swap(i64 %mode)", "unreachable"):
+def trace_swap() -> Source:
+    with (
+        tracing(portable(), "swap") as module,
+        module.define("i64 @swap(i64 %mode)", "unreachable"),
+    ):
         leave(swap(parameter("mode", INT64)))
     return module.source()
 
 
 @cache
 def _swap_now() -> Callable[[int], int]:
-    return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(compiler.load_fixed(_trace_swap, {}))
+    return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(compiler.load_fixed(trace_swap, {}))
 
 
 @contextlib.contextmanager
 def standard() -> Iterator[None]:
     """For computing what is kept, such as folded weights: later callers may have another mode."""
-    before = _swap_now()(_X86_STANDARD if host().triple.startswith("x86") else _ARM_STANDARD)
+    before = _swap_now()(_X86_STANDARD if portable().triple.startswith("x86") else _ARM_STANDARD)
     try:
         yield
     finally:

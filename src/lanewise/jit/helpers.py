@@ -1,6 +1,7 @@
 """Puts other cores to work during a cold start. LLVM, hashing and writing files need no GIL."""
 
 import contextlib
+import contextvars
 import functools
 import queue
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +17,7 @@ _tracing = forks.Gate()
 
 
 def _started(work: Callable[[], None], name: str = "lanewise helper") -> stacks.LargeThread | None:
-    thread = stacks.LargeThread(target=work, name=name)
+    thread = stacks.LargeThread(None, contextvars.copy_context().run, name, [work])
     with contextlib.suppress(RuntimeError):  # the system has no thread to give
         thread.start()
         return thread
@@ -61,10 +62,15 @@ def sharing() -> Iterator[Later]:
         raise failures.pop()
 
 
+def with_parts(sources: Iterable[Source]) -> list[Source]:
+    """Each once, after the shared functions that it calls."""
+    return [*dict.fromkeys(each for s in sources for each in (*with_parts(s.parts), s))]
+
+
 @contextlib.contextmanager
 def compiling(sources: Iterable[Source]) -> Iterator[Later]:
     """`sharing`, with these kernels as the first jobs. They are loaded when the block ends."""
-    every = dict.fromkeys(each for source in sources for each in (*source.parts, source))
+    every = with_parts(sources)
     codes = {source: b"" for source in every if source.text and not compiler.is_loaded(source)}
 
     def make(source: Source) -> None:

@@ -28,7 +28,7 @@ from lanewise.jit.kernel import PARALLEL_WORK, Context
 from lanewise.jit.lanes import clamp, maximum, minimum
 from lanewise.jit.memory import Pointer, Variable, scratch
 from lanewise.jit.module import Source, current, tracing
-from lanewise.jit.targets import host
+from lanewise.jit.targets import portable
 from lanewise.jit.values import Int, Value, constant, where
 
 MOST_THREADS = 256
@@ -105,7 +105,7 @@ def _wait(spins: Variable) -> None:
 
 
 def _trace_worker() -> Source:
-    with tracing(host(), "worker") as module, module.define("void @worker(ptr %mailbox)"):
+    with tracing(portable(), "worker") as module, module.define("void @worker(ptr %mailbox)"):
         mailbox = Pointer(parameter("mailbox", ADDRESS), INT64)
         spins = Variable(_SPINS)
         with repeat():
@@ -143,7 +143,7 @@ def _offer_seats(job: Pointer, pool: Pointer, seats: Value) -> Value:
 
 def _trace_fork() -> Source:
     header = "void @fork_join(ptr %body, ptr %closure, ptr %context, i64 %count, i64 %work)"
-    with tracing(host(), "fork_join") as module, module.define(header):
+    with tracing(portable(), "fork_join") as module, module.define(header):
         body, closure, context = (parameter(n, ADDRESS) for n in ("body", "closure", "context"))
         count, work = parameter("count", INT64), parameter("work", INT64)
         threads = Pointer(context, INT64)[Context.THREADS]

@@ -22,6 +22,11 @@ LEVELS = {
     "aarch64-dotprod": ("neon", "dotprod"),
     "aarch64-i8mm": ("neon", "dotprod", "i8mm"),
 }
+# Those with a tuning of their own, and the features of theirs that kernels use.
+PROCESSORS = {
+    "znver3": (*_V3, "cmov", "cx8"),
+    "znver5": (*_V4, "cmov", "cx8", "avx512vnni", "avx512vbmi"),
+}
 _AARCH64 = "aarch64", "arm64"  # how its triples start
 
 
@@ -106,6 +111,27 @@ def level(name: str, system: str = "") -> Target:
     architecture, cpu = ("x86_64", "x86-64") if name.startswith("x86") else ("aarch64", "generic")
     triple = f"{architecture}-{system or processor().triple.partition('-')[2]}"
     return _with_features(triple, cpu, frozenset(LEVELS[name]))
+
+
+def named(name: str) -> Target:
+    """A level, or a processor that kernels are tuned for, with only the features that they use."""
+    if name in PROCESSORS:
+        known = processor().features | processor().disabled
+        features = frozenset(PROCESSORS[name])
+        found = _with_features(level("x86-64-v2").triple, name, features)
+        return replace(found, disabled=known - features)  # a virtual machine may hide any of them
+    if name not in LEVELS:
+        names = ", ".join([*LEVELS, *PROCESSORS])
+        raise InvalidInputError(f"there is no level or processor {quote(name)}; use {names}")
+    return level(name)
+
+
+@cache
+def portable() -> Target:
+    """Any processor of this machine's architecture. The runtime's own loops need no more."""
+    triple = processor().triple
+    cpu, vectors = ("x86-64", "sse2") if triple.startswith("x86") else ("generic", "neon")
+    return _with_features(triple, cpu, frozenset([vectors]))
 
 
 def runnable_levels() -> list[str]:

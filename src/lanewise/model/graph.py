@@ -83,6 +83,7 @@ class Model:
     file_bytes: int = 0  # with its data files
     key: str = ""  # stands for its content, if its plans are worth caching
     variables: tuple[Variable, ...] = ()
+    name: str = ""  # of its file, for the log
 
     def stepping(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> Graph:
         """One run between these ports. After them it takes the variables that are not among the

@@ -27,7 +27,7 @@ from lanewise.jit import (
 )
 from lanewise.jit.foreign import atomic_load, evaluate, invoke
 from lanewise.jit.module import Source, tracing
-from lanewise.jit.targets import host
+from lanewise.jit.targets import portable
 from lanewise.model.constants import ALIGNMENT
 from lanewise.runtime import cpython, heap, layouts
 from lanewise.runtime.cpython import call_python, is_null, python, word_of
@@ -383,7 +383,7 @@ class _BlockRun(Run):
 
 
 def trace() -> Source:
-    with tracing(host(), "lanewise_run_blocks") as module:
+    with tracing(portable(), "lanewise_run_blocks") as module:
         heap.define_functions()
         with cpython.defining_builtin() as (state, arguments, count):
             run = _BlockRun(state)

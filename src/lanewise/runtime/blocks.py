@@ -29,17 +29,17 @@ from lanewise.runtime.resources import Resources
 Plan = Callable[[Block, Registers, Mapping[int, Expected]], Program]
 
 
-def _nested(nesting: Nesting, arrays: Iterator[Array]) -> Any:
+def nested(nesting: Nesting, arrays: Iterator[Array]) -> Any:
     if isinstance(nesting, tuple):
-        return [_nested(inner, arrays) for inner in nesting]
+        return [nested(inner, arrays) for inner in nesting]
     if nesting == SEQUENCE:
         return sequences.unpacked(next(arrays), next(arrays))
     return nesting and next(arrays)
 
 
-def _nesting(value: Any) -> Nesting:
+def nesting_of(value: Any) -> Nesting:
     return (
-        tuple(map(_nesting, value))
+        tuple(map(nesting_of, value))
         if isinstance(value, list)
         else None
         if value is None
@@ -48,7 +48,7 @@ def _nesting(value: Any) -> Nesting:
 
 
 def _outputs_as(nesting: Nesting, outputs: list[Array]) -> Any:
-    return _nested(nesting, iter(outputs))
+    return nested(nesting, iter(outputs))
 
 
 def _either(old: Any, new: Any) -> Any:
@@ -60,7 +60,7 @@ def _either(old: Any, new: Any) -> Any:
     return None if None in (old, new) else f"{old} or {new}"
 
 
-def _widened(old: Expected | None, new: Expected) -> Expected:
+def widened(old: Expected | None, new: Expected) -> Expected:
     if old is None or len(old.shape) != len(new.shape):
         return new
     before, after = old.elements or (), new.elements or ()
@@ -112,7 +112,7 @@ class Blocks:
 
     def add(self, block: Block, program: Program, *, from_a_call: bool = False) -> None:
         for register, expected in program.ending.expected:
-            self.expected[register] = _widened(self.expected.get(register), expected)
+            self.expected[register] = widened(self.expected.get(register), expected)
         self.words[ModelWord.REGISTERS] = max(
             self.words[ModelWord.REGISTERS], program.ending.registers
         )
@@ -139,7 +139,7 @@ class Blocks:
         assert call is not None
         interrupts.poll()
         held = (heap.held_in(memory, register) for register in itertools.count(call.first))
-        arguments = _nested(call.arguments, (np.array(each.array) for each in held if each))
+        arguments = nested(call.arguments, (np.array(each.array) for each in held if each))
         try:
             with randomness.drawing_for(call.node, self._resources.generators):
                 results = list(call.function(*arguments))
@@ -155,6 +155,6 @@ class Blocks:
         except LanewiseError as error:
             raise type(error)(f"{ending.label}: {error}") from None
         following = way.block._replace(
-            answers=(*way.block.answers, (call.ordinal, _nesting(results)))
+            answers=(*way.block.answers, (call.ordinal, nesting_of(results)))
         )
         return self._address(following), call.first, arrays, [array.nbytes for array in arrays]

@@ -28,7 +28,7 @@ from lanewise.jit import (
 from lanewise.jit.foreign import evaluate, invoke, parameter
 from lanewise.jit.kernel import Context
 from lanewise.jit.module import Source, current, tracing
-from lanewise.jit.targets import host
+from lanewise.jit.targets import portable
 from lanewise.kernels.journal import JOURNAL
 from lanewise.runtime import cpython, layouts
 from lanewise.runtime.cpython import python, word_of
@@ -144,7 +144,7 @@ def _survey(words: Pointer, buffers: Pointer, inputs: Pointer, array_type: Value
 
 def trace() -> Source:
     """A builtin of a loan's words, its buffers and the inputs. The last two are lists."""
-    with tracing(host(), "lanewise_survey") as module:
+    with tracing(portable(), "lanewise_survey") as module:
         _define_save()
         _define_undo()
         with cpython.defining_builtin() as (_, arguments, _):

@@ -27,7 +27,7 @@ from lanewise.jit import (
 )
 from lanewise.jit.foreign import evaluate, invoke
 from lanewise.jit.module import Source, tracing
-from lanewise.jit.targets import host
+from lanewise.jit.targets import portable
 from lanewise.model.constants import ALIGNMENT
 from lanewise.runtime import cpython, layouts
 from lanewise.runtime.cpython import is_null, python, word_of
@@ -155,7 +155,7 @@ def _try_program(
 
 
 def trace() -> Source:
-    with tracing(host(), "lanewise_run") as module, cpython.defining_builtin() as given:
+    with tracing(portable(), "lanewise_run") as module, cpython.defining_builtin() as given:
         state, arguments, count = given
         run = Run(python("PyTuple_GetItem", state, _State.SETTINGS).follow(layouts.DATA, INT64))
         programs = python("PyTuple_GetItem", state, _State.PROGRAMS)

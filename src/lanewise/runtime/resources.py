@@ -1,60 +1,39 @@
-"""What all the programs of one model share: its weights, each held once, and its arenas."""
+"""What all the programs of one model share: their target, its weights and its arenas."""
 
-import contextlib
-import itertools
-import mmap
 import weakref
-from collections.abc import Callable, Sequence
-
-import numpy as np
 
 from lanewise import cache, extensions
-from lanewise.compiler.program import Program
-from lanewise.dtypes import UINT8, Array, DType
-from lanewise.errors import LimitError
+from lanewise.dtypes import Array
 from lanewise.jit import compiler, helpers
-from lanewise.model.constants import ALIGNMENT, Constant, StoredConstant, aligned_zeros
+from lanewise.jit.targets import Target, host
+from lanewise.model.constants import Constant
 from lanewise.model.graph import Model
-from lanewise.model.limits import MOST_GROWTH, check_memory
-from lanewise.runtime import block_loop
+from lanewise.model.limits import MOST_GROWTH
+from lanewise.runtime import block_loop, prepared
 from lanewise.runtime.settings import Settings
-
-_HUGE_PAGE = 1 << 21
-
-
-def new_block(size: int) -> Array:
-    """Aligned bytes. A large block asks for huge pages, and returns to the system when dropped."""
-    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return aligned_zeros((size,), UINT8)
-    try:
-        pages = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
-    except OSError:
-        raise LimitError(f"there is no memory for {size:,} bytes of weights") from None
-    block = np.frombuffer(pages, np.uint8)
-    start = -block.ctypes.data % _HUGE_PAGE
-    with contextlib.suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
-    return block[start : start + size]
+from lanewise.runtime.weights import Weights
 
 
 class Resources:
-    """Without a `key`, nothing of the model goes to the plan cache."""
+    """Without a `key`, nothing of the model goes to the plan cache.
 
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self.constants, self.settings = model.constants, settings
+    Without a `target`, it takes the best that the model was prepared for, or else this machine.
+    """
+
+    def __init__(self, model: Model, settings: Settings, target: Target | None = None) -> None:
+        self.model, self.constants, self.settings = model, model.constants, settings
         self.arenas: list[Array] = []
         self.heaps: list[Array] = []  # see `heap`; these too are the ones that no call is using
         self.generators: dict[str, object] = {}  # of its random nodes
-        # Packed and folded weights, for as long as some program uses them.
-        self.derived: weakref.WeakValueDictionary[str, Constant] = weakref.WeakValueDictionary()
-        self._own = {value.key: value for value in model.constants.values()}
         self.allowance = settings.memory_limit + MOST_GROWTH * model.file_bytes
-        check_memory(sum(value.nbytes for value in self._own.values()), self.allowance, "the model")
         self.operators = {node.operator for node in model.graph.all_nodes()}
-        # Planning may add to a model's strings, which a stored program would then lack.
-        cacheable = model.key and model.strings is None and not extensions.may_shape(self.operators)
-        self.key = cache.digest(model.key, compiler.host_key()) if cacheable else ""
-        if not self.key or cache.read(self.key) is None:
+        self._own_strings = set(model.strings or ())
+        cacheable = bool(model.key) and not extensions.may_shape(self.operators)
+        self.build = prepared.best(model.key, settings.precision) if cacheable else None
+        self.target = target or (self.build.target if self.build else host())
+        self.key = cache.digest(model.key, compiler.target_key(self.target)) if cacheable else ""
+        self.weights = Weights(model, self.allowance, self.operators, self.build)
+        if not self.key or not (self.build or cache.find(self.key)):
             from lanewise.ops import registry  # the check imports every operator
 
             if not self.operators.isdisjoint(registry.CONTROL_FLOW):
@@ -63,36 +42,11 @@ class Resources:
             if self.key:
                 cache.write(self.key, b"checked")
 
-    def restored(self, key: str, dtype: DType, shape: tuple[int, ...], _: None) -> Constant:
-        """A constant that a stored program names."""
+    @property
+    def derived(self) -> weakref.WeakValueDictionary[str, Constant]:
+        return self.weights.derived
 
-        def read(memory: Array) -> None:
-            entry = cache.find(name)
-            if not (entry and entry.fill(0, memory)):
-                raise cache.MissingError
-
-        name, known = cache.digest(self.key, key), self._own.get(key) or self.derived.get(key)
-        return known or StoredConstant(key, dtype, shape, read)
-
-    def store(self, constants: Sequence[Constant]) -> None:
-        """See to it that the cache has those of these constants that are not the model's own."""
-        for value in constants:
-            name = cache.digest(self.key, value.key)
-            if value.key not in self._own and not cache.find(name):
-                cache.write(name, b"", [value.memory])
-
-    def place(self, program: Program, then: Callable[[Constant], None] = lambda _: None) -> None:
-        """Put the constants that no earlier program uses into one block, in the order of use.
-
-        `then` is told of each as soon as it is there.
-        """
-        new = [value for _, value in program.constants if value.home is None]
-        sizes = (value.nbytes + -value.nbytes % ALIGNMENT for value in new)
-        *starts, total = itertools.accumulate(sizes, initial=0)
-        check_memory(total, self.allowance, "packing its weights")
-        block = new_block(total)
-        for value, start in zip(new, starts, strict=True):
-            value.fill(home := block[start : start + value.nbytes])
-            value.move(home)
-            self.derived.setdefault(value.key, value)
-            then(value)
+    def added_strings(self) -> dict[int, str]:
+        """Those that planning has made, which the constants of a program may stand for."""
+        every = (self.model.strings or {}).copy()
+        return {code: every[code] for code in every.keys() - self._own_strings}

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from lanewise import cache
 from lanewise.compiler.program import Block, Expected, Held, Program, Registers
 from lanewise.errors import LimitError
 from lanewise.jit import helpers
@@ -17,11 +17,12 @@ from lanewise.runtime import block_loop, linking
 from lanewise.runtime.blocks import Blocks
 from lanewise.runtime.function import Function, as_native
 from lanewise.runtime.linking import Linked
-from lanewise.runtime.plan_cache import PlanCache, guards_of
+from lanewise.runtime.plan_cache import GraphKeys, PlanCache, guards_of
 from lanewise.runtime.resources import Resources
 
 if TYPE_CHECKING:
     from lanewise.compiler.lifetimes import Flow
+    from lanewise.compiler.planner import Planner
 
 _SLOW_TO_STORE_BYTES = 1 << 18
 _FEW_NODES = 4  # such a graph is cheap to plan again
@@ -31,6 +32,16 @@ def _all_native(arguments: Sequence[Any]) -> Sequence[Any]:
     return [None if argument is None else as_native(argument) for argument in arguments]
 
 
+def planner_for(flow: Flow, resources: Resources) -> Planner:
+    from lanewise.runtime.planner import new_planner
+
+    planner = new_planner(resources.settings, resources.derived, resources.target)
+    planner.constants, planner.plan.allowance = resources.constants, resources.allowance
+    asked = resources.settings.specialise
+    planner.plan.specialise = len(flow.instructions) <= _FEW_NODES + 1 if asked is None else asked
+    return planner
+
+
 def _plan(
     flow: Flow,
     resources: Resources,
@@ -38,27 +49,20 @@ def _plan(
     registers: Registers,
     expected: Mapping[int, Expected],
 ) -> Program:
-    # These bring in every operator, which a start from the cache does without.
+    # This brings in every operator, which a start from the cache does without.
     from lanewise.compiler.trace import BlockTracer
-    from lanewise.runtime.planner import new_planner
 
-    planner = new_planner(resources.settings, resources.derived)
-    planner.constants, planner.plan.allowance = resources.constants, resources.allowance
-    asked = resources.settings.specialise
-    planner.plan.specialise = len(flow.instructions) <= _FEW_NODES + 1 if asked is None else asked
-    with planner.plan.active():
+    with (planner := planner_for(flow, resources)).plan.active():
         return BlockTracer(planner, flow, block, registers, expected).plan()
 
 
-class _Source:
+class ProgramSource:
     """Where a graph's programs come from."""
 
     def __init__(self, graph: Graph, resources: Resources) -> None:
         self._graph, self._resources = graph, resources
         self._caches: dict[Block, PlanCache] = {}
-        # Names are unique in a model, so these tell its graphs apart.
-        names = [node.outputs for node in graph.nodes]
-        self._key = resources.key and cache.digest(graph.inputs, graph.outputs, names)
+        self._key = GraphKeys(graph) if resources.key else None
 
     @functools.cached_property
     def _flow(self) -> Flow:
@@ -74,15 +78,20 @@ class _Source:
         plans = self._caches.get(block)
         if plans and (restored := plans.take(registers)):
             return restored
+        began = time.perf_counter()
         try:
             program = _plan(self._flow, self._resources, block, registers, expected)
             with helpers.compiling(program.kernels) as later:
 
                 def store(value: Constant) -> None:
                     if plans and value.nbytes > _SLOW_TO_STORE_BYTES:
-                        later(functools.partial(self._resources.store, [value]))
+                        later(functools.partial(self._resources.weights.store, [value]))
 
-                self._resources.place(program, store)
+                self._resources.weights.place(program, store)
+            from lanewise.runtime import misses  # a start from the cache has nothing to log
+
+            seconds = time.perf_counter() - began
+            misses.report(self._resources, plans, block, registers, program, seconds)
             if plans:
                 plans.put(program)
         except RecursionError:
@@ -92,6 +101,20 @@ class _Source:
                 raise
             raise LimitError(f"planning it needs more memory than there is: {error}") from None
         return program
+
+
+def given_in(arguments: Sequence[Any]) -> Registers:
+    return [None if argument is None else Held(argument) for argument in arguments].__getitem__
+
+
+def looping(blocks: Blocks, resources: Resources) -> Callable[..., Any]:
+    """The function that runs these blocks, from the first."""
+    handlers = blocks.on_miss, blocks.on_host
+    return block_loop.builtin(resources.settings, blocks.words, resources.heaps, *handlers)
+
+
+def is_prepared(graph: Graph, resources: Resources) -> bool:
+    return PlanCache(resources, GraphKeys(graph), Block()).is_prepared
 
 
 class Runner:
@@ -106,18 +129,15 @@ class Runner:
         resources: Resources,
         prepare: Callable[[Sequence[Any]], Sequence[Any]] = _all_native,
     ) -> None:
-        source, settings = _Source(graph, resources), resources.settings
+        source, settings = ProgramSource(graph, resources), resources.settings
         self.graph, self.blocks = graph, (blocks := Blocks(source.program, resources))
 
         def plan(*arguments: Any) -> Linked:
-            held = [None if argument is None else Held(argument) for argument in arguments]
-            program = source.program(Block(), held.__getitem__, {})
+            program = source.program(Block(), given_in(arguments), {})
             if not program.ending.exits:
                 return blocks.link(program)
             blocks.add(Block(), program)
-            handlers = blocks.on_miss, blocks.on_host
-            loop = block_loop.builtin(settings, blocks.words, resources.heaps, *handlers)
-            return linking.link(guards_of(program), delegate=loop)
+            return linking.link(guards_of(program), delegate=looping(blocks, resources))
 
         self.function = Function(plan, settings, prepare, resources.arenas)
         self.run = self.function.call

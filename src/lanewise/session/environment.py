@@ -35,7 +35,7 @@ def has_collective_ops() -> bool:
 
 
 def _no_effect(*arguments: object, **keywords: object) -> None:
-    """Accepted and ignored: Lanewise keeps no log, reports no usage and loads no GPU library."""
+    """Accepted and ignored: Lanewise logs by `logging`, reports no usage and loads no GPU code."""
 
 
 get_all_providers = get_available_providers

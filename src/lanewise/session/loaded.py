@@ -1,6 +1,6 @@
 """A model that is ready to run, for any choice of inputs and outputs by name."""
 
-import difflib
+import contextlib
 import functools
 import operator
 from collections.abc import Collection, Mapping, Sequence
@@ -8,14 +8,14 @@ from dataclasses import replace
 from typing import Any, cast
 
 from lanewise.dtypes import STRING
-from lanewise.errors import InvalidInputError, listed, quote
+from lanewise.errors import InvalidInputError, LanewiseError, listed, quote
 from lanewise.jit import forks
 from lanewise.model import strings
 from lanewise.model.graph import Graph, Model, Port
 from lanewise.runtime.bound import labels
 from lanewise.runtime.loans import Loan
 from lanewise.runtime.resources import Resources
-from lanewise.runtime.runner import Runner
+from lanewise.runtime.runner import Runner, is_prepared
 from lanewise.runtime.settings import Settings
 from lanewise.runtime.state import Carrier, State
 from lanewise.session import feeds, maps
@@ -89,6 +89,8 @@ class LoadedModel:
         declared = {port.name: port for port in graph.outputs}
         known = {*self.tensor_names(), *self.model.constants, *(p.name for p in graph.inputs)}
         for name in (name for name in wanted if name not in known):
+            import difflib  # slow to import
+
             close = difflib.get_close_matches(str(name), known, 1, 0.8)
             hint = f"try {quote(close[0])}" if close else f"its outputs are {listed(declared)}"
             raise InvalidInputError(f"the model has no tensor {quote(name)}; {hint}")
@@ -97,7 +99,7 @@ class LoadedModel:
     def _in_any_order(self, outputs: tuple[Port, ...], fed: Sequence[str]) -> Call:
         """Plans take their inputs in the model's order, so that another makes no new plan."""
         inputs = self._inputs(fed)
-        call = self._ordered.get((outputs, inputs)) or self._new_call(outputs, inputs)
+        call = self._ordered.get((outputs, inputs)) or self._among_prepared(outputs, inputs)
         with self._changing_calls.lock:
             if len(self._ordered) >= MOST_SIGNATURES:
                 del self._ordered[next(iter(self._ordered))]
@@ -107,6 +109,24 @@ class LoadedModel:
             return ordered
         reordered = operator.itemgetter(*(places[port.name] for port in inputs))
         return lambda *values: ordered(*reordered(values), *values[len(inputs) :])
+
+    def _among_prepared(self, outputs: tuple[Port, ...], inputs: tuple[Port, ...]) -> Call:
+        """Rather than compile, take some of the model's outputs from the programs for all."""
+        every, own = self.model.graph.outputs, self._new_call(outputs, inputs)
+        places = {every.index(port): None for port in outputs if port in every}
+        if not self._resources.build or outputs == every or len(places) < len(outputs):
+            return own
+        if is_prepared(self.model.stepping(inputs, outputs), self._resources):
+            return own
+        whole = self.call_for((), [port.name for port in inputs])
+
+        def picking(*values: Any) -> list[Any]:
+            if len(values) == len(inputs):  # a loan is for these outputs alone
+                with contextlib.suppress(LanewiseError):  # the others may fail where these do not
+                    return [*map(whole(*values).__getitem__, places)]
+            return own(*values)
+
+        return picking
 
     def _new_call(self, outputs: tuple[Port, ...], inputs: tuple[Port, ...]) -> Call:
         graph = self.model.stepping(inputs, outputs)

@@ -1,0 +1,256 @@
+"""Plans every class of shapes that can reach each block of a graph.
+
+All the points go through the model's flow together, and down both ways of each branch. At a block,
+the most usual point that no attempt takes yet is planned, until none is left. Then new points are
+made around those that were planned, until they bring nothing new.
+"""
+
+import functools
+import itertools
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lanewise.compiler.lifetimes import Flow
+from lanewise.compiler.program import Block, Expected, Held, HostCall, Program, Registers
+from lanewise.dtypes import Array, from_numpy
+from lanewise.errors import LanewiseError
+from lanewise.graph import randomness
+from lanewise.graph.operands import flatten
+from lanewise.model.graph import Graph
+from lanewise.preparing import examples
+from lanewise.preparing.classes import Attempt, Evaluation, State, Value
+from lanewise.preparing.inputs import OpenSizes
+from lanewise.preparing.points import Column, Mask, Points, Quantity
+from lanewise.runtime import blocks, prepared
+from lanewise.runtime.function import as_native, planning
+from lanewise.runtime.plan_cache import fits, guards_of
+from lanewise.runtime.resources import Resources
+from lanewise.runtime.runner import ProgramSource, planner_for
+
+_MOST_ROUNDS = 8
+MOST_PROGRAMS = 256  # of one block
+_MOST_ATTEMPTS = 4 * MOST_PROGRAMS  # with those that are refused
+_MOST_PINNED = 6  # after so many programs that each fit one value of a size, more would not end
+_MOST_ARRIVALS = 16  # of one point at one block, each with other shapes: a loop may grow them
+_FARTHEST_RUN = 3  # doublings of the inputs' usual bytes, beyond which the model is not run
+_MOST_INPUT_BYTES = 1 << 32
+_PINNED = "each value of some size needs its own program, and only a few were prepared"
+
+
+@dataclass
+class _Visit:
+    block: Block
+    state: State
+    points: Mask
+    distance: Column
+
+    def nearest(self, points: Mask) -> int:
+        return int(np.argmin(np.where(points, self.distance, np.inf)))
+
+
+def _bytes(state: State) -> Any:
+    return sum(math.prod(v.shape, start=1.0) * v.dtype.itemsize for v in state.values())
+
+
+class Explorer:
+    """`found` is told of each program, and `advanced` of the share of a block that is done."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        resources: Resources,
+        found: Callable[[Block, Program], None],
+        advanced: Callable[[float], None],
+    ) -> None:
+        self._graph, self._resources, self._found = graph, resources, found
+        self._flow, self._advanced = Flow(graph, resources.constants), advanced
+        self._attempts: dict[Block, list[Attempt]] = defaultdict(list)
+        self._runnable: dict[Block, list[Program]] = defaultdict(list)
+        self._expected: dict[int, Expected] = {}
+        self.gaps: dict[str, None] = {}  # what will still be compiled when it is called for
+        self.answered: tuple[int, ...] | None = None  # the first sizes that get to the end
+        self._planned: list[tuple[int, ...]] = []  # the sizes that each program was made for
+        self._seen: dict[object, dict[int, Array]] = {}  # by block and sizes
+
+    @property
+    def first_error(self) -> LanewiseError | None:
+        attempts = itertools.chain(*self._attempts.values())
+        return next((attempt.error for attempt in attempts if attempt.error), None)
+
+    def explore(self, sizes: OpenSizes) -> None:
+        self._round(sizes, Points(sizes.usual), is_first=True)
+        if self.answered is None:
+            return
+        # A size that the model all but fixes, such as that of a head, is now known.
+        usual = [n if n > 1 else guess for n, guess in zip(self.answered, sizes.usual, strict=True)]
+        fresh = self._planned.copy()
+        for _ in range(_MOST_ROUNDS if usual else 1):
+            before = len(self._planned)
+            self._round(sizes, Points(usual, [*dict.fromkeys(fresh)]))
+            if not (fresh := self._planned[before:]):
+                break
+
+    def _round(self, sizes: OpenSizes, points: Points, *, is_first: bool = False) -> None:
+        self._points, self._inputs = points, sizes.state(points)
+        self._arrivals: dict[object, list[Column]] = defaultdict(list)
+        self._input_bytes = np.broadcast_to(_bytes(self._inputs), points.count)
+        everywhere = self._input_bytes <= max(_MOST_INPUT_BYTES, self._input_bytes[0])
+        pending = deque([_Visit(Block(), self._inputs, everywhere, points.distance)])
+        self._is_done = lambda: is_first and self.answered is not None
+        while pending and not self._is_done():
+            if (visit := self._unseen(pending.popleft())).points.any():
+                pending += self._visit(visit)
+
+    def _unseen(self, visit: _Visit) -> _Visit:
+        """Without the points that have come here before with the same shapes."""
+        values = sorted(visit.state.items())
+        kinds = tuple((r, v.dtype, len(v.shape), v.is_contiguous) for r, v in values)
+        sizes = [n for _, v in values for n in (*v.shape, *v.strides, *v.elements.values())]
+        weights = np.random.default_rng(0).random(len(sizes))
+        mark = sum(map(np.multiply, weights, map(np.float64, sizes)), np.zeros(self._points.count))
+        earlier = np.reshape(self._arrivals[visit.block, kinds], (-1, len(mark)))
+        has_room = np.isfinite(earlier).sum(0) < _MOST_ARRIVALS
+        points = visit.points & has_room & (earlier != mark).all(0)
+        if points.any():
+            self._arrivals[visit.block, kinds].append(np.where(points, mark, np.nan))
+        return replace(visit, points=points)
+
+    @functools.cached_property
+    def _on_this_machine(self) -> ProgramSource:
+        model = replace(self._resources.model, key="")  # so that its programs are not stored
+        return ProgramSource(self._graph, Resources(model, self._resources.settings))
+
+    def _to_run(self, block: Block, held: Registers, expected: Mapping[int, Expected]) -> Program:
+        for program in self._runnable[block]:
+            if fits(guards_of(program), held, self._resources.settings):
+                self._resources.weights.place(program)
+                return program
+        self._runnable[block].append(self._on_this_machine.program(block, held, expected))
+        return self._runnable[block][-1]
+
+    def _examples(self, visit: _Visit) -> dict[int, Array]:
+        point, sizes = visit.nearest(visit.points), self._input_bytes
+        if visit.block == Block() or sizes[point] > sizes[0] * 2**_FARTHEST_RUN:
+            return {}
+        held = (self._inputs.get(n) for n in range(self._flow.first_answer))
+        count = len(self._graph.inputs) * (1 + self._flow.takes_sequences)
+        inputs = [
+            value.held(point).array if value else None for value in itertools.islice(held, count)
+        ]
+        if (key := (visit.block, self._points.sizes_at(point))) not in self._seen:
+            self._seen[key] = examples.small_tensors(
+                self._to_run, self._resources, inputs, visit.block, [*visit.state]
+            )
+        return self._seen[key]
+
+    def _attempt(self, visit: _Visit, point: int, known: Mapping[int, Array]) -> Attempt:
+        made: list[Attempt] = []
+
+        @functools.cache
+        def held(register: int) -> Held | None:
+            value = visit.state.get(register)
+            return value.held(point, known.get(register)) if value else None
+
+        def plan() -> None:
+            planner = planner_for(self._flow, self._resources)
+            made.append(Attempt(planner, self._flow, visit.block, held, self._expected))
+
+        planning(self._resources.settings, plan)
+        return made[0]
+
+    def _keep(self, block: Block, attempt: Attempt) -> None:
+        self._attempts[block].append(attempt)
+        if program := attempt.program:
+            for register, new in program.ending.expected:
+                self._expected[register] = blocks.widened(self._expected.get(register), new)
+            if prepared.can_run(self._resources.target):
+                self._runnable[block].append(program)
+            self._found(block, program)
+
+    def _is_full(self, block: Block) -> bool:
+        attempts = self._attempts[block]
+        programs = sum(attempt.program is not None for attempt in attempts)
+        if is_full := programs >= MOST_PROGRAMS or len(attempts) >= _MOST_ATTEMPTS:
+            self.gaps[f"only the {programs} most usual classes of shapes were prepared"] = None
+        return is_full
+
+    def _visit(self, visit: _Visit) -> list[_Visit]:
+        following: list[_Visit] = []
+        left, drawn = visit.points, list[int]()
+        pinned: dict[bytes, set[int]] = defaultdict(set)
+        known = functools.cache(lambda: self._examples(visit))
+
+        def draw(register: int, offset: int, planned: int) -> Quantity:
+            dtype, example = (value := visit.state[register]).dtype, known().get(register)
+            if example is not None and value.is_contiguous and offset < example.nbytes:
+                planned = int(
+                    example.reshape(-1).view(f"i{dtype.itemsize}")[offset // dtype.itemsize]
+                )
+            if dtype.is_float or dtype.bits < 8:
+                self.gaps["a shape depends on floats, of which one value was prepared"] = None
+                return planned
+            column, distance = self._points.element(planned, dtype.lowest, dtype.largest)
+            column[visit.nearest(left)] = planned
+            visit.distance = visit.distance + distance
+            drawn.append(register)
+            return column
+
+        def take(attempt: Attempt, evaluation: Evaluation) -> Mask:
+            """Gives the points that are left."""
+            if not (taken := evaluation.taken(left)).any():
+                return left
+            rest = left & ~taken
+            if not (program := attempt.program):
+                return rest
+            if self.answered is None and not program.ending.exits:
+                self.answered = self._points.sizes_at(visit.nearest(taken))
+            for way in program.ending.exits:
+                arrival = _Visit(way.block, evaluation.after(way), taken, visit.distance)
+                call = program.ending.host
+                following.extend(self._after_python(arrival, call) if call else [arrival])
+            for column, value in evaluation.pins():
+                (values := pinned[column.tobytes()]).add(value)
+                if len(values) >= _MOST_PINNED:
+                    if ((fewer := rest & np.isin(column, [0, 1, *values])) != rest).any():
+                        self.gaps[_PINNED] = None
+                    rest = fewer
+            return rest
+
+        for attempt in self._attempts[visit.block]:
+            if left.any() and attempt.takes_kinds(visit.state):
+                left = take(attempt, Evaluation(attempt, visit.state, draw))
+        while left.any() and not self._is_done() and not self._is_full(visit.block):
+            point = visit.nearest(left)
+            attempt = self._attempt(visit, point, known())
+            drawn.clear()
+            evaluation = Evaluation(attempt, visit.state, draw)
+            evaluation.draw_all()
+            if drawn and visit.nearest(evaluation.taken(left)) != point and attempt.program:
+                continue  # its kernels should be cut for more usual values of what it reads
+            self._keep(visit.block, attempt)
+            self._planned += [self._points.sizes_at(point)] * bool(attempt.program)
+            left = take(attempt, evaluation) & (np.arange(len(left)) != point)
+            self._advanced(1 - left.sum() / visit.points.sum())
+        return following
+
+    def _after_python(self, visit: _Visit, call: HostCall) -> list[_Visit]:
+        """The operator is called at one point, and its results keep those shapes at all."""
+        point = visit.nearest(visit.points)
+        values = (visit.state[register] for register in itertools.count(call.first))
+        try:
+            arguments = blocks.nested(call.arguments, (v.held(point).array for v in values))
+            with randomness.drawing_for(call.node, {}):
+                results = list(call.function(*arguments))
+        except LanewiseError:
+            self.gaps["what follows an operator in Python was not reached"] = None
+            return []
+        arrays = [as_native(x) for x in flatten(results) if x is not None]
+        made = (Value.dense(from_numpy(array.dtype), array.shape) for array in arrays)
+        answers = *visit.block.answers, (call.ordinal, blocks.nesting_of(results))
+        state = {**visit.state, **dict(enumerate(made, call.first))}
+        return [replace(visit, block=visit.block._replace(answers=answers), state=state)]
