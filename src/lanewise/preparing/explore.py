@@ -101,7 +101,7 @@ class Explorer:
         self._input_bytes = np.broadcast_to(_bytes(self._inputs), points.count)
         everywhere = self._input_bytes <= max(_MOST_INPUT_BYTES, self._input_bytes[0])
         pending = deque([_Visit(Block(), self._inputs, everywhere, points.distance)])
-        self._is_done = lambda: is_first and self.answered is not None
+        self._is_done: Callable[[], bool] = lambda: is_first and self.answered is not None
         while pending and not self._is_done():
             if (visit := self._unseen(pending.popleft())).points.any():
                 pending += self._visit(visit)
