@@ -9,12 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.decoder_exports import exported
+from benchmarks import zoo
+from benchmarks.decoder_exports import SMOLLM, exported
 
 Array = np.ndarray[Any, np.dtype[Any]]
 
 _STEPS = 8  # that a timed cache grows by before it starts over
 _ENCODED = {"whisper-tiny": 1500, "t5-small": 200}  # positions of the encoder's output
+_HEADS = {"smollm": 30 * 3, "whisper": 4 * 6, "t5": 6 * 8}  # of keys, in all layers
+_HEAD_SIZE = 64
+_QUESTION = "Explain in detail how a harbour works, from a ship's arrival to its departure."
 
 
 @functools.lru_cache(1)
@@ -50,7 +54,7 @@ class Decoder:
             if name.startswith("past"):
                 length = encoded if "encoder" in name else capacity or past
                 self._first[name] = np.tile(
-                    random((length, 64), np.float32), (batch, shape[1], 1, 1)
+                    random((length, _HEAD_SIZE), np.float32), (batch, shape[1], 1, 1)
                 )
             elif name == "encoder_hidden_states":
                 self._first[name] = random((batch, encoded, shape[2]), np.float32)
@@ -58,11 +62,6 @@ class Decoder:
                 self._first[name] = np.ones((batch, encoded), np.int64)
             elif name == "use_cache_branch":
                 self._first[name] = np.array([True])
-        self.cache_bytes = sum(
-            x[:, :, : None if "encoder" in name else past].nbytes
-            for name, x in self._first.items()
-            if name.startswith("past")
-        )
         self._feeds = dict(self._first)
         self._pasts = [name for name in self._first if "past" in name and "encoder" not in name]
         self._presents = [name.replace("past_key_values", "present") for name in self._pasts]
@@ -99,11 +98,17 @@ class Decoder:
         self.session.run_with_iobinding(self._binding)
         return self._logits
 
-    def greedy(self, prompt: Array, count: int) -> list[int]:
-        tokens = [int(self.step(prompt)[0, -1].argmax())]
-        while len(tokens) < count:
-            tokens.append(int(self.step(np.array([tokens[-1:]]))[0, -1].argmax()))
-        return tokens
+
+def greedy_tokens(runtime: str, model: str, capacity: int, count: int) -> list[int]:
+    """The likeliest answer to a question."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(zoo.hub_file(SMOLLM, "tokenizer.json")))
+    decoder, tokens = Decoder(runtime, model, 1, capacity=capacity), list[int]()
+    ids = tokenizer.encode(f"<|im_start|>user\n{_QUESTION}<|im_end|>\n<|im_start|>assistant\n").ids
+    while len(tokens) < count:
+        tokens += (ids := [int(decoder.step(np.array([ids]))[0, -1].argmax())])
+    return tokens
 
 
 @dataclass(frozen=True)
@@ -117,6 +122,11 @@ class Case:
     def __str__(self) -> str:
         cache = f"shared {self.capacity}" if self.capacity else "growing"
         return f"{self.model}, {cache}, batch {self.batch}, {self.past} + {self.new}"
+
+    @property
+    def cache_bytes(self) -> int:
+        positions = self.past + _ENCODED.get(self.model, 0)
+        return self.batch * positions * _HEADS[self.model.split("-")[0]] * 2 * _HEAD_SIZE * 4
 
     def decoder(self, runtime: str, threads: int) -> Decoder:
         return Decoder(runtime, self.model, threads, self.batch, self.past, self.capacity)

@@ -7,7 +7,7 @@ from support.steps import arithmetic_of, as_float16, in_int16, tune
 from support.sums import hard_inputs
 
 from lanewise.graph.known import scalar
-from lanewise.ops.scaled_attention import attend
+from lanewise.ops.scaled_attention import attend, with_past
 
 
 def attended(q, k, v, bias, offset):
@@ -114,3 +114,28 @@ def test_a_masked_value_takes_no_digits_from_fast_attention(rng):
     k[:, 200:], v[:, 200:] = 1e9, 1e9
     np.testing.assert_array_equal(compiled.call(q, k, v)[0][:, :200], before[:, :200])
     assert "int16" in str(arithmetic_of(compiled))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(np.float32, 32), (np.float32, 5), (np.float16, 32)])
+def test_grouped_heads_on_a_growing_cache(dtype, size, rng):
+    def body(q, k, v, past_k, past_v):
+        k, v, past = with_past(k, v, past_k, past_v)
+        return (
+            attend(q, k, v, scale=0.3, causal_offset=past_k.shape[-2], past=past, softcap=5.0),
+            k,
+            v,
+        )
+
+    alone, together = function(body, threads=1), function(body, threads=2)
+    for group, count, length in (3, 2, 255), (7, 9, 700), (2, 5, 512):
+        shapes = [
+            (2, group, count, size),
+            *[(2, 1, n, size) for n in (count, count, length, length)],
+        ]
+        q, *parts = (rng.standard_normal(shape).astype(dtype) for shape in shapes)
+        out, k, v = alone.call(q, *parts)
+        assert np.array_equal(k, np.concatenate(parts[2::-2], 2))
+        assert np.array_equal(v, np.concatenate(parts[::-2], 2))
+        tolerance = 20 * np.finfo(dtype).eps
+        np.testing.assert_allclose(out, attended(q, k, v, 0, length), rtol=0, atol=tolerance)
+        assert np.array_equal(out, together.call(q, *parts)[0])

@@ -381,6 +381,17 @@ def random_matmul_n_bits(rng):
     return "MatMulNBits", inputs, settings | {"fixed": pick(rng, [5], range(1, 6))}
 
 
+def random_matmul_bnb4(rng):
+    depth, columns, size = pick(rng, 64, 48, 21), pick(rng, 5, 70), pick(rng, 16, 32, 64)
+    inputs = (
+        normal(rng, *pick(rng, (1,), (2, 3)), depth),
+        codes(rng, np.uint8, -(-depth * columns // 2)),
+        step(rng, -(-depth * columns // size)) * 10,
+    )
+    settings = {"K": depth, "N": columns, "block_size": size}
+    return "MatMulBnb4", inputs, settings | {"quant_type": pick(rng, 0, 1), "fixed": [1, 2]}
+
+
 def random_gather_block_quantized(rng):
     bits, size, blocks = pick(rng, 2, 4, 8), pick(rng, 16, 32), pick(rng, 1, 2, 3)
     data = codes(rng, np.uint8, 5, blocks * size * bits // 8)

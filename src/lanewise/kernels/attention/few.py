@@ -99,7 +99,7 @@ def _score(
             for line in lines:
                 _fetch_ahead(line, span)
             squares = zip(*(split(line[span].astype(dtype), lanes) for line in lines), strict=True)
-            turned = [column for square in squares for column in transpose(square)][: span.count]  # type: ignore[misc]
+            turned = [column for square in squares for column in transpose(square)]
             for row in loop(rows):
                 query = queries.line(row) + span.start
                 # Two chains, so that fewer rows need to be in flight.

@@ -1,5 +1,7 @@
 """Operators on weights of a few bits, with a scale for each block of them."""
 
+import math
+
 from lanewise.dtypes import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, Array
 from lanewise.errors import UnsupportedError
 from lanewise.graph import known
@@ -21,6 +23,12 @@ from lanewise.ops.products import matmul
 from lanewise.ops.registry import operator
 
 _LARGEST_COARSE_BLOCK = 1 << 14  # it lies on the stack, and its sum must fit an int32
+# What bitsandbytes' codes stand for: 4-bit floats, and quantiles of the normal distribution.
+_FP4 = tuple(sign * n / 12 for sign in (1, -1) for n in (0, 1 / 16, 8, 12, 4, 6, 2, 3))
+_NF4 = (
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
 
 
 def _are_all(values: Array, number: int) -> bool:
@@ -122,6 +130,47 @@ def matmul_n_bits(
         )
         out = matmul(left, weights.permute([1, 0]))
     return reshape(cast(plus(out, bias and cast(bias, FLOAT32)), dtype), shape)
+
+
+@operator("com.microsoft.MatMulBnb4")
+def matmul_bnb4(
+    a: Tensor,
+    b: Tensor,
+    peaks: Tensor,
+    *,
+    K: int,  # noqa: N803
+    N: int,  # noqa: N803
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,  # noqa: N803
+) -> Tensor:
+    """bitsandbytes' weights. Blocks run on from row to row, and a byte's upper half comes first."""
+    dtype, (depth, columns) = floating(a, peaks), (K, N) if transB else (N, K)
+    expect(quant_type in (0, 1), f"quant_type must be 0 or 1, but it is {quant_type}")
+    expect(block_size > 0 == block_size % kernels.GROUP, f"block_size cannot be {block_size}")
+    expect(min(K, N) > 0 and dtype is not FLOAT64, f"it cannot multiply {a} by {N} x {K} weights")
+    expect(a.rank and a.shape[-1] == depth, f"{a} does not fit K = {K} and N = {N}")
+    size, blocks = ceil_div(N * K, 2), ceil_div(N * K, block_size)
+    expect(
+        b.dtype is UINT8 and (b.size, peaks.size) == (size, blocks),
+        f"it needs uint8[{size}] and {blocks} scales, but got {b} and {peaks}",
+    )
+    codes = elementwise(lambda byte: byte >> 4 | byte << 4, reshape(b, [size]))
+    levels, run = _NF4 if quant_type else _FP4, math.gcd(K, block_size)
+    # Each row is made of whole runs, and so is each block.
+    scales = reshape(peaks, [blocks, 1]).broadcast_to([blocks, block_size // run])
+    scales = reshape(reshape(scales, [scales.size]).slice(0, 0, N * K // run), [N, K // run])
+    left = reshape(cast(a, FLOAT32), [product(a.shape[:-1]), depth])
+    if transB and run % kernels.GROUP == 0:
+        operands = left.split_axis(1, [K // run, run]), reshape(codes, [N, K // run, run // 2])
+        out = _product(*operands, scales, None, 4, levels=levels)
+    else:
+        reals = gather(known.constant(levels, FLOAT32), _unpacked(codes, 4, N * K))
+        runs = reshape(reals, [N, K // run, run]), cast(scales, FLOAT32).unsqueeze(2)
+        weights = reshape(elementwise(Value.__mul__, *runs), [N, K])
+        out = matmul(left, weights.permute([1, 0]) if transB else weights)
+    return reshape(cast(out, dtype), (*a.shape[:-1], columns))
 
 
 @operator("com.microsoft.GatherBlockQuantized")
