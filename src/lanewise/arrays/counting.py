@@ -9,7 +9,7 @@ from lanewise.graph.dims import LARGEST_SIZE
 from lanewise.jit import Pointer, Value, either, leave, maths, maximum, repeat, scratch, when, where
 from lanewise.jit.foreign import evaluate, invoke
 from lanewise.jit.module import Source, tracing
-from lanewise.jit.targets import host
+from lanewise.jit.targets import portable
 from lanewise.runtime import cpython
 from lanewise.runtime.cpython import is_null, python, whole_number, word_of
 
@@ -46,7 +46,7 @@ def _checked(number: Value, give_up: Callable[[], None]) -> Value:
 
 
 def trace() -> Source:
-    with tracing(host(), "lanewise_count") as module, cpython.defining_builtin() as given:
+    with tracing(portable(), "lanewise_count") as module, cpython.defining_builtin() as given:
         state, arguments, count = given
         fill, otherwise, *limits = (python("PyTuple_GetItem", state, item) for item in _State)
         lowest, largest = (whole_number(limit)[0] for limit in limits)

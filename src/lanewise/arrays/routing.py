@@ -21,7 +21,7 @@ from lanewise.jit import (
 )
 from lanewise.jit.foreign import evaluate, invoke, parameter
 from lanewise.jit.module import Source, tracing
-from lanewise.jit.targets import host
+from lanewise.jit.targets import portable
 from lanewise.runtime import layouts
 from lanewise.runtime.cpython import is_null, python, whole_number, word_of
 
@@ -110,7 +110,7 @@ def _follow(routes: Pointer, route: Pointer, arguments: Pointer, count: Value) -
 
 def trace() -> Source:
     """A `vectorcallfunc`."""
-    with tracing(host(), "lanewise_route") as module:
+    with tracing(portable(), "lanewise_route") as module:
         header = f"ptr @{module.entry}(ptr %self, ptr %arguments, i64 %flagged, ptr %names)"
         with module.define(header, "unreachable"):
             this, arguments, names = (
