@@ -22,6 +22,7 @@ from lanewise.runtime.settings import Settings
 Body: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
 
 _MOST_FUNCTIONS = 512
+_SIGN = 1 << 63
 _PLAIN = (list, tuple, range, int, float)  # these have no dtype, and no memory to write to
 shared_settings = functools.cache(Settings)
 
@@ -54,7 +55,7 @@ def as_array(value: Any, name: str, list_dtype: Any = None) -> Array:
 
 def whole(value: Any, name: str) -> int:
     try:
-        if not isinstance(value, bool) and (number := operator.index(value)).bit_length() < 64:
+        if not isinstance(value, bool) and -_SIGN <= (number := operator.index(value)) < _SIGN:
             return number
     except TypeError:
         pass
