@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lanewise import dropin
 from lanewise.errors import (
     InvalidInputError,
     InvalidModelError,
@@ -11,7 +10,6 @@ from lanewise.errors import (
     LimitError,
     UnsupportedError,
 )
-from lanewise.interpreter import Interpreter
 from lanewise.session import (
     ExecutionMode,
     ExecutionOrder,
@@ -56,6 +54,7 @@ from lanewise.session import (
 )
 
 if TYPE_CHECKING:
+    from lanewise import dropin
     from lanewise.arrays.calls import get_num_threads, set_num_threads
     from lanewise.arrays.ranges import arange
     from lanewise.arrays.reductions import argmax, logsumexp, reduce_max, reduce_prod
@@ -69,6 +68,7 @@ if TYPE_CHECKING:
         softmax,
         top_k,
     )
+    from lanewise.interpreter import Interpreter
     from lanewise.preparing import prepare
 
 __version__ = "0.1.0"
@@ -148,9 +148,12 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        """These bring in the operators, so they are imported when first used."""
-        if name == "prepare":
-            return importlib.import_module("lanewise.preparing").prepare
+        """What a session does not need is imported when first used, so that one starts sooner."""
+        if name in ("dropin", "interpreter"):
+            return importlib.import_module(f"lanewise.{name}")
+        if home := {"Interpreter": "interpreter", "prepare": "preparing"}.get(name):
+            found = getattr(importlib.import_module(f"lanewise.{home}"), name)
+            return globals().setdefault(name, found)
         if name in __all__:
             for module in ("calls", "softmax", "reductions", "ranges", "scatter"):
                 found = getattr(importlib.import_module(f"lanewise.arrays.{module}"), name, None)

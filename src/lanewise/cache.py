@@ -37,6 +37,8 @@ _PRIVATE, _PREPARED = 0o600, 0o644 if sys.platform == "win32" else 0o444  # the 
 _NAME = re.compile(r"[0-9a-f]{32}")  # LANEWISE_CACHE_DIR may hold other things too
 _BLOCK_BYTES = 4096  # what the smallest file takes on a disk
 _PIECE_BYTES = 1 << 19  # is still in the processor's cache when its checksum is taken
+_SOURCE_FILE_BYTES = 1 << 16
+_AS_BYTES = getattr(os, "O_BINARY", 0)
 _UNSAFE_TO_WAIT_OR_FOLLOW = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)
 
 # An entry is a head, a record for each blob, the content, and the blobs. The checksum covers the
@@ -108,8 +110,10 @@ def source_digest() -> str:
     for root, folders, names in os.walk(os.path.dirname(__file__)):  # pathlib takes twice as long
         folders[:] = sorted(set(folders) - {"__pycache__"})
         for name in sorted(name for name in names if name.endswith(".py")):
-            with io.FileIO(os.path.join(root, name)) as file:
-                hashed.update(file.read())
+            file = os.open(f"{root}/{name}", os.O_RDONLY | _AS_BYTES)  # and so does `open`
+            while piece := os.read(file, _SOURCE_FILE_BYTES):
+                hashed.update(piece)
+            os.close(file)
     return digest(hashed.digest(), sys.version, sys.flags.optimize, np.__version__)
 
 

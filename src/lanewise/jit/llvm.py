@@ -10,10 +10,9 @@ from functools import cache
 from typing import Any, TypeAlias
 
 import llvmlite
-import llvmlite.binding as binding
-from llvmlite.binding import ffi, newpassmanagers
+from llvmlite.utils import get_library_name
 
-from lanewise.jit import forks
+from lanewise.jit import elf, forks
 
 Machine: TypeAlias = tuple[str, str, str, str, str]  # triple, CPU, features, ABI, relocation
 
@@ -27,7 +26,6 @@ _PASSES_OFF = ("loop_unrolling", "loop_vectorization", "slp_vectorization", "loo
 # All that shapes the object code that this process loads, besides its text and its machine.
 RECIPE = (
     llvmlite.__version__,
-    binding.llvm_version_info,
     LOADED_CODE_MODEL,
     _OPTIONS,
     _PIPELINE_LEVEL,
@@ -35,21 +33,34 @@ RECIPE = (
     _PASSES_OFF,
 )
 
-for _option in _OPTIONS:
-    binding.set_option("lanewise", _option)
-
 _gate = forks.Gate()
 _library_numbers = itertools.count()
 _idle_machines: dict[tuple[Machine, str], list[Any]] = {}
 
 
+@cache
+def _binding() -> Any:
+    """Slow to import, and a start from the cache can do without."""
+    from llvmlite import binding
+
+    for option in _OPTIONS:
+        binding.set_option("lanewise", option)
+    return binding
+
+
 def host() -> tuple[str, str, frozenset[str], frozenset[str]]:
     """This machine's triple and CPU name, the features it has, and those it lacks."""
-    with _gate.inside():
-        features = binding.get_host_cpu_features()
-        present = frozenset(name for name, on in features.items() if on)
-        absent = frozenset(features) - present
-        return binding.get_process_triple(), binding.get_host_cpu_name(), present, absent
+    path = os.path.join(os.path.dirname(llvmlite.__file__), "binding", get_library_name())
+
+    def ask(question: str) -> str:
+        getattr(ctypes.PyDLL(path), f"LLVMPY_Get{question}")(
+            ctypes.byref(text := ctypes.c_char_p())
+        )
+        return (text.value or b"").decode()
+
+    flags = ask("HostCPUFeatures").split(",")
+    present, absent = (frozenset(f[1:] for f in flags if f[:1] == sign) for sign in "+-")
+    return ask("ProcessTriple"), ask("HostCPUName"), present, absent
 
 
 def _unlocked(name: str) -> Any:
@@ -58,7 +69,7 @@ def _unlocked(name: str) -> Any:
     That lock would make all other threads wait for a compile. LLVM itself only asks that threads
     share no context and no target machine.
     """
-    return getattr(ffi.lib, name)._cfn
+    return getattr(_binding().ffi.lib, name)._cfn
 
 
 @contextlib.contextmanager
@@ -68,7 +79,7 @@ def _own_machine(machine: Machine, code_model: str) -> Iterator[Any]:
     try:
         own = idle.pop()
     except IndexError:
-        triple, cpu, features, abi, relocation = machine
+        binding, (triple, cpu, features, abi, relocation) = _binding(), machine
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
         own = binding.Target.from_triple(triple).create_target_machine(
@@ -81,7 +92,7 @@ def _own_machine(machine: Machine, code_model: str) -> Iterator[Any]:
 
 
 def _optimise(module: Any, machine: Any) -> None:
-    module.triple = machine.triple
+    binding, module.triple = _binding(), machine.triple
     module.data_layout = str(machine.target_data)
     module.verify()  # LLVM aborts the process on bad IR
     with binding.create_pipeline_tuning_options(_PIPELINE_LEVEL) as tuning:
@@ -93,16 +104,16 @@ def _optimise(module: Any, machine: Any) -> None:
         ):
             _unlocked("LLVMPY_RunNewModulePassManager")(passes, module, builder)
             # Its `close` finds another base class's empty method first, and frees nothing.
-            newpassmanagers.NewPassManager._dispose(passes)
+            binding.newpassmanagers.NewPassManager._dispose(passes)
 
 
 def _compile(text: str, machine: Machine, code_model: str, *, as_object: bool) -> bytes:
     with (
         _gate.inside(),
         _own_machine(machine, code_model) as own,
-        binding.create_context() as context,
-        binding.parse_assembly(text, context) as module,
-        ffi.OutputString() as error,
+        _binding().create_context() as context,
+        _binding().parse_assembly(text, context) as module,
+        (ffi := _binding().ffi).OutputString() as error,
     ):
         _optimise(module, own)
         if not (
@@ -126,13 +137,13 @@ def assembly(text: str, machine: Machine) -> str:
 
 def section_sizes(code: bytes) -> list[tuple[str, int]]:
     """The name and the bytes of each section of an object file."""
-    with _gate.inside(), binding.ObjectFileRef.from_data(code) as file:
+    with _gate.inside(), _binding().ObjectFileRef.from_data(code) as file:
         return [((part.name() or b"").decode(), part.size()) for part in file.sections()]
 
 
 @cache
 def _engine() -> Any:
-    binding.initialize_native_target()
+    (binding := _binding()).initialize_native_target()
     binding.initialize_native_asmprinter()
     engine = binding.create_lljit_compiler(use_jit_link=os.name != "nt")
     # Workers may still be inside generated code when the interpreter tears modules down.
@@ -147,13 +158,16 @@ class Library:
         self, code: bytes, entry: str, imports: Mapping[str, int], called: Sequence["Library"] = ()
     ) -> None:
         self._called = called
-        builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
-        for name, address in imports.items():
-            builder.import_symbol(name, address)
+        if loaded := elf.load(code, entry, imports):
+            self.address, self._pages = loaded
+            return
         with _gate.inside():
+            builder = _binding().JITLibraryBuilder().add_object_img(code).add_current_process()
+            for name, address in imports.items():
+                builder.import_symbol(name, address)
             name = f"library{next(_library_numbers)}"
             tracker = builder.export_symbol(entry).link(_engine(), name)
-        self.address: int = tracker[entry]
+        self.address = tracker[entry]
         weakref.finalize(self, _unlink, tracker).atexit = False  # a thread may be inside it
 
 

@@ -13,7 +13,6 @@ from typing import Any
 
 from lanewise.errors import InvalidInputError, quote
 from lanewise.formats import files
-from lanewise.profiling.recorder import Recorder, trace
 from lanewise.runtime import interrupts, native
 from lanewise.runtime.settings import Settings
 from lanewise.session.binding import IOBinding, run_bound
@@ -34,6 +33,12 @@ def _lasting(source: object) -> Path | bytes:
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     raise InvalidInputError(f"a model is a path or bytes, but it is {type(source).__name__}")
+
+
+def _profiling() -> Any:
+    from lanewise.profiling import recorder  # slow to import, and seldom asked for
+
+    return recorder
 
 
 class InferenceSession:
@@ -65,7 +70,7 @@ class InferenceSession:
         settings = Settings(threads, options.memory_limit, precision=options.precision)
         self._loaded = LoadedModel(model, settings)
         self._calls = self._loaded.calls
-        self._recorder = Recorder(settings) if options.enable_profiling else None
+        self._recorder = _profiling().Recorder(settings) if options.enable_profiling else None
         self._profiling_start = time.time_ns() if options.enable_profiling else 0
         # Clients read these, though they are private in onnxruntime too.
         self._model_bytes = source if isinstance(source, bytes) else None
@@ -226,7 +231,7 @@ class InferenceSession:
             return ""
         self._recorder.stop()
         name = f"{self._options.profile_file_prefix}{time.time_ns()}.json"
-        Path(name).write_text(trace(self._recorder.events), "utf-8")
+        Path(name).write_text(_profiling().trace(self._recorder.events), "utf-8")
         self._recorder.events.clear()
         return name
 
