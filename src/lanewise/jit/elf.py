@@ -44,8 +44,9 @@ def _process() -> Any:
 
 
 def _address(name: str, imports: Mapping[str, int]) -> int:
-    found = imports.get(name) or getattr(_process(), name, None)
-    return found if isinstance(found, int) else ctypes.cast(found, ctypes.c_void_p).value or 0
+    if name in imports or not hasattr(_process(), name):
+        return imports.get(name, 0)
+    return ctypes.cast(getattr(_process(), name), ctypes.c_void_p).value or 0
 
 
 def load(code: bytes, entry: str, imports: Mapping[str, int]) -> tuple[int, object] | None:
