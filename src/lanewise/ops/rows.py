@@ -177,8 +177,14 @@ def _sized(method: Method, x: Tensor) -> Method:
         return replace(method, longest=longest, fits=target.vector_bytes > 0)
     tasks = product(x.shape[: -rank - 1]) * ceil_div(x.shape[-rank - 1], height)
     # Few lengths ever cross this bound, so it is worth a guard even in a model.
-    is_long = target.threaded and length >= (_SHARED_STRIP if method.across else _SHARED_ROW)
-    if is_long and tasks < _FEW_TASKS:
+    least = _SHARED_STRIP if method.across else _SHARED_ROW
+    # Threads meet after each pass over a shared row, so the more rows, the longer they must be.
+    if (
+        target.threaded
+        and length >= least
+        and tasks < _FEW_TASKS
+        and length >= least * (2 * tasks - 1)
+    ):
         return replace(method, shared=True, height=height if method.across else 1)
     return method
 

@@ -49,15 +49,18 @@ def _fronts(start: Int, stop: Value, bits: Value) -> Iterator[Value]:
         front.set(((front | bits) + unit()) & ~bits)
 
 
-def _within_units(words: Pointer, start: Int, stop: Value, steps: Sequence[int]) -> None:
+def _exchanged(x: Value, steps: Sequence[int]) -> Value:
     """In each step, order every lane with the one whose number differs in those bits."""
-    for at in loop(start, stop, unit()):
-        x = words[Span(at, unit())]
-        for bits in steps:
-            in_front = constant([lane < lane ^ bits for lane in range(unit())], BOOL)
-            other = _flipped(x, bits)
-            x = where(in_front, maximum(x, other), minimum(x, other))
-        words[Span(at, unit())] = x
+    for bits in steps:
+        in_front = constant([lane < lane ^ bits for lane in range(unit())], BOOL)
+        other = _flipped(x, bits)
+        x = where(in_front, maximum(x, other), minimum(x, other))
+    return x
+
+
+def sorted_unit(x: Value) -> Value:
+    sizes = [unit(), *_halvings(unit())][-2::-1]
+    return _exchanged(x, [bits for n in sizes for bits in (n - 1, *_halvings(n // 2))])
 
 
 def _mirror(words: Pointer, count: Value, run: Value) -> None:
@@ -101,7 +104,8 @@ def _merge(words: Pointer, count: Value, end: Value, run: Value) -> None:
             _halve(words, start, stop, end, near, 2)
         with when(near == unit()):
             _halve(words, start, stop, end, near, 1)
-        _within_units(words, start, stop, _halvings(unit()))
+        for at in loop(start, stop, unit()):
+            words[Span(at, unit())] = _exchanged(words[Span(at, unit())], _halvings(unit()))
 
 
 def _runs_follow_on(words: Pointer, count: Value, run: Value) -> Value:
@@ -118,8 +122,8 @@ def sort(words: Pointer, count: Value) -> None:
     """This overwrites two units after the words."""
     end = (count + (unit() - 1)) & -unit()
     words[Span(count, unit())] = words[Span(end, unit())] = INT64.lowest
-    sizes = [unit(), *_halvings(unit())][-2::-1]
-    _within_units(words, 0, count, [bits for n in sizes for bits in (n - 1, *_halvings(n // 2))])
+    for at in loop(0, count, unit()):
+        words[Span(at, unit())] = sorted_unit(words[Span(at, unit())])
     run = Variable(unit())  # the length of the sorted runs, which are merged in pairs
     with repeat(lambda: run < count):
         with when(~_runs_follow_on(words, count, run.get())):

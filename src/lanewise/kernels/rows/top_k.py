@@ -6,18 +6,22 @@ that do. Whenever they fill their room they are sorted and cut to k, which raise
 An element is sorted as one word: its key, with the lowest bits given over to its position.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from lanewise.dtypes import INT32, INT64, UINT64, DType, integer
+from lanewise.dtypes import FLOAT32, INT32, INT64, UINT64, DType, integer
 from lanewise.jit import (
     Int,
     Pointer,
     Span,
     Value,
     Variable,
+    any_lane,
     as_value,
     ceil_div,
+    clamp,
+    constant,
     copy_elements,
     either,
     is_nan,
@@ -37,6 +41,7 @@ from lanewise.jit import (
 from lanewise.kernels.compaction import set_bits
 from lanewise.kernels.fixed_point.arithmetic import leading_zeros
 from lanewise.kernels.rows.folds import leaders
+from lanewise.kernels.rows.quicksort import FEW, sort_many
 from lanewise.kernels.rows.sorting import MOST_UNIT, sort, unit
 from lanewise.kernels.rows.traverse import Row
 from lanewise.kernels.views import Fused, View
@@ -63,6 +68,19 @@ def key_of(x: Value, *, largest: bool) -> Value:
     else:
         key = x.astype(dtype)
     return key if largest else ~key
+
+
+def _float_of(key: Value, dtype: DType) -> Value:
+    return where(key < 0, key.dtype.lowest - key, key).view(dtype)
+
+
+def _test(bar: Value, dtype: DType, *, largest: bool) -> Callable[[Value], Value]:
+    """Whether values may have keys from `bar` up. Floats need one comparison, if NaN passes."""
+    if not dtype.is_float:
+        return lambda x: key_of(x, largest=largest) >= bar
+    infinity = constant(math.inf, dtype).view(bar.dtype)
+    limit = _float_of(clamp(bar if largest else ~bar, -infinity, infinity), dtype)
+    return lambda x: ~(x < limit if largest else x > limit)
 
 
 def word_of(key: Value, position: Value, mask: Int = MOST_LENGTH) -> Value:
@@ -103,7 +121,7 @@ class _Selection:
     def _collect(self, at: Int, span: Span) -> None:
         self.words[Span(at, span.width)] = word_of(self._keys(span), span.positions(), self._mask)
 
-    def position(self, at: Int) -> Value:
+    def position(self, at: Int | Span) -> Value:
         """The limit only matters if another thread changes `x` while it is being read."""
         position = minimum(~self.words[at] & self._mask, as_value(self.stop - 1).astype(INT64))
         return position.astype(target().index)
@@ -129,11 +147,12 @@ class _Selection:
     def _scan(self, position: Variable, count: Variable, room: Int, bar: Value) -> None:
         """Collect what reaches the bar, until the room is full or the row ends."""
         step = min(_MOST_STEP, 4 * target().lanes(bar.dtype))
+        reaches = _test(bar, self.x.dtype.compute, largest=self.largest)
         with repeat(lambda: (position < self.stop) & (count < room)):
             bits, first = Variable(0, UINT64), position.get()
             for is_whole in either(first + step <= self.stop):
                 span = Span(first, step, None if is_whole else self.stop - first)
-                bits.set(mask_bits((self._keys(span) >= bar) & span.mask))
+                bits.set(mask_bits(reaches(self.x[*self.row, span]) & span.mask))
             for lane in set_bits(bits.get()):
                 self._collect(count.get(), Span(first + lane, 1))
                 count += 1
@@ -174,7 +193,10 @@ class _Selection:
             else:
                 self._collect_all()
         with repeat() as finish:
-            sort(self.words, count.get())
+            if isinstance(room, int) and room <= FEW:
+                sort(self.words, count.get())
+            else:  # 64-bit keys that tie in their words may lie on both sides of `k`
+                sort_many(self.words, count.get(), count.get() if dtype is INT64 else k)
             for was_sample in either(is_sample.get()):
                 if was_sample:
                     bar.set(self.words[k - 1].astype(dtype))
@@ -191,6 +213,27 @@ class _Selection:
                 count.set(k)
             is_sample.set(False)
             self._scan(position, count, room, bar.get())
+
+    def report(
+        self, values: Fused, indices: Fused, row: list[Int], origins: View | None, *places: Int
+    ) -> None:
+        for place in loop(*places):
+            position = self.position(place)
+            values[*row, place] = self.x[*self.row, position]
+            indices[*row, place] = position if origins is None else origins[*self.row, position]
+
+    def report_floats(self, values: Fused, indices: Fused, row: list[Int], k: Int) -> None:
+        """A key tells its float, but for the sign of a zero and the bits of a NaN."""
+        for span in spans(0, k, target().lanes(INT64)):
+            keys = (self.words[span] >> 32).astype(INT32)
+            keys = keys if self.largest else ~keys
+            for is_unsure in either(any_lane(span.mask & ((keys == 0) | (keys == INT32.largest)))):
+                if is_unsure:
+                    stop = minimum(span.start + span.width, k)
+                    self.report(values, indices, row, None, span.start, stop)
+                else:
+                    values[*row, span] = _float_of(keys, FLOAT32)
+                    indices[*row, span] = self.position(span).astype(INT64)
 
 
 def top_k(
@@ -221,7 +264,7 @@ def top_k(
         memory = workspace.at([worker(), 0]), workspace.at([worker(), 1])
         selection = _Selection(x, row, start, stop, largest, *memory, bits)
         selection.select(k)
-        for place in loop(k):
-            position = selection.position(place)
-            values[*row, piece, place] = x[*row, position]
-            indices[*row, piece, place] = position if origins is None else origins[*row, position]
+        if origins is None and x.dtype.compute is FLOAT32:
+            selection.report_floats(values, indices, [*row, piece], k)
+        else:
+            selection.report(values, indices, [*row, piece], origins, 0, k)
