@@ -39,6 +39,8 @@ def run(invoke):
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace(",", "\t"),
+        CLEAN.replace("\n", "\r\n", 2),
+        CLEAN.replace("NA\n", "NA\n   \n"),
         CLEAN.replace("Köln", "KO\u0308LN"),
         "CITY;Deck;Fare (EUR)\nKöln;3;1234,5\nNA;1000;NA\nBonn;-7;-0,25\n",
         "fare (eur);deck;city\n1.234,50;3;Köln\nn/a;1.000;NA\n-0,25;-7;Bonn",

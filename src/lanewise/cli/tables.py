@@ -3,8 +3,10 @@
 import glob
 import math
 import re
+import tempfile
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,6 +64,25 @@ def _heading_rows(rows: Sequence[Sequence[str]], names: Sequence[str], has_texts
     return headings
 
 
+@contextmanager
+def _tidied(path: Path) -> Iterator[Path]:
+    """The file, or a copy without what DuckDB refuses: mixed line ends, and lines of spaces."""
+    text = path.read_bytes()
+    tidy = re.sub(rb"(?m)^ +(?=\r?$)", b"", text)
+    if 0 < tidy.count(b"\r\n") < tidy.count(b"\n"):
+        tidy = tidy.replace(b"\r\n", b"\n")
+    if tidy == text:
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        (copy := Path(folder, path.name)).write_bytes(tidy)
+        yield copy
+
+
+def _pattern(path: Path) -> str:
+    return glob.escape(str(path.absolute()))
+
+
 def _columns(path: Path, names: Sequence[str], has_texts: bool) -> list[Column]:
     try:
         import duckdb
@@ -69,16 +90,15 @@ def _columns(path: Path, names: Sequence[str], has_texts: bool) -> list[Column]:
         raise UnsupportedError("tables need the extra: pip install 'lanewise[tables]'") from None
     path.open("rb").close()  # for the system's own message
     with duckdb.connect(config={**_OFFLINE}) as connection:
-        pattern = glob.escape(str(path.absolute()))
         if path.suffix.lower() == ".parquet":
-            table = connection.read_parquet(pattern, hive_partitioning=False)
+            table = connection.read_parquet(_pattern(path), hive_partitioning=False)
             found = table.fetchall()
             return [Column(name, [row[n] for row in found]) for n, name in enumerate(table.columns)]
         # DuckDB skips first lines of another length. Only a header below shows they are not data.
         top: dict[str, Any] = {} if names else {"skiprows": 0}
-        found = connection.read_csv(
-            pattern, header=False, all_varchar=True, comment="", hive_partitioning=False, **top
-        ).fetchall()
+        plain: dict[str, Any] = {"all_varchar": True, "comment": "", "hive_partitioning": False}
+        with _tidied(path) as tidy:
+            found = connection.read_csv(_pattern(tidy), header=False, **plain, **top).fetchall()
     if any(len(row) == 1 and re.search(r"[,;\t][^\d\s]|[;\t]", row[0] or "") for row in found[:1]):
         raise InvalidInputError("its lines differ in their number of columns")
     rows = [[(cell or "").strip() for cell in row] for row in found]
