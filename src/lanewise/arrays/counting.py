@@ -7,11 +7,11 @@ from lanewise.arrays.shortcuts import Native
 from lanewise.dtypes import ADDRESS, FLOAT64, INT64, DType
 from lanewise.graph.dims import LARGEST_SIZE
 from lanewise.jit import Pointer, Value, either, leave, maths, maximum, repeat, scratch, when, where
-from lanewise.jit.foreign import evaluate, invoke
+from lanewise.jit.foreign import evaluate, invoke, word_of
 from lanewise.jit.module import Source, tracing
 from lanewise.jit.targets import portable
 from lanewise.runtime import cpython
-from lanewise.runtime.cpython import is_null, python, whole_number, word_of
+from lanewise.runtime.cpython import is_null, python, whole_number
 
 _MOST = 1 << 61  # no sum of three such bounds overflows
 

@@ -19,11 +19,11 @@ from lanewise.jit import (
     when,
     where,
 )
-from lanewise.jit.foreign import evaluate, invoke, parameter
+from lanewise.jit.foreign import evaluate, invoke, parameter, word_of
 from lanewise.jit.module import Source, tracing
 from lanewise.jit.targets import portable
 from lanewise.runtime import layouts
-from lanewise.runtime.cpython import is_null, python, whole_number, word_of
+from lanewise.runtime.cpython import is_null, python, whole_number
 
 MOST_PASSED = 16
 CONSTANT = -1  # in the place of an argument's position

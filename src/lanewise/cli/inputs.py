@@ -164,7 +164,7 @@ def read(
 def _names(port: Port) -> list[tuple[str, ...]]:
     """For each axis, what `--dim` may call it."""
     return [
-        () if isinstance(size, int) else (f"{port.name}:{axis}", *filter(None, [size]))
+        () if isinstance(size, int) else tuple(port.axis_names(axis))
         for axis, size in enumerate(port.shape or ())
     ]
 

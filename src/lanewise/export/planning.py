@@ -8,7 +8,7 @@ from numbers import Integral
 from lanewise.compiler.lifetimes import Flow
 from lanewise.compiler.planner import Planner
 from lanewise.dtypes import STRING, DType
-from lanewise.errors import InvalidInputError, LimitError, UnsupportedError, quote
+from lanewise.errors import InvalidInputError, LimitError, UnsupportedError, listed, quote
 from lanewise.export.blind import WHY, Form
 from lanewise.export.versions import Version, explore
 from lanewise.jit.targets import Target
@@ -64,7 +64,7 @@ def _inputs(model: Model, dimensions: Mapping[str, int]) -> tuple[Parameter, ...
     def size_of(port: Port, axis: int, declared: int | str | None) -> int:
         if isinstance(declared, int):
             return declared
-        names = [f"{port.name}:{axis}", *filter(None, [declared])]
+        names = port.axis_names(axis)
         known.update(dict.fromkeys(names))
         sizes = [int(dimensions[name]) for name in names if name in dimensions]
         sizes += model.metadata.get("shapes", {}).get(port.name, ())[axis : axis + 1]
@@ -82,11 +82,11 @@ def _inputs(model: Model, dimensions: Mapping[str, int]) -> tuple[Parameter, ...
         shape = tuple(size_of(port, axis, size) for axis, size in enumerate(port.shape))
         inputs.append(_parameter(model, port.name, port.dtype, shape))
     if unknown := [name for name in dimensions if name not in known]:
-        names = ", ".join(map(quote, known)) or "none"
+        names = listed(known)
         raise InvalidInputError(f"the model has no dimension {quote(unknown[0])}; it has {names}")
     if missing:
         raise InvalidInputError(
-            f"these dimensions need a size (--dim NAME=SIZE): {', '.join(map(quote, missing))}"
+            f"these dimensions need a size (--dim NAME=SIZE): {listed(missing)}"
         )
     return tuple(inputs)
 

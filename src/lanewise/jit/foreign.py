@@ -8,6 +8,10 @@ from lanewise.jit.module import current, target
 from lanewise.jit.values import Number, Value, as_value, call_text, emit, type_text, unify
 
 
+def word_of(pointer: Pointer) -> Value:
+    return pointer.address.converted("ptrtoint", INT64)
+
+
 def _values(arguments: Sequence[Number | Pointer]) -> list[Value]:
     return [a.address if isinstance(a, Pointer) else as_value(a) for a in arguments]
 

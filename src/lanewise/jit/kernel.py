@@ -38,7 +38,7 @@ def trace_kernel(body: Callable[[Pointer], None], name: str, for_target: Target)
     return module.source()
 
 
-def _context() -> Pointer:
+def run_context() -> Pointer:
     return Pointer(parameter("context", ADDRESS), INT64)
 
 
@@ -46,13 +46,13 @@ def require(condition: Value | bool, message: str, *details: Int) -> None:
     """Stop the run unless the scalar `condition` holds. `details` fill the `{}` in `message`."""
     assert len(details) <= MOST_DETAILS
     current().messages.append(message)
-    status, at = len(current().messages), _context() + Context.STATUS
+    status, at = len(current().messages), run_context() + Context.STATUS
     with when(~as_value(condition)):
         # Several threads may fail at once; the first one's details are kept whole.
         with when(compare_and_swap(at, 0, status) if target().threaded else True):
             at[0] = status
             for position, detail in enumerate(details):
-                _context()[Context.DETAILS + position] = detail
+                run_context()[Context.DETAILS + position] = detail
         leave()
 
 
@@ -90,10 +90,10 @@ def parallel_ranges(count: Int, cost: Int) -> Iterator[tuple[Int, Int]]:
     closure = scratch(UINT8, part.closure_bytes)
     for (captured, type_), offset in part.captures.items():
         module.emit(f"store {type_} {captured}, {(closure + offset).address.typed}, align 8")
-    fork = _context().follow(Context.FORK, UINT8).address
-    invoke(fork, Value(ADDRESS, 1, name, None), closure, _context(), count, work)
+    fork = run_context().follow(Context.FORK, UINT8).address
+    invoke(fork, Value(ADDRESS, 1, name, None), closure, run_context(), count, work)
     if len(module.messages) > failures:
-        with when(_context()[Context.STATUS] != 0):
+        with when(run_context()[Context.STATUS] != 0):
             leave()
 
 

@@ -23,6 +23,7 @@ from lanewise.jit.foreign import (
     invoke,
     parameter,
     pause,
+    word_of,
 )
 from lanewise.jit.kernel import PARALLEL_WORK, Context
 from lanewise.jit.lanes import clamp, maximum, minimum
@@ -80,10 +81,6 @@ def _seat(job: Pointer, number: Int) -> Pointer:
     return job + (number * _LINE + _Job.SEATS)
 
 
-def _as_word(pointer: Pointer) -> Value:
-    return pointer.address.converted("ptrtoint", INT64)
-
-
 def _work(job: Pointer, number: Int) -> None:
     """Run the pieces of this seat's share, then those that are left in the others."""
     body, closure, context = (job.follow(field, INT64) for field in range(_Job.SEAT_COUNT))
@@ -111,9 +108,9 @@ def _trace_worker() -> Source:
         with repeat():
             offer = atomic_load(mailbox.view(ADDRESS))
             seat = Pointer(offer, INT64)
-            with when(_as_word(seat) > _State.BUSY):
+            with when(word_of(seat) > _State.BUSY):
                 spins.set(0)
-                with when(compare_and_swap(mailbox, _as_word(seat), _State.BUSY)):
+                with when(compare_and_swap(mailbox, word_of(seat), _State.BUSY)):
                     job = seat.follow(_Seat.JOB, INT64)
                     float_modes.swap(job[_Job.FLOAT_MODE])
                     _work(job, seat[_Seat.NUMBER])
@@ -132,7 +129,7 @@ def _offer_seats(job: Pointer, pool: Pointer, seats: Value) -> Value:
     with repeat(lambda: (filled < seats) & (number <= atomic_load(pool))):
         mailbox, seat = pool + number * _LINE, _seat(job, filled)
         state = atomic_load(mailbox)
-        with when(state <= _State.PARKED), when(compare_and_swap(mailbox, state, _as_word(seat))):
+        with when(state <= _State.PARKED), when(compare_and_swap(mailbox, state, word_of(seat))):
             with when(state == _State.PARKED):
                 invoke("PyThread_release_lock", mailbox[_Mailbox.LOCK])
             seat.view(ADDRESS)[_Seat.MAILBOX] = mailbox.address
@@ -180,8 +177,8 @@ def _await(seat: Pointer) -> None:
         return atomic_load(seat + _Seat.DONE) == 0
 
     mailbox, spins = seat.follow(_Seat.MAILBOX, INT64), Variable(0)
-    with when(atomic_load(mailbox) == _as_word(seat)):
-        with when(compare_and_swap(mailbox, _as_word(seat), _State.IDLE)):
+    with when(atomic_load(mailbox) == word_of(seat)):
+        with when(compare_and_swap(mailbox, word_of(seat), _State.IDLE)):
             seat[_Seat.DONE] = 1
     with repeat(unfinished):
         _wait(spins)

@@ -1,7 +1,17 @@
 """Finds the true elements of a mask: one pass counts them, and one lists them."""
 
 from lanewise.dtypes import INT64, UINT8
-from lanewise.jit import Variable, as_value, call, grid, intrinsic, mask_bits, repeat, spans, target
+from lanewise.jit import (
+    Variable,
+    as_value,
+    grid,
+    intrinsic,
+    mask_bits,
+    spans,
+    target,
+    when,
+)
+from lanewise.kernels.compaction import set_bits
 from lanewise.kernels.views import Fused, View
 
 
@@ -24,10 +34,8 @@ def list_true(coordinates: View, mask: Fused) -> None:
     found = Variable(0)
     for row in grid(outer):
         for span in spans(0, length, _width(mask)):
-            bits = Variable(mask_bits(mask[*row, span] & span.mask))
-            with repeat(lambda: (bits != 0) & (found < coordinates.shape[1])):
-                lane = call("llvm.cttz", bits.dtype, 1, bits, as_value(True))
-                for axis, position in enumerate([*row, lane.astype(target().index) + span.start]):
-                    coordinates[axis, found] = as_value(position).astype(INT64)
-                bits.set(bits & (bits - 1))
-                found += 1
+            for lane in set_bits(mask_bits(mask[*row, span] & span.mask)):
+                with when(found < coordinates.shape[1]):
+                    for axis, position in enumerate([*row, lane + span.start]):
+                        coordinates[axis, found] = as_value(position).astype(INT64)
+                    found += 1

@@ -11,6 +11,7 @@ from lanewise.jit import (
     Value,
     Variable,
     any_lane,
+    fold_lanes,
     is_nan,
     is_static,
     maximum,
@@ -19,6 +20,8 @@ from lanewise.jit import (
     require,
     spans,
     target,
+    volume,
+    when,
     where,
 )
 from lanewise.kernels.chunks import row_chunks
@@ -62,7 +65,8 @@ def ranks(heap: Pointer, size: Int, keys: Sequence[Value]) -> list[Value]:
 def translate(x: Fused, heap: View, keys: View, values: View, out: Fused, refusal: str) -> None:
     """`values[n + 1]` for the last n at which `keys` equals `x`, or else `values[0]`.
 
-    `keys` are sorted uint64, and `heap` is made of them. With a `refusal`, all must be found.
+    `keys` are sorted uint64, and `heap` is made of them. With a `refusal`, all must be found:
+    it takes the flat position of one that is not.
     """
     (*outer, length), (size,) = out.shape, heap.shape
     width = 1 if is_static(length, 1) else target().lanes(INT64)
@@ -72,5 +76,8 @@ def translate(x: Fused, heap: View, keys: View, values: View, out: Fused, refusa
             rank = minimum(ranks(heap.pointer, size, [key])[0], keys.shape[0])
             is_found = keys.pointer.gather(maximum(rank - 1, 0)) == key
             if refusal:
-                require(~any_lane(span.mask & ~is_found), refusal)
+                with when(any_lane(is_absent := span.mask & ~is_found)):
+                    first = fold_lanes(where(is_absent, span.positions(), stop), minimum)
+                    before = (place * volume(out.shape[a + 1 :]) for a, place in enumerate(row))
+                    require(False, refusal, sum(before, first))
             out[*row, span] = values.pointer.gather(where(is_found, rank, 0))

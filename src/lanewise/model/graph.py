@@ -24,6 +24,12 @@ class Port:
     containers: tuple[str, ...] = ()  # "optional", "sequence" and "map", outermost first
     key_dtype: DType | None = None  # of a map
 
+    def axis_names(self, axis: int) -> list[str]:
+        """What a user may call an axis. The last is the model's own name, if it has one."""
+        declared = (self.shape or ())[axis]
+        own = [declared] if isinstance(declared, str) and declared else []
+        return [f"{self.name}:{axis}", *own]
+
 
 @dataclass(frozen=True, eq=False)
 class Node:

@@ -18,7 +18,14 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from lanewise import cache
-from lanewise.errors import InvalidInputError, LanewiseError, UnsupportedError, printable, quote
+from lanewise.errors import (
+    InvalidInputError,
+    LanewiseError,
+    UnsupportedError,
+    listed,
+    printable,
+    quote,
+)
 from lanewise.formats import files
 from lanewise.jit import compiler, float_modes, helpers, pool, stacks, targets
 from lanewise.jit.targets import Target
@@ -58,7 +65,7 @@ class _Entry(NamedTuple):
     shapes: Mapping[str, Sequence[int]]  # that an interpreter starts with
 
 
-def _listed(given: Any) -> list[Any]:
+def _as_list(given: Any) -> list[Any]:
     is_several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
     return [*dict.fromkeys(given)] if is_several else [given]
 
@@ -115,21 +122,21 @@ def _check_names(
     entries: Sequence[_Entry], dimensions: Mapping[str, int], outputs: Sequence[Sequence[str]]
 ) -> None:
     axes = [
-        inputs.names_of(port, axis)
+        port.axis_names(axis)
         for entry in entries
-        for port in entry.model.graph.inputs
-        for axis, size in enumerate(inputs.ranked(port, dimensions).shape or ())
+        for port in (inputs.ranked(port, dimensions) for port in entry.model.graph.inputs)
+        for axis, size in enumerate(port.shape or ())
         if entry.shapes or not isinstance(size, int)  # an interpreter can resize any axis
     ]
     for name, size in dimensions.items():
         if not isinstance(size, Integral) or not 0 <= size < _LARGEST_DIMENSION:
             raise InvalidInputError(f"dimension {quote(name)} must be a size, but it is {size!r}")
         if not any(name in names for names in axes):
-            known = ", ".join(dict.fromkeys(quote(names[-1]) for names in axes)) or "none"
+            known = listed(dict.fromkeys(names[-1] for names in axes))
             raise InvalidInputError(f"there is no dimension {quote(name)}; there are {known}")
     for names in outputs:
         if not any(_fetched(entry.model, names) for entry in entries):
-            raise InvalidInputError(f"no model has the tensors {', '.join(map(quote, names))}")
+            raise InvalidInputError(f"no model has the tensors {listed(names)}")
 
 
 def _fetched(model: Model, names: Sequence[str]) -> tuple[Port, ...]:
@@ -198,9 +205,9 @@ def prepare(
     value of them is prepared. `outputs` are further lists of tensors to fetch. The progress bar is
     only shown on a terminal.
     """
-    paths = [*map(_path, _listed(models))]
-    wishes = _Wishes(dict(dimensions or {}), exact, [*map(_listed, outputs)])
-    wanted = [*itertools.product(_listed(cpus) or [NATIVE], _listed(precisions))]
+    paths = [*map(_path, _as_list(models))]
+    wishes = _Wishes(dict(dimensions or {}), exact, [*map(_as_list, outputs)])
+    wanted = [*itertools.product(_as_list(cpus) or [NATIVE], _as_list(precisions))]
     for cpu, precision in wanted:
         _target(cpu), checked_precision(precision)
     if not paths:

@@ -13,14 +13,8 @@ _USUAL_BATCH, _USUAL_SIDE = 4, 256
 _MOST_APART = 6  # with more open sizes, like axes of like inputs are taken to be equal
 
 
-def names_of(port: Port, axis: int) -> list[str]:
-    """What a user may call an axis."""
-    declared = (port.shape or ())[axis]
-    return [f"{port.name}:{axis}", *([declared] if isinstance(declared, str) and declared else [])]
-
-
 def _given(port: Port, axis: int, dimensions: Mapping[str, int]) -> int | None:
-    return next((dimensions[name] for name in names_of(port, axis) if name in dimensions), None)
+    return next((dimensions[name] for name in port.axis_names(axis) if name in dimensions), None)
 
 
 def ranked(port: Port, dimensions: Mapping[str, int]) -> Port:
@@ -62,7 +56,7 @@ class OpenSizes:
         axes = [
             (p, a) for p in ports for a, n in enumerate(p.shape or ()) if not isinstance(n, int)
         ]
-        symbols: dict[tuple[str, int], object] = {(p.name, a): names_of(p, a)[-1] for p, a in axes}
+        symbols: dict[tuple[str, int], object] = {(p.name, a): p.axis_names(a)[-1] for p, a in axes}
         if len(counts := Counter(symbols.values())) > _MOST_APART:
             for port, axis in axes:
                 if counts[symbols[port.name, axis]] == 1:

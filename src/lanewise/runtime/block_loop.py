@@ -25,12 +25,12 @@ from lanewise.jit import (
     when,
     where,
 )
-from lanewise.jit.foreign import atomic_load, evaluate, invoke
+from lanewise.jit.foreign import atomic_load, evaluate, invoke, word_of
 from lanewise.jit.module import Source, tracing
 from lanewise.jit.targets import portable
 from lanewise.model.constants import ALIGNMENT
 from lanewise.runtime import cpython, heap, layouts
-from lanewise.runtime.cpython import call_python, is_null, python, word_of
+from lanewise.runtime.cpython import call_python, is_null, python
 from lanewise.runtime.failures import Failure
 from lanewise.runtime.heap import Area, Cell, Heap
 from lanewise.runtime.linking import ExitWord, InputWord, OutputWord, Table

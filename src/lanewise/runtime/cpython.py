@@ -51,10 +51,6 @@ def is_null(pointer: Pointer) -> Value:
     return pointer.address == 0
 
 
-def word_of(pointer: Pointer) -> Value:
-    return pointer.address.converted("ptrtoint", INT64)
-
-
 def nanoseconds() -> Value:
     """A monotonic clock that needs no GIL."""
     if sys.version_info < (3, 13):

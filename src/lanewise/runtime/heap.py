@@ -16,10 +16,10 @@ from numpy.lib.stride_tricks import as_strided
 from lanewise.compiler.program import Held, Needs
 from lanewise.dtypes import ADDRESS, INT64, Array
 from lanewise.jit import Int, Pointer, Value, Variable, as_value, call, either, leave, repeat, when
-from lanewise.jit.foreign import evaluate, invoke, parameter
+from lanewise.jit.foreign import evaluate, invoke, parameter, word_of
 from lanewise.jit.module import current
 from lanewise.model.constants import ALIGNMENT
-from lanewise.runtime.cpython import api, is_null, python, word_of
+from lanewise.runtime.cpython import api, is_null, python
 from lanewise.runtime.running import Described, aligned
 
 MOST_IDLE_BYTES = 1 << 26  # more goes back to the system

@@ -25,13 +25,13 @@ from lanewise.jit import (
     when,
     where,
 )
-from lanewise.jit.foreign import evaluate, invoke, parameter
-from lanewise.jit.kernel import Context
+from lanewise.jit.foreign import evaluate, invoke, parameter, word_of
+from lanewise.jit.kernel import Context, run_context
 from lanewise.jit.module import Source, current, tracing
 from lanewise.jit.targets import portable
 from lanewise.kernels.journal import JOURNAL
 from lanewise.runtime import cpython, layouts
-from lanewise.runtime.cpython import python, word_of
+from lanewise.runtime.cpython import python
 from lanewise.runtime.loans import JOURNAL_FULL, LoanWord, Use
 from lanewise.runtime.running import Described
 
@@ -47,7 +47,7 @@ def _kept(count: Value) -> Value:
 
 def _define_save() -> None:
     with current().define("internal void @save(ptr %context, ptr %start, i64 %size)"):
-        context = Pointer(parameter("context", ADDRESS), INT64)
+        context = run_context()
         start, size = Pointer(parameter("start", ADDRESS), UINT8), parameter("size", INT64)
         words, count = context.follow(JOURNAL, INT64), Variable(-size)
         with repeat() as found:

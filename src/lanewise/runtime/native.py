@@ -25,12 +25,12 @@ from lanewise.jit import (
     when,
     where,
 )
-from lanewise.jit.foreign import evaluate, invoke
+from lanewise.jit.foreign import evaluate, invoke, word_of
 from lanewise.jit.module import Source, tracing
 from lanewise.jit.targets import portable
 from lanewise.model.constants import ALIGNMENT
 from lanewise.runtime import cpython, layouts
-from lanewise.runtime.cpython import is_null, python, word_of
+from lanewise.runtime.cpython import is_null, python
 from lanewise.runtime.failures import Failure
 from lanewise.runtime.linking import InputWord, Linked, Table
 from lanewise.runtime.loans import Loan

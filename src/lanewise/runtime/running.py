@@ -24,12 +24,12 @@ from lanewise.jit import (
     when,
     where,
 )
-from lanewise.jit.foreign import checked, evaluate, invoke
+from lanewise.jit.foreign import checked, evaluate, invoke, word_of
 from lanewise.jit.kernel import MOST_DETAILS, Context
 from lanewise.kernels.journal import JOURNAL
 from lanewise.model.constants import ALIGNMENT
 from lanewise.runtime import layouts, output_pool
-from lanewise.runtime.cpython import call_python, is_null, nanoseconds, python, word_of
+from lanewise.runtime.cpython import call_python, is_null, nanoseconds, python
 from lanewise.runtime.failures import Failure
 from lanewise.runtime.linking import CodeWord, InputWord, OutputWord, StepWord, Table
 from lanewise.runtime.loans import JOURNAL_FULL, Loan, LoanWord, Use

@@ -77,5 +77,8 @@ def test_one_hot_encoder():
     (got,) = run(ML + "OneHotEncoder", np.float32([4.7, np.nan, 0, 1e30]), cats_int64s=[0, 4])
     assert got.tolist() == [[0, 1], [0, 0], [1, 0], [0, 0]]
     agree(ML + "OneHotEncoder", np.int64([3, 5, 3]), cats_int64s=[5, 3], zeros=0)
-    with pytest.raises(lw.InvalidInputError, match="not among its categories"):
+    with pytest.raises(lw.InvalidInputError, match="index 1 is not among its categories"):
         run(ML + "OneHotEncoder", texts, cats_strings=["a", "b"], zeros=0)
+    codes = np.arange(120).reshape(3, 40)
+    with pytest.raises(lw.InvalidInputError, match="index 99 is"):
+        run(ML + "OneHotEncoder", codes, cats_int64s=[n for n in range(120) if n != 99], zeros=0)

@@ -90,7 +90,7 @@ def one_hot_encoder(x: Tensor, *, cats: Constant, zeros: int = 1) -> Tensor:
             lambda v: where(is_nan(v), INT64.lowest, v.astype(INT64, saturate=True)), x, dtype=INT64
         )
     numbers = known.constant(np.arange(cats.shape[0]), INT32)
-    refusal = "" if zeros else "a value is not among its categories"
+    refusal = "" if zeros else "the value at flat index {} is not among its categories"
     keys, unknown = known.from_constant(cats), known.constant([-1], INT32)
     found = _looked_up(x, keys, numbers, unknown, refusal=refusal)
     return elementwise(
