@@ -110,9 +110,9 @@ def attend(
     i + offset, and later ones are not read; with a `window` too, only that many. A query that sees
     no key gives `unseeing`. The `adjustments` follow the bias, in order. With `clears_nan`, weights
     that are NaN count as 0. A `gate` multiplies the weights after the softmax. A `past` is copied
-    into `k` and `v` on the way.
+    into `k` and `v` on the way. Those two may be held in another dtype than `q`.
     """
-    dtype = floating(q, k, v)
+    dtype = floating(q)
     expect(
         min(q.rank, k.rank, v.rank) >= 2
         and q.shape[-1] == k.shape[-1]
@@ -137,6 +137,7 @@ def attend(
         return out
     if past:
         past.copy_into(k, v)
+    k, v = cast(k, dtype), cast(v, dtype)
     if window and offsets:
         places = iota(length), iota(count).unsqueeze(1), offsets.unsqueeze(-1).unsqueeze(-1)
         recent = elementwise(lambda j, i, offset: j > i + offset - window, *places, dtype=BOOL)

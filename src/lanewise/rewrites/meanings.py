@@ -10,7 +10,7 @@ from lanewise.graph.compute import cast, elementwise
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, trigonometry
 from lanewise.ops.axes import MOVES
-from lanewise.rewrites.graph import Edge, Operation, apply, apply_for, current_graph
+from lanewise.rewrites.graph import Edge, Operation, Operator, apply, apply_for, current_graph
 from lanewise.rewrites.matcher import ANYTHING, equal_to, op, rule, tensor
 
 _ANGLE = op("Atan", tensor("y") / tensor("x"))
@@ -45,6 +45,7 @@ def phase_of_spectrum(_: Operation, y: Edge, x: Edge) -> Edge | None:
 _NEEDS_FLOAT16 = {"BitCast", "QuantizeLinear", "com.microsoft.QuantizeLinear", "Range", "EyeLike"}
 _SCATTERS = {"Scatter", "ScatterElements", "ScatterND", "TensorScatter"}
 _PLACES = {"Concat", "Where", "Pad", *_SCATTERS}
+_CACHES: dict[Operator, tuple[int, ...]] = {"com.microsoft.GroupQueryAttention": (3, 4)}
 _KNOWN_DOMAINS = {"", "com.microsoft"}
 
 
@@ -91,7 +92,8 @@ def float32_between_operators(root: Operation) -> list[Edge] | Edge | None:
     only_moves = is_cast or operator in MOVES or operator in _PLACES
     if only_moves and not any(map(unrounded, inputs[: 1 if is_cast else None])):
         return None  # which loses nothing in float16
-    wide = [_widened(inputs[0]), *inputs[1:]] if is_cast else map(_widened, inputs)
+    kept = range(1, len(inputs)) if is_cast else _CACHES.get(operator, ())
+    wide = [edge if number in kept else _widened(edge) for number, edge in enumerate(inputs)]
     try:
         made = apply_for(len(root.outputs), operator, *wide, **root.attributes)
     except known.Pause:  # it reads a float16 while it is planned

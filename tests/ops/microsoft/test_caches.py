@@ -25,6 +25,17 @@ def both(inputs, **attributes):
     return lw.InferenceSession(content).run(None, feeds), peer(content).run(None, feeds)
 
 
+def run_bound(session, feeds, caches):
+    binding = session.io_binding()
+    binding.bind_output("y0")
+    for name, cache in zip(("y1", "y2"), caches, strict=True):
+        binding.bind_output(name, "cpu", 0, cache.dtype, cache.shape, cache.ctypes.data)
+    for name, array in feeds.items():
+        binding.bind_cpu_input(name, array)
+    session.run_with_iobinding(binding)
+    return binding.copy_outputs_to_cpu()[0]
+
+
 def close(got, wanted):
     np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
 
@@ -73,22 +84,13 @@ def test_a_shared_buffer_is_updated_in_place_or_not_at_all(rng):
     content, feeds = one_node(GQA, step_inputs(rng, caches, [6], 2), do_rotary=1, **HEADS)
     wanted, before = peer(content).run(None, feeds), caches.copy()
     session = lw.InferenceSession(content)
-    binding = session.io_binding()
-    binding.bind_output("y0")
-    for name, cache in zip(("y1", "y2"), caches, strict=True):
-        binding.bind_output(name, "cpu", 0, cache.dtype, cache.shape, cache.ctypes.data)
-
-    def run_with(**changed):
-        for name, array in (feeds | changed).items():
-            binding.bind_cpu_input(name, np.asarray(array))
-        session.run_with_iobinding(binding)
-
     for last, total in (8, 9), (8, 8):  # past the capacity, and past the total
         with pytest.raises(lw.InvalidInputError):
-            run_with(x5=np.int32([last]), x6=np.int32(total))
+            run_bound(
+                session, feeds | {"x5": np.int32([last]), "x6": np.array(total, np.int32)}, caches
+            )
         assert np.array_equal(caches, before)
-    run_with()
-    close(binding.copy_outputs_to_cpu()[0], wanted[0])
+    close(run_bound(session, feeds, caches), wanted[0])
     close(caches[..., :6, :], np.stack(wanted[1:])[..., :6, :])
     assert np.array_equal(caches[..., 6:, :], before[..., 6:, :])
 
@@ -110,3 +112,16 @@ def test_attention_on_a_shared_buffer_is_attention_on_its_used_part(rng):
         lw.LanewiseError, match="past_sequence_length is 7, but must be from 0 to 6"
     ):
         run("com.microsoft.Attention", *inputs, cache, None, np.int32([7]), **settings)
+
+
+@pytest.mark.parametrize("new", [1, 20])
+def test_a_float16_cache_is_updated_in_place(new, rng):
+    caches = np.float16(normal(rng, 2, 1, 2, 40, 16))
+    inputs = step_inputs(rng, caches, [30], new)
+    inputs = [np.float16(x) if x is not None and x.dtype == np.float32 else x for x in inputs]
+    content, feeds = one_node(GQA, inputs, do_rotary=1, **HEADS)
+    wanted, before = peer(content).run(None, feeds), caches.copy()
+    out = run_bound(lw.InferenceSession(content), feeds, caches)
+    np.testing.assert_allclose(out, wanted[0], atol=4e-3)
+    np.testing.assert_allclose(caches[..., :30, :], np.stack(wanted[1:])[..., :30, :], atol=8e-3)
+    assert np.array_equal(caches[..., 30:, :], before[..., 30:, :])  # a copy would have zeros

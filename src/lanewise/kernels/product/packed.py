@@ -45,9 +45,11 @@ from lanewise.kernels.sizes import open_sizes
 from lanewise.kernels.views import Fused, View
 
 GROUP = 16  # values that fill whole words at every width; a block has a whole number of groups
+_TILE_ROWS = 4
 _TASK_TILES = 16  # whose rows stay in the cache while the panels pass
 _WORDS_AT_ONCE = 4  # of a column, in one turn of the loop over int8 rows
-_FETCH_AHEAD = 4096  # bytes: more than memory delivers in the time of one miss
+_FETCH_AHEAD = 8192  # bytes: more than memory delivers in the time of one miss
+_BLOCKS_AHEAD = 8  # the same, for scales and zero points
 _LINE = 64  # bytes
 
 
@@ -62,12 +64,12 @@ class Method:
     @classmethod
     def on(cls, target: Target, bits: int, coarse: bool, levels: tuple[float, ...]) -> "Method":
         """With `coarse`, the rows are quantized where that is faster."""
-        dot = dots.fastest(target, UINT8, INT8, INT32)
+        dot = dots.fastest(target, UINT8, INT8, INT32).fitted(4)
         has_quads = type(dot) is dots.Quads and (bits < 8 or not dot.left_shift)
         # Two products of whole bytes could saturate an int16.
         has_pairs = bits < 8 and target.has("avx2") and target.lanes(FLOAT32) == 8
         vectors = 4 if target.registers >= 32 else 2
-        return cls(bits, coarse and (has_quads or has_pairs), 4, vectors, levels)
+        return cls(bits, coarse and (has_quads or has_pairs), _TILE_ROWS, vectors, levels)
 
 
 class Rows(NamedTuple):
@@ -115,7 +117,7 @@ def _middle(method: Method) -> int:
 
 def _byte_products(total: Value, codes: Sequence[Value], values: Sequence[Value]) -> Value:
     """`total` plus, for each pair, four products a lane."""
-    dot = dots.fastest(target(), UINT8, INT8, INT32)
+    dot = dots.fastest(target(), UINT8, INT8, INT32).fitted(4)
     pairs = [(code.view(INT8), value.view(INT8)) for code, value in zip(codes, values, strict=True)]
     if type(dot) is dots.Quads:
         for code, value in pairs:
@@ -138,11 +140,10 @@ def _real(word: Value, field: int, zero: Value | None, method: Method) -> Value:
     # A field is masked where it lies, in the lower or the upper half of the word.
     half, place = divmod(field * bits, 16)
     masked = (word >> 16 * half) & (mask << place)
-    if zero is not None:
-        return fma(masked.view(INT32).astype(FLOAT32), 0.5**place, -zero)
     # In the mantissa of this power of two it is worth 1, and the multipliers are left alone.
     base = 2.0 ** (23 - place)
-    return (masked | constant(base, FLOAT32).view(UINT32)).view(FLOAT32) - (base + _middle(method))
+    shifted = (masked | constant(base, FLOAT32).view(UINT32)).view(FLOAT32)
+    return shifted - (base + _middle(method)) if zero is None else shifted - base - zero
 
 
 class _Fetch(NamedTuple):
@@ -165,6 +166,9 @@ def _multiply_tile(
         totals[span] = 0
     for block in loop(blocks):
         given = weights.zero_points
+        for x in filter(None, weights[1:]) if target().caches else ():
+            for line in range(0, width, _LINE // x.dtype.itemsize):
+                x.at([block + _BLOCKS_AHEAD, line]).prefetch()
         zeros = [given[block, span].astype(FLOAT32) if given else None for span in vectors]
         starts = [rows.sums[block, r] if in_bytes and not given else 0 for r in range(height)]
         sums = [

@@ -116,6 +116,7 @@ def multi_head_attention(
         else:
             parts.append(x if x.rank == 4 else split_heads(x, num_heads))
     expect(len(parts) == 3, "it needs queries, keys and values")
+    floating(*parts)
     if bias is not None:
         widths = [num_heads * part.shape[3] for part in parts]
         expect(bias.shape == (sum(widths),), f"the bias {bias} must have {sum(widths)} values")

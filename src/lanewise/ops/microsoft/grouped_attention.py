@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lanewise.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, DType
+from lanewise.dtypes import BOOL, FLOAT16, FLOAT32, INT8, INT32, INT64, UINT8
 from lanewise.errors import quote
 from lanewise.graph import known
 from lanewise.graph.compute import cast, concatenate, copy, elementwise, iota, reshape
@@ -31,7 +31,6 @@ from lanewise.ops.onnx.elementwise.arithmetic import add
 from lanewise.ops.onnx.layers.attention import Heads, band, join_heads, probabilities, split_heads
 from lanewise.ops.onnx.movement.gathers import along, gather_elements
 from lanewise.ops.onnx.movement.shapes import pieces
-from lanewise.ops.onnx.quantized.packed_blocks import fields
 from lanewise.ops.onnx.reductions.layer_normalization import normalise
 from lanewise.ops.registry import operator
 from lanewise.ops.scaled_attention import Past
@@ -55,9 +54,9 @@ class _Coding(NamedTuple):
         shape = [1, 1, 1] if kind == "PER_TENSOR" else [new.shape[1], 1, new.shape[3]]
         return cls(reshape(cast(scale, FLOAT32), shape), bits)
 
-    def encoded(self, x: Tensor) -> Tensor:
+    def encoded(self, x: Tensor, cache: Tensor | None) -> Tensor:
         if self.scale is None:
-            return x
+            return cast(x, FLOAT16) if cache and (cache.dtype, x.dtype) == (FLOAT16, FLOAT32) else x
         middle = 1 << (self.bits - 1)
 
         def code(value: Value, scale: Value) -> Value:
@@ -70,13 +69,25 @@ class _Coding(NamedTuple):
         low, high = (codes.slice(3, first, x.shape[3] // 2, 2) for first in (0, 1))
         return elementwise(lambda a, b: (a + middle) | (b + middle) << 4, low, high, dtype=UINT8)
 
-    def decoded(self, x: Tensor, dtype: DType) -> Tensor:
+    def unpacked(self, x: Tensor) -> Tensor:
+        if self.bits != 4:
+            return x
+        halves = [elementwise(_signed, x, shift, dtype=INT8).unsqueeze(4) for shift in (0, 4)]
+        return reshape(concatenate(halves, 4), (*x.shape[:3], 2 * x.shape[3]))
+
+    def scaled(self, x: Tensor) -> Tensor:
+        """Queries take the keys' scale, and results the values', so the cache is read as it is."""
         if self.scale is None:
             return x
-        codes, zero = (x, 0) if self.bits == 8 else (fields(x, 4), 8)
-        return elementwise(
-            lambda c, s: (c.astype(FLOAT32) - zero) * s, codes, self.scale, dtype=dtype
-        )
+        heads = self.scale.shape[0]
+        expect(x.shape[1] % heads == 0, f"the heads of {x} do not form {heads} groups")
+        groups = x.split_axis(1, [heads, x.shape[1] // heads])
+        out = elementwise(lambda v, s: v * s.astype(v.dtype), groups, self.scale.unsqueeze(1))
+        return reshape(out, x.shape)
+
+
+def _signed(byte: Value, shift: Value) -> Value:
+    return (byte >> shift.astype(UINT8) & 15) - 8
 
 
 @SpanAware
@@ -175,6 +186,7 @@ def group_query_attention(
     else:
         counts = [num_heads, kv_num_heads, kv_num_heads]
         q, k, v = pieces(split_heads(query, sum(counts)), 1, counts)
+    floating(q, k, v)
     batch, _, queries, _ = q.shape
     expect(k.shape[:3] == v.shape[:3] and k.shape[0] == batch, f"{k} and {v} do not fit {q}")
     total = known.scalar(total_length, "total_sequence_length")
@@ -214,7 +226,7 @@ def group_query_attention(
         _Coding.of(kind, step, kv_cache_bit_width, x)
         for kind, step, x in [(k_quant_type, k_scale, k), (v_quant_type, v_scale, v)]
     ]
-    news = [coding.encoded(x) for coding, x in zip(codings, (k, v), strict=True)]
+    news = list(map(_Coding.encoded, codings, (k, v), (past_key, past_value)))
     olds = [
         old or new.slice(2, 0, 0) for old, new in zip((past_key, past_value), news, strict=True)
     ]
@@ -248,11 +260,11 @@ def group_query_attention(
         ]
     else:
         caches, past = _grown(olds, news, offsets, larger(total, k.shape[2]))
-    if past and any(coding.scale for coding in codings):
+    if past and any(coding.bits == 4 for coding in codings):
         past.copy_into(*caches)
         past = None
-    k, v = (c.decoded(x.slice(2, 0, total), q.dtype) for c, x in zip(codings, caches, strict=True))
-    heads = Heads(q, k, v, scale or None, softcap, past)
+    k, v = (c.unpacked(x.slice(2, 0, total)) for c, x in zip(codings, caches, strict=True))
+    heads = Heads(codings[0].scaled(q), k, v, scale or None, softcap, past)
     last = along(elementwise(lambda length: length - 1, lengths), 0, 4)
 
     def sees(key: Value, query: Value, offset: Value, last: Value) -> Value:
@@ -285,4 +297,4 @@ def group_query_attention(
         out = heads.attend([visible(), *biases])
     if sliding_window_cache:
         caches = [_shifted(x, 2, going, capacity) for x in caches]
-    return join_heads(out), *caches, *shown
+    return join_heads(codings[1].scaled(out)), *caches, *shown

@@ -57,7 +57,7 @@ def band(queries: Size, keys: Size, offset: Input, left: int, right: int) -> Ten
 class Heads:
     """Queries, keys and values, where each head of keys serves a group of heads of queries.
 
-    A `past` gets into the keys and values when they are first read.
+    Keys and values may be held in another dtype. A `past` gets into them when they are first read.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class Heads:
         softcap: float = 0.0,
         past: Past | None = None,
     ) -> None:
-        floating(q, k), floating(v)
+        floating(q)
         expect(
             q.rank == k.rank == v.rank == 4
             and (q.shape[0], q.shape[3], *k.shape[:3]) == (k.shape[0], k.shape[3], *v.shape[:3])
@@ -104,13 +104,11 @@ class Heads:
     ) -> Tensor:
         """The offset is one for all, or one for each of the batch."""
         bias, dtype = self.bias(masks), self._q.dtype
-        if self._v.dtype is not dtype:
-            self._fill()
         past, self._past = self._past, None
         out = attend(
             self._q,
             self._k,
-            cast(self._v, dtype),
+            self._v,
             scale=self._scale,
             bias=bias and self._grouped(bias),
             causal_offset=along(causal_offset.permute([0]), 0, 3)
@@ -167,6 +165,7 @@ def attention(
     expect(not (past_key and key_counts), "nonpad_kv_seqlen cannot be used with past_key")
     expect(min(left_window_size, right_window_size) >= -1, "a window's size cannot be below -1")
     expect(0 <= qk_matmul_output_mode <= 3, f"there is no output mode {qk_matmul_output_mode}")
+    floating(q, k), floating(v)
     joined = q.rank == 3
     if joined:
         q, k, v = split_heads(q, q_num_heads), *(split_heads(x, kv_num_heads) for x in (k, v))
@@ -212,6 +211,7 @@ def flex_attention(
     softmax_precision: int | None = None,
     **modifiers: Graph,
 ) -> Tensor:
+    floating(q, k), floating(v)
     heads = Heads(q, k, v, scale)
     if not modifiers:
         return heads.attend([])
