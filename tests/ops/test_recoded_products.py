@@ -185,10 +185,11 @@ def test_fast_sums_cannot_overflow(pairing):
 
 
 @in_int16
-def test_a_fast_convolution(rng):
-    w, x = rng.standard_normal((140, 70, 3, 3), np.float32), rng.standard_normal((2, 70, 9, 12))
+@pytest.mark.parametrize("shape", [(140, 70, 3, 3), (70, 3, 7, 5)])
+def test_a_fast_convolution(shape, rng):
+    w, x = rng.standard_normal(shape, np.float32), rng.standard_normal((2, shape[1], 9, 12))
     attributes = {"strides": [2, 1], "pads": [1] * 4}
     compiled, x = convolution_with(w, "fast", **attributes), x.astype(np.float32)
     error = relative_error(compiled.call(x)[0], convolved(x.astype(float), w, **attributes))
     assert 1e-5 < error < 1.5e-4
-    assert constant_bytes(compiled) < 0.7 * w.nbytes
+    assert shape[1] == 3 or constant_bytes(compiled) < 0.7 * w.nbytes

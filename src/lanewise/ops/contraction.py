@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.dtypes import FLOAT32, FLOAT64, INT8, UINT8, Array, DType
-from lanewise.graph.compute import cast, copy, elementwise
+from lanewise.graph.compute import cast, copy, elementwise, reshape
 from lanewise.graph.dims import Dim, Size, ceil_div, product, same
 from lanewise.graph.known import array, constant, derive, is_constant
 from lanewise.graph.operands import Operand, merged, result
@@ -67,7 +67,10 @@ def _lower(
     lead = len(out.shape) - 1
     depth = left.shape[lead:], left.strides[lead:]
     rows = left.restride(out.shape, (*left.strides[:lead], 0))
-    panels = right.restride(out.shape, (*right.strides[:-1], *[0] * (lead + 1 - batch_rank)))
+    panels = right.restride(
+        out.shape, (*right.strides[:batch_rank], *[0] * (lead + 1 - batch_rank))
+    )
+    matrix = right.shape[batch_rank:], right.strides[batch_rank:]
     rows, panels, out = merged((rows, panels, out), batch_rank, lead)
     row_rank = rows.rank - 1 - batch_rank
     rows, panels, out = merged((rows, panels, out), 0, batch_rank)
@@ -80,7 +83,7 @@ def _lower(
         out = out.viewed(lambda tensor: tensor.unsqueeze(batch_rank))
     left = rows.restride((*rows.shape[:-1], *depth[0]), (*rows.strides[:-1], *depth[1]))
     right = right.restride(
-        (*panels.shape[:batch_rank], right.shape[-1]), (*panels.strides[:batch_rank], 1)
+        (*panels.shape[:batch_rank], *matrix[0]), (*panels.strides[:batch_rank], *matrix[1])
     )
     columns, tile = out.shape[-1], how.get("tile") or how["slicing"].form.tile
     how["whole_panels"] = same(columns % tile.width, 0)
@@ -95,6 +98,10 @@ def _method(
     steps = left.slice(-1, 0, ceil_div(run, dot.depth), dot.depth)
     if not is_constant(right):
         tile = plain_tile(right, dot, rows)
+        if dot.total.is_float and current().target.caches:
+            batch, columns = right.shape[:batch_rank], right.shape[-1]
+            right = reshape(right, (*batch, product(right.shape[batch_rank:-1]), columns))
+            return blocked.product, steps, right, {"tile": tile, "streamed": False}
         panels = packed_in_each_call(right, batch_rank, tile)
         how = {"tile": tile, "streamed": False, "right_varies": isinstance(panels.shape[-1], Dim)}
         return blocked.product, steps, panels, how
@@ -104,7 +111,8 @@ def _method(
         is_one = same(product(left.shape[:batch_rank]), 1)
         in_runs = same(left.strides[-1], 1) and left.dtype is FLOAT32
         if is_one and in_runs and (found := recoding(right, run, dot, rows)):
-            return recoded_product, left, found.panels, found.keywords(rows)
+            panels = found.panels.broadcast_to((*left.shape[:batch_rank], found.panels.size))
+            return recoded_product, left, panels, found.keywords(rows)
     tile, packing = plain_packing(right, run, dot, rows)
     how = {"tile": tile, "streamed": packing.streamed}
     return blocked.product, steps, packed(right, batch_rank, packing), how
@@ -130,7 +138,7 @@ def contract(
     flops = 2 * left.size * columns
     (left,) = merge_axes([left], lead)
     kernel, left, panels, how = _method(left, right, batch_rank, dot, left.shape[batch_rank:lead])
-    panels = panels.broadcast_to((*left.shape[:batch_rank], panels.shape[-1]))
+    panels = panels.broadcast_to((*left.shape[:batch_rank], *panels.shape[batch_rank:]))
     defer(_lower, kernel, left, panels, result(out), batch_rank, flops=flops, **how)
     return out
 

@@ -25,6 +25,7 @@ from lanewise.kernels.product.transforms import Axis
 from lanewise.kernels.product.winograd import Tiling, Weights, winograd
 from lanewise.model.constants import aligned_zeros
 from lanewise.ops.panels import Packing, packed
+from lanewise.ops.recoding import time_over_plain
 from lanewise.ops.windows import Window
 
 _LEAST_CHANNELS = 16  # with fewer channels or maps, the transforms take longer than they save
@@ -108,7 +109,8 @@ def _cheapest(w: Tensor, window: Window) -> Tiling | None:
     tile = Tile.for_columns(on, dots.plain(on, FLOAT32, FLOAT32, FLOAT32), maps)
     sure_to_pay = tiled == 2 or not any(isinstance(n, Dim) for n in window.output)
     most = _LARGEST_WEIGHTS if sure_to_pay else _LARGEST_DOUBTFUL_WEIGHTS
-    best, lowest = None, _WORTHWHILE * int(w.size) * math.prod(_usual_output(window))
+    direct = int(w.size) * math.prod(_usual_output(window)) * time_over_plain(maps)
+    best, lowest = None, _WORTHWHILE * direct
     for points in _POINT_CHOICES.get(tiled, ()):
         tiling = _tiling(window, points, channels, tile, on.caches)
         cost = _cost(tiling, window, maps)

@@ -27,8 +27,7 @@ from lanewise.kernels.product.tile import Tile
 from lanewise.ops.panels import Packing, in_panels, packed
 
 # With fewer columns or a shorter run of depth, coding the rows takes what the step gains.
-_LEAST_COLUMNS, _LEAST_RUN = 64, 48
-_LEAST_PAIRED_COLUMNS, _LEAST_PAIRED_RUN = 128, 64
+_LEAST_COLUMNS, _LEAST_RUN, _LEAST_PAIRED_RUN = 64, 48, 64
 _LEAST_HEAD, _LEAST_PAIRED_HEAD = 32, 48
 _LEAST_PAIRED_ROWS = 7  # fewer fit one plain tile, which waits only for the weights
 _MOST_BLOCK_ROWS, _LEAST_BLOCK_ROWS = 256, 48
@@ -46,6 +45,9 @@ _LEAST_GAIN = 2.0**-40
 # Faint weights are rounded away from zero, so with more of them the sums may drift.
 _MOST_ZEROS, _MOST_FAINT = 1 / 4, 1 / 16
 _FAINT = 2.0**-12  # of the usual weight
+_DEAD = 2.0**-16  # of the usual column: training leaves such columns, and their errors are nothing
+# The time of a coded product over that of a plain one, with its pass over the rows.
+_PAIRED_TIME, _INT16_TIME, _PAIRED_INT16_TIME = 0.8, 0.6, 0.45
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ def _pairing(weights: Tensor, slicing: Slicing, levels: bool) -> tuple[paired.Pa
 
 def _as_paired(weights: Tensor, run: int, dot: dots.Dot, rows: Size) -> Recoding | None:
     """Unless too many of the weights would need rows more even than real ones are."""
-    fits = int(weights.shape[-1]) >= _LEAST_PAIRED_COLUMNS and run >= _LEAST_PAIRED_RUN
+    fits = int(weights.shape[-1]) >= _LEAST_COLUMNS and run >= _LEAST_PAIRED_RUN
     are_few = isinstance(rows, int) and rows < _LEAST_PAIRED_ROWS
     if not (fits and current().target.tuning.paired_tile) or are_few:
         return None
@@ -140,17 +142,19 @@ def _gains(weights: Array, slicing: Slicing) -> Array:
     """[slice, term]: a term's typical weight, up to 1. NaN if they are sparse or not finite."""
     depth, columns = math.prod(weights.shape[:-1]), weights.shape[-1]
     gains = np.ones((slicing.count, slicing.form.length), np.float32)
-    zeros, faint = np.zeros((2, columns))
+    zeros, faint, peaks = np.zeros((3, columns))
     with np.errstate(all="ignore"):
         for into, part in zip(gains, _slices(weights, slicing), strict=True):
             sizes = abs(part)
-            sizes /= np.maximum(sizes.max(0), coarse.LEAST_PEAK)
+            sizes /= (own := np.maximum(sizes.max(0), coarse.LEAST_PEAK))
+            peaks = np.maximum(peaks, own)
             usual, typical = sizes.mean(1), np.sqrt(np.einsum("kn,kn->k", sizes, sizes))
             into[: len(part)] = np.maximum(typical / (typical.max() or 1), _LEAST_GAIN)
             zeros += np.count_nonzero(sizes == 0, axis=0)
             faint += np.count_nonzero(sizes <= _FAINT * usual[:, None], axis=0)
     is_sparse = (zeros > _MOST_ZEROS * depth) & (zeros < depth)
-    return gains * math.nan if np.any(is_sparse | (faint - zeros > _MOST_FAINT * depth)) else gains
+    is_unfit = is_sparse | (faint - zeros > _MOST_FAINT * depth)
+    return gains * math.nan if np.any(is_unfit & (peaks > _DEAD * np.median(peaks))) else gains
 
 
 def _quantized(weights: Array, gains: Array, slicing: Slicing) -> Iterator[tuple[Array, Array]]:
@@ -184,9 +188,21 @@ def allows_int16() -> bool:
     return current().precision == "fast" and dots.pair_lanes(current().target) > 0
 
 
+def time_over_plain(columns: int) -> float:
+    """Of a product with dense, constant weights."""
+    pairs = current().target.tuning.paired_tile is not None
+    if columns < _LEAST_COLUMNS:
+        return 1
+    if allows_int16():
+        return _PAIRED_INT16_TIME if pairs else _INT16_TIME
+    return _PAIRED_TIME if pairs else 1
+
+
 def as_coarse(weights: Tensor, run: int) -> Recoding | None:
     """If the weights are dense."""
     columns = int(weights.shape[-1])
+    if run < _LEAST_RUN and (depth := int(weights.size) // columns) <= coarse.TERMS:
+        run = depth  # as in a network's first layer: the kernel joins the runs
     if not allows_int16() or columns < _LEAST_COLUMNS or run < _LEAST_RUN:
         return None
     slicing, packing = _sliced(weights, run, dots.pairs(current().target, INT16), coarse.TERMS)

@@ -29,6 +29,7 @@ from lanewise.jit import (
     worker,
 )
 from lanewise.jit.pool import MOST_THREADS
+from lanewise.kernels.product.packing import pack_slice
 from lanewise.kernels.product.prefetching import (
     ResultLines,
     outgrows_cache,
@@ -125,7 +126,7 @@ def write_sums(
 
 
 def _open_axes(
-    left: Any, _: Any, out: Any, batch_rank: int, depth_rank: int, **__: Any
+    left: Any, right: Any, out: Any, batch_rank: int, depth_rank: int, **_: Any
 ) -> OpenAxes:
     """The rows, the columns and the first axis of the depth."""
     rows, depth = left.shape[batch_rank:-depth_rank], left.shape[-depth_rank:]
@@ -136,7 +137,11 @@ def _open_axes(
     batch = [axis for axis in range(batch_rank) if not is_static(left.shape[axis], 1)]
     lefts = range(batch_rank, batch_rank + len(rows) + 1)
     outs = range(batch_rank, len(out.shape))
-    return {0: [*batch, *lefts], 1: [*batch, batch_rank], 2: [*batch, *outs]}
+    return {
+        0: [*batch, *lefts],
+        1: [*batch, *range(batch_rank, len(right.shape))],
+        2: [*batch, *outs],
+    }
 
 
 def _slices(depth: Sequence[Int], tile: Tile) -> Iterator[tuple[Slice, bool]]:
@@ -167,11 +172,13 @@ def product(
     """out[batch, rows, n] = sum over depth of left[batch, rows, depth] * right[batch, depth, n].
 
     The last axis of `right` holds its panels, and the last of `left` counts steps of the dot.
-    `left` may hold the rows in fewer axes than `out`.
+    `left` may hold the rows in fewer axes than `out`. A `right` that still has an axis of depth is
+    packed by each task, a slice at a time.
     """
     layout = Strided(left.shape[batch_rank:-depth_rank], left.strides[batch_rank:-depth_rank])
     depth = Strided(left.shape[-depth_rank:], left.strides[-depth_rank:])
-    blocks = Blocks.of(volume(layout.shape), tile, streamed or right_varies)
+    unpacked = len(right.shape) > batch_rank + 1
+    blocks = Blocks.of(volume(layout.shape), tile, streamed or right_varies or unpacked)
     is_fixed = isinstance(blocks.rows, int)
     steps, panels = volume(depth.shape), tile.panels(out.shape[-1])
     cost = blocks.cost(steps, streamed=streamed)
@@ -182,8 +189,12 @@ def product(
         rows = rows_of(layout, first, stop - first, blocks.most_rows, tile, is_fixed)
         lines = ResultLines.of(out, batch, first, panel, tile)
         for piece, alone in _slices(depth.shape, tile):
-            before = (panel * steps + piece.start) * tile.dot.depth
-            start = right.at(batch) + before * (tile.dot.lanes if streamed else tile.width)
+            if unpacked:
+                matrix = View(right.shape[-2:], right.strides[-2:], right.at(batch))
+                start = pack_slice(matrix, panel, piece, tile)
+            else:
+                before = (panel * steps + piece.start) * tile.dot.depth
+                start = right.at(batch) + before * (tile.dot.lanes if streamed else tile.width)
             # The results are fetched during the last slice, and the rows when they are first read.
             fetching = None
             if lines:

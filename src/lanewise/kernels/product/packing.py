@@ -17,11 +17,15 @@ from lanewise.jit import (
     scratch,
     shuffle,
     transpose,
+    volume,
     when,
     where,
 )
+from lanewise.kernels.product.slices import FLOAT_TERMS, Slice
 from lanewise.kernels.product.tile import Tile
 from lanewise.kernels.views import Fused, View
+
+_ROWS_AHEAD = 12
 
 
 def pack_panel(
@@ -60,6 +64,22 @@ def pack_panel(
                 for step in loop(depth):
                     line = right[*batch, top + step, span]
                     out[Span(step * tile.width, lanes)] = span.keep(line, 0)
+
+
+def pack_slice(right: View, panel: Int, piece: Slice, tile: Tile) -> Pointer:
+    """A slice of a panel of right[depth, n], in memory that stays in the cache."""
+    into, first = scratch(tile.dot.right, FLOAT_TERMS * tile.width), panel * tile.width
+    depth = volume(piece.shape)
+    for in_rows in either(is_static(right.strides[1], 1) and first + tile.width <= right.shape[1]):
+        if not in_rows:
+            pack_panel(right, [], first, into, tile, (piece.start, depth))
+            continue
+        for step in loop(depth):  # the rows are far apart, so no processor follows them
+            line = right.at([piece.start + step, first])
+            for span in tile.spans():
+                (line + (_ROWS_AHEAD * right.strides[0] + span.start)).prefetch()
+                into[span.at(step * tile.width + span.start)] = line[span]
+    return into
 
 
 def _store_rows(vectors: Sequence[Value], into: Pointer, stride: int, which: Span) -> None:

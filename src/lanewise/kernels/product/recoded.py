@@ -26,6 +26,7 @@ from lanewise.jit import (
     parallel,
     scratch,
     shared,
+    spans,
     target,
     volume,
     when,
@@ -85,6 +86,21 @@ class _Ahead(NamedTuple):
     is_all: bool  # the rows are so few that a step's share may be all that it reads
 
 
+def _joined(left: View, runs: Strided, offsets: Pointer, slicing: Slicing) -> Source:
+    """A tile's rows with their short runs side by side, as one slice."""
+    form, run = slicing.form, left.shape[-1]
+    lanes, stride = form.tile.dot.lanes, form.stride + form.tile.dot.lanes
+    rows = scratch(FLOAT32, form.tile.rows * stride)
+    for row in loop(form.tile.rows):
+        start, done = left.pointer + offsets[row], Variable(row * stride)
+        offsets[row] = done
+        for index in grid(runs.shape):
+            for span in spans(0, run, lanes):
+                rows[Span(done + span.start, lanes)] = (start + runs.locate(index)[0])[span]
+            done += run
+    return Source(rows, offsets, as_value(slicing.run))
+
+
 def _encode_block(
     left: View,
     depth_rank: int,
@@ -102,6 +118,9 @@ def _encode_block(
         for row in loop(height):  # the last row is repeated
             offsets[row] = rows.locate(walker.index)[0]
             walker.advance(as_value(top + row + 1 < count).astype(target().index))
+        if slicing.runs < volume(runs.shape):
+            coding.encode(_joined(left, runs, offsets, slicing), 0, coded(0, top))
+            continue
         number = Variable(0)
         for *index, part in grid([*runs.shape, slicing.per_run]):
             start = left.pointer + (runs.locate(index)[0] + part * slicing.form.length)
