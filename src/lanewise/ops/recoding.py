@@ -45,7 +45,7 @@ _LEAST_GAIN = 2.0**-40
 # Faint weights are rounded away from zero, so with more of them the sums may drift.
 _MOST_ZEROS, _MOST_FAINT = 1 / 4, 1 / 16
 _FAINT = 2.0**-12  # of the usual weight
-_DEAD = 2.0**-16  # of the usual column: training leaves such columns, and their errors are nothing
+_DEAD = 2.0**-16  # of the usual column: training leaves such columns, and their weights are noise
 # The time of a coded product over that of a plain one, with its pass over the rows.
 _PAIRED_TIME, _INT16_TIME, _PAIRED_INT16_TIME = 0.8, 0.6, 0.45
 
@@ -140,21 +140,21 @@ def _as_paired(weights: Tensor, run: int, dot: dots.Dot, rows: Size) -> Recoding
 
 def _gains(weights: Array, slicing: Slicing) -> Array:
     """[slice, term]: a term's typical weight, up to 1. NaN if they are sparse or not finite."""
-    depth, columns = math.prod(weights.shape[:-1]), weights.shape[-1]
+    depth, axes = math.prod(weights.shape[:-1]), tuple(range(weights.ndim - 1))
+    peaks = np.maximum(weights.max(axes), -weights.min(axes)).astype(np.float32)
+    is_live = ~(peaks < _DEAD * np.median(peaks))
     gains = np.ones((slicing.count, slicing.form.length), np.float32)
-    zeros, faint, peaks = np.zeros((3, columns))
+    zeros, faint = np.zeros((2, is_live.sum()))
     with np.errstate(all="ignore"):
         for into, part in zip(gains, _slices(weights, slicing), strict=True):
-            sizes = abs(part)
-            sizes /= (own := np.maximum(sizes.max(0), coarse.LEAST_PEAK))
-            peaks = np.maximum(peaks, own)
+            sizes = abs(part if is_live.all() else part[:, is_live])
+            sizes /= np.maximum(sizes.max(0), coarse.LEAST_PEAK)
             usual, typical = sizes.mean(1), np.sqrt(np.einsum("kn,kn->k", sizes, sizes))
             into[: len(part)] = np.maximum(typical / (typical.max() or 1), _LEAST_GAIN)
             zeros += np.count_nonzero(sizes == 0, axis=0)
             faint += np.count_nonzero(sizes <= _FAINT * usual[:, None], axis=0)
     is_sparse = (zeros > _MOST_ZEROS * depth) & (zeros < depth)
-    is_unfit = is_sparse | (faint - zeros > _MOST_FAINT * depth)
-    return gains * math.nan if np.any(is_unfit & (peaks > _DEAD * np.median(peaks))) else gains
+    return gains * math.nan if np.any(is_sparse | (faint - zeros > _MOST_FAINT * depth)) else gains
 
 
 def _quantized(weights: Array, gains: Array, slicing: Slicing) -> Iterator[tuple[Array, Array]]:
