@@ -20,9 +20,6 @@ TUNED = {
     "efficientnet_b0-qdq": _PHOTO,
     "mobilenet_v2-qdq": _PHOTO,
     "resnet18-qdq": _PHOTO,
-}
-# No kernel was tuned on these.
-HELD_OUT = {
     "mnasnet1_0": _PHOTO,
     "shufflenet_v2_x1_0": _PHOTO,
     "densenet121": _PHOTO,
@@ -39,6 +36,25 @@ HELD_OUT = {
     "mobilenet_v3_large-qdq": _PHOTO,
     "squeezenet1_1-qdq": _PHOTO,
     "efficientnet_v2_s-qdq": _PHOTO,
+}
+# No kernel was tuned on these.
+HELD_OUT = {
+    "mobilenet_v3_small": _PHOTO,
+    "googlenet": _PHOTO,
+    "regnet_x_800mf": _PHOTO,
+    "resnet34": _PHOTO,
+    "timm/rexnet_100": _PHOTO,
+    "timm/hardcorenas_a": _PHOTO,
+    "timm/xcit_nano_12_p16_224": _PHOTO,
+    "swin_t": _PHOTO,
+    "fcn_resnet50": (3, 160, 160),
+    "deeplabv3_resnet101": (3, 128, 128),
+    "fcos_resnet50_fpn": (3, 192, 192),
+    "mc3_18": (3, 4, 112, 112),
+    "mnasnet0_75-qdq": _PHOTO,
+    "regnet_y_800mf-qdq": _PHOTO,
+    "timm/tinynet_a-qdq": (3, 192, 192),
+    "timm/dla34-qdq": _PHOTO,
 }
 ARCHITECTURES = TUNED | HELD_OUT
 MEDIAPIPE = [

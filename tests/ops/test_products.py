@@ -121,7 +121,7 @@ def test_convolution(seed):
 def test_groups_of_few_maps_read_wide_planes_as_they_lie(rng, depth, maps, stride):
     x, w = (draw(rng, s, np.float32) for s in ((2, 20 * depth, 4, 203), (20 * maps, depth, 2, 3)))
     how = {"group": 20, "strides": [1, stride], "pads": [1, 0, 0, 2]}
-    layer = function(lambda x: conv(x, constant(w), **how))
+    layer = function(lambda x: conv(x, constant(w), to_planes=1, **how))
     assert_close(*layer.call(x), convolved(x.astype(float), w, **how))
     assert "lanewise_thin_product" in kernels_of(layer)
 

@@ -1,6 +1,7 @@
 """Convolutions, as products over a view of the windows. `convolution_costs` chooses the method."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from lanewise.dtypes import BOOL, FLOAT32, INT32, DType
 from lanewise.graph.compute import cast, copy, elementwise, reshape
@@ -25,11 +26,22 @@ from lanewise.ops.fast_convolution import by_winograd
 from lanewise.ops.live_taps import by_live_taps
 from lanewise.ops.registry import operator
 from lanewise.ops.side_by_side import dot_of_groups, side_by_side
+from lanewise.ops.sparse_rows import held_as, may_skip, product_of_sparse_rows
 from lanewise.ops.windows import Window, channels_last
 
 Ints = Sequence[int] | None
 
 _LONG_ROW = 512  # pixels; longer rows all take the same kernel
+
+
+class Hints(NamedTuple):
+    """What rewrites have seen of a layer's neighbours. They decide speed, never a meaning."""
+
+    to_planes: bool = False  # the result will be wanted in that layout
+    nonzero: float = 1  # the share of the input that is likely not to be zero
+
+
+_NO_HINTS = Hints()
 
 
 def _layer(
@@ -39,9 +51,10 @@ def _layer(
     group: int,
     total: DType,
     zeros: ZeroPoints | None,
-    to_planes: bool,
+    hints: Hints,
 ) -> Layer:
-    on = current().target
+    on, in_floats = current().target, total is FLOAT32 and current().optimise
+    skips = hints.nonzero < 1 and in_floats and may_skip(x, w, product(w.shape[1:]))
     given, kernel, output = (tuple(map(hint, n)) for n in (x.shape[2:], w.shape[2:], window.output))
     reaches = zip(given, output, window.strides, kernel, window.dilations, strict=True)
     padded = tuple(max(size, (n - 1) * s + (k - 1) * d + 1) for size, n, s, k, d in reaches)
@@ -50,11 +63,13 @@ def _layer(
         *(given, kernel, window.strides, output, padded),
         from_planes=same(x.strides[-1], 1),
         from_pixels=same(x.strides[1], 1) or same(x.shape[1], 1),
-        to_planes=to_planes,
+        to_planes=hints.to_planes,
+        nonzero=hints.nonzero if skips and held_as(w) is FLOAT32 else 1,
         fixed_weights=all(isinstance(size, int) for size in w.shape[:2]),
         product_dot=dot_for(x.dtype if zeros else total, w, total),
         groups_dot=dot_of_groups(x, w, total, zeros),
         registers=on.registers,
+        pairs=in_floats and group == 1 and on.tuning.paired_tile is not None,
         masks=on.masks(x.dtype),
     )
 
@@ -88,12 +103,11 @@ def convolve(
     group: int,
     total: DType,
     zeros: ZeroPoints | None = None,
-    to_planes: bool = False,
+    hints: Hints = _NO_HINTS,
 ) -> Tensor:
     """The sums of products in `total`. An integer weight's zero point is a scalar or a vector.
 
-    With floats, `w` may be stored in any dtype, and is widened as it is loaded. `to_planes` tells
-    that the result will be wanted in that layout.
+    With floats, `w` may be stored in any dtype, and is widened as it is loaded.
     """
     expect(
         group > 0 and x.shape[1] == w.shape[1] * group and w.shape[0] % group == 0,
@@ -101,11 +115,15 @@ def convolve(
     )
     if (wide := sum_dtype(total, product(w.shape[1:]))) is not total:
         return cast(convolve(x, w, window, group, wide), total)
-    layer = _layer(x, w, window, group, total, zeros, to_planes)
+    layer = _layer(x, w, window, group, total, zeros, hints)
 
     def by(x: Tensor, w: Tensor, window: Window, method: Method) -> Tensor:
         if method is Method.PLANAR:
             return _planar(x, w, window, group, total)
+        if method is Method.SPARSE:
+            windows = window.view(window.padded_pixels(x, border)).move_axis(1, -1)
+            sums = product_of_sparse_rows(windows, w.move_axis(1, -1).move_axis(0, -1))
+            return sums.move_axis(-1, 1)
         if method is Method.SIDE_BY_SIDE:
             return side_by_side(x, w, window, group, total, zeros)
         fast = by_winograd(x, w, window) if group == 1 and total is FLOAT32 else None
@@ -187,6 +205,7 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
     to_planes: int = 0,
+    nonzero: float = 1.0,
 ) -> Tensor:
     narrow = is_constant(w) and w.dtype.bits < x.dtype.bits and w.dtype is not BOOL
     dtype = floating(x, None if narrow else w, bias)
@@ -194,7 +213,7 @@ def conv(
     window = Window.over(
         x, w.shape[2:], auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations
     )
-    sums = convolve(x, w, window, group, dtype.compute, to_planes=bool(to_planes))
+    sums = convolve(x, w, window, group, dtype.compute, hints=Hints(bool(to_planes), nonzero))
     return with_bias(sums, bias, dtype)
 
 

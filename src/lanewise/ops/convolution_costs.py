@@ -13,6 +13,7 @@ from typing import NamedTuple
 from lanewise.jit.memory import SMALL_STRIDE
 from lanewise.kernels.product.depthwise import MOST_CHANNELS
 from lanewise.kernels.product.dots import Dot
+from lanewise.kernels.product.sparse_rows import SLICE, panel_vectors
 from lanewise.kernels.product.thin import thin_tile
 
 _MULTIPLY_ADD = 0.5
@@ -24,9 +25,13 @@ _RESULT = 2  # a vector through the epilogue
 _PRODUCT_ROW = 3  # a row's address, and its sums' way through memory
 _SHORT_LOOP = 4  # entering the innermost loop of a tile
 _COPY, _TURN = 2.5, 7  # a vector, copied or moved between planes and pixels
+_DETOUR = 2  # the factor for turning to planes and back, where all other layers keep to pixels
 _READ = 4  # a vector of weights that no other rows share
 _STEP = 1500  # a further step; its time in a run is less, but it has to be compiled too
-_WINOGRAD = 0.55  # of the plain product, where it applies
+_SPARSE_SLICE = 30  # staging a slice of a row, and leaving its loop at a place not foreseen
+_PAIRED = 0.78  # of the plain product, where it applies
+_LEAST_PAIRED_MAPS, _LEAST_PAIRED_RUN = 128, 64
+_WINOGRAD = 0.5  # likewise
 _LEAST_WINOGRAD_CHANNELS, _LEAST_WINOGRAD_SIDE = 32, 8
 
 
@@ -34,6 +39,7 @@ class Method(Enum):
     """What the lanes of a vector hold."""
 
     PRODUCT = "the maps of one group"
+    SPARSE = "the maps of one pixel, whose inputs of zero are skipped"
     SIDE_BY_SIDE = "the maps of several groups"
     PLANAR = "the pixels of a row"
 
@@ -52,10 +58,12 @@ class Layer:
     from_planes: bool  # whether the input has the pixels of a row side by side
     from_pixels: bool  # or the channels of a pixel; with one channel it has both
     to_planes: bool  # whether the result is wanted in planes
+    nonzero: float  # the likely share of the input, or 1 if zeros may not be skipped
     fixed_weights: bool  # whether their numbers of maps and channels are the same in all calls
     product_dot: Dot
     groups_dot: Dot
     registers: int
+    pairs: bool  # whether the processor gains by paired products, and they apply
     masks: bool  # whether a part of a vector is as quick to load and store as a whole one
 
     @property
@@ -90,9 +98,23 @@ def _product(layer: Layer) -> float:
     if layer.groups == 1:
         run, runs = run * taps, math.prod(outer)
     step = _MULTIPLY_ADD * (_NARROW_TILE if vectors == 1 else 1)
-    steps = runs * math.ceil(run / dot.depth) * (_WINOGRAD if layer.suits_winograd else 1)
+    is_paired = layer.pairs and layer.maps >= _LEAST_PAIRED_MAPS and run >= _LEAST_PAIRED_RUN
+    step *= _WINOGRAD if layer.suits_winograd else _PAIRED if is_paired else 1
+    steps = runs * math.ceil(run / dot.depth)
     row = vectors * (steps * step + _RESULT) + _PRODUCT_ROW + runs * _SHORT_LOOP / layer.registers
-    return layer.pixels * layer.groups * row
+    reading = vectors * steps * _READ * is_paired  # it has too little else to do meanwhile
+    return layer.groups * (layer.pixels * row + reading)
+
+
+def _sparse(layer: Layer) -> float | None:
+    if layer.nonzero >= 1 or layer.groups > 1:
+        return None
+    needed, depth = math.ceil(layer.maps / layer.lanes), layer.channels * math.prod(layer.kernel)
+    vectors, run = panel_vectors(needed), layer.channels * layer.kernel[-1]
+    slices = depth / run * math.ceil(run / SLICE)
+    terms = depth * layer.nonzero * (vectors + 1) * _MULTIPLY_ADD
+    panel = terms + slices * _SPARSE_SLICE + vectors * _RESULT
+    return layer.pixels * math.ceil(needed / vectors) * panel
 
 
 def _side_by_side(layer: Layer) -> float | None:
@@ -129,15 +151,21 @@ def _layouts(layer: Layer, method: Method) -> float:
     """Of bringing the input to where the method reads it, and the result to where it is wanted."""
     in_planes = method is Method.PLANAR
     planes = layer.batch * layer.groups * layer.channels / layer.lanes
+    turn = _TURN * (_DETOUR if in_planes else 1)
     cost = planes * math.prod(layer.padded) * _COPY * (layer.padded != layer.input)
     if not (layer.from_planes if in_planes else layer.from_pixels):
-        cost += planes * math.prod(layer.input) * _TURN
+        cost += planes * math.prod(layer.input) * turn
     # So few maps may as well stay in planes, since the next layer can read them there.
     is_indifferent = layer.groups * layer.maps <= (SMALL_STRIDE if in_planes else 1)
-    return cost + layer.results * _TURN * (in_planes != layer.to_planes and not is_indifferent)
+    return cost + layer.results * turn * (in_planes != layer.to_planes and not is_indifferent)
 
 
-_ARITHMETIC = {Method.PRODUCT: _product, Method.SIDE_BY_SIDE: _side_by_side, Method.PLANAR: _planar}
+_ARITHMETIC = {
+    Method.PRODUCT: _product,
+    Method.SPARSE: _sparse,
+    Method.SIDE_BY_SIDE: _side_by_side,
+    Method.PLANAR: _planar,
+}
 
 
 class Choice(NamedTuple):

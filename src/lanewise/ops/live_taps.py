@@ -123,7 +123,7 @@ def _cheapest_cuts(x: Tensor, window: Window, layer: Layer) -> tuple[_Cuts, Meth
     return None if is_same else (best, choices[best].method)
 
 
-def _all_finite(weights: Array) -> bool:
+def all_finite(weights: Array) -> bool:
     return bool(np.isfinite(weights).all())
 
 
@@ -173,7 +173,7 @@ def by_live_taps(
     fits = current().optimise and is_constant(w) and max(layer.kernel) <= _MOST_TAPS and x.rank <= 5
     found = _cheapest_cuts(x, window, layer) if fits and layer.results else None
     # With a weight that is not finite, the padding's zeros give NaN.
-    if not found or (w.dtype.is_float and not verdict(_all_finite, w)):
+    if not found or (w.dtype.is_float and not verdict(all_finite, w)):
         return None
     (cuts, method), axes = found, []
     for axis, cut in enumerate(cuts):

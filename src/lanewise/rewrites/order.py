@@ -6,8 +6,8 @@ from lanewise.rewrites import (
     common,
     decoding,
     dilation,
+    hints,
     joining,
-    layout,
     meanings,
     normalisation,
     products,
@@ -66,7 +66,10 @@ RULES = [
     decoding.packed_products_of_one_input,
     weights.tied_table,
     joining.shared_input,
-    layout.result_in_planes,
+    hints.result_in_planes,
+    hints.enlarged_in_planes,
+    hints.rectified_input,
+    hints.rectified_rows,
     quantized.dequantized_for_each_reader,
 ]
 
