@@ -15,6 +15,7 @@ from support.tflite_helpers import (
     T,
     assert_agree,
     circle,
+    const,
     content,
     graph,
     micro,
@@ -116,6 +117,20 @@ def test_instructions_per_multiply_accumulate(target, most, tmp_path):
     source, calls, _ = case(MLPERF_TINY[0])
     (call,) = run(source, target, calls[:1], tmp_path)[1]
     assert 1 / 16 < call.instructions / microcontrollers.multiply_accumulates(source) <= most
+
+
+@pytest.mark.parametrize("activation", ["NONE", "RELU"])
+def test_every_shift_of_a_channel_on_webassembly(activation, tmp_path, rng):
+    """Each bias puts its channel near the point where it rounds the other way."""
+    shifts = np.arange(1, 29)
+    x, y = T("int8", (1, 9, 9, 3), 1.0, 0), T("int8", (1, 9, 9, 28), 1.0, 0)
+    scales = 0.75 * 2.0**-shifts
+    w = const(rng.integers(-2, 3, (28, 1, 1, 3)), "int8", scales)
+    bias = const(rng.choice([-1.5, 0.5, 1.5], 28) / scales, "int32", scales)
+    options = {"stride_h": 1, "stride_w": 1, "activation": activation}
+    source = content(graph(op("CONV_2D", [x, w, bias], y, "Conv2D", **options)))
+    values = [x.random(rng)]
+    assert_agree(run(source, "wasm32", [values], tmp_path)[1][0].outputs, micro(source)(values))
 
 
 def test_the_header_gives_scales_and_zero_points(tmp_path):
