@@ -18,7 +18,7 @@ from lanewise.dtypes import INT64
 from lanewise.formats import files
 from lanewise.graph.dims import hint
 from lanewise.jit import compiler, helpers, when
-from lanewise.jit.foreign import evaluate
+from lanewise.jit.foreign import evaluate, word_of
 from lanewise.runtime import cpython, heap, linking, running
 from lanewise.runtime.heap import Cell
 
@@ -91,7 +91,7 @@ def _guard_outputs():
         return cell
 
     def is_inside(cell):
-        distance = cell[Cell.ADDRESS] - cpython.word_of(cell)
+        distance = cell[Cell.ADDRESS] - word_of(cell)
         return (distance > 0) & (distance < 1 << cell[Cell.POWER])
 
     compiler.load_fixed, heap.allocate = load, guarded_cell
