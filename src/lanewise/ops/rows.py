@@ -178,13 +178,11 @@ def _sized(method: Method, x: Tensor) -> Method:
     tasks = product(x.shape[: -rank - 1]) * ceil_div(x.shape[-rank - 1], height)
     # Few lengths ever cross this bound, so it is worth a guard even in a model.
     least = _SHARED_STRIP if method.across else _SHARED_ROW
+    if not current().specialise:  # both methods take any size, so a model needs no guard
+        length, tasks = hint(length), hint(tasks)
     # Threads meet after each pass over a shared row, so the more rows, the longer they must be.
-    if (
-        target.threaded
-        and length >= least
-        and tasks < _FEW_TASKS
-        and length >= least * (2 * tasks - 1)
-    ):
+    is_long = target.threaded and length >= least
+    if is_long and tasks < _FEW_TASKS and length >= least * (2 * tasks - 1):
         return replace(method, shared=True, height=height if method.across else 1)
     return method
 
