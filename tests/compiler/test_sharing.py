@@ -38,7 +38,8 @@ def test_dense_layers_of_any_size_share_one_kernel(programs, rng):
             wanted = np.maximum(wanted @ w.astype(float), 0)
         np.testing.assert_allclose(session.run(None, {"x0": x})[0], wanted, 1e-4, 0.01)
     assert len(entries(programs[0], "add_slice")) == 1
-    assert len(entries(programs[0], "product")) <= 2  # with whole panels, or without
+    assert len(entries(programs[0], "add_tile")) <= 2  # where products pair: for many rows, or few
+    assert len(entries(programs[0], "product")) <= 3  # with whole panels, without, or paired
 
 
 def test_a_batch_of_two_has_the_products_of_a_batch_of_one(programs, rng):

@@ -1,16 +1,16 @@
 """The time loop of RNN, GRU and LSTM.
 
 Hidden units come in panels, each a whole number of vectors wide. All the gates of a panel are
-summed in registers, where the cell's arithmetic finishes them.
+summed before the cell's arithmetic finishes them. Large layers code their states as products do.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from lanewise.dtypes import FLOAT32
 from lanewise.jit import (
     Int,
-    Pointer,
     Span,
     Value,
     as_value,
@@ -27,16 +27,19 @@ from lanewise.jit import (
     target,
     where,
 )
+from lanewise.kernels.product.coded import Coding
+from lanewise.kernels.product.coded_block import CodedBlock, Slicing
 from lanewise.kernels.product.dots import Dot
 from lanewise.kernels.product.tile import Tile
 from lanewise.kernels.views import Strided, View
 
 Activation = Callable[[Value], Value]
+_CODED_TILES = 4  # of states at a time
 
 
 class Layer(NamedTuple):
     inputs: View  # [steps, directions, batch, gates, units]: the input's product, with the biases
-    weights: View  # [directions, panels, hidden size, gates, panel width]
+    weights: View  # [directions, panels, hidden size, gates, panel width], unless they are coded
     extra: View | None  # [directions, n, units]: LSTM's peepholes, or GRU's recurrent bias
     lengths: View | None  # [batch]
     hidden: View  # [2, directions, batch, units]: before and after a step, in turn
@@ -124,18 +127,80 @@ def lstm(sweep: Sweep, f: Activation, g: Activation, h: Activation, *, coupled: 
         unit.finish(gate(1, cell) * h(cell))
 
 
-def _products(dot: Dot, weights: View, panel: Pointer, gates: int, states: list[Pointer]) -> View:
-    """[states, gates, panel width]: each of the states times some gates of a panel."""
-    *_, depth, _, width = weights.shape
-    assert isinstance(width, int)
-    tile = Tile(dot, gates * width // dot.lanes, len(states))
-    sums = tile.multiply(states, Strided((depth,), (1,)), panel, panel_stride=weights.strides[2])
-    # Through memory, so that the cell's arithmetic is compiled once and not for each row.
-    staged = scratch(dot.total, len(states) * tile.width)
-    for row, totals in enumerate(sums):
-        for span, total in zip(tile.spans(row * tile.width), totals, strict=True):
-            staged[span] = total
-    return View((len(states), gates, width), (tile.width, width, 1), staged)
+# The rows of some gates of a panel, each as its number and a vector for each gate.
+_Sums = Iterator[tuple[Int, list[Value]]]
+
+
+class Plain(NamedTuple):
+    """The states times the weights as they are."""
+
+    dot: Dot
+    size: int  # of a state
+    width: int  # of a panel
+
+    @property
+    def height(self) -> int:
+        return target().registers // 8
+
+    def prepare(self, states: View) -> Iterator[Callable[[Layer, Int, Int, Sequence[int]], _Sums]]:
+        """Gives a way to multiply some of the `states` by a panel, until all are done."""
+
+        def multiply(layer: Layer, direction: Int, panel: Int, gates: Sequence[int]) -> _Sums:
+            weights, width = layer.weights, self.width
+            columns, depth = (
+                weights.at([direction, panel, 0, gates[0]]),
+                Strided((self.size,), (1,)),
+            )
+            for rows in spans(0, states.shape[0], 1, unroll=self.height):
+                tile = Tile(self.dot, len(gates) * width // self.dot.lanes, rows.width)
+                places = [states.at(rows.start + i) for i in range(rows.width)]
+                # Through memory, so that the cell's arithmetic is compiled once for all the rows.
+                sums = scratch(self.dot.total, rows.width * tile.width)
+                tile.store(
+                    tile.multiply(places, depth, columns, panel_stride=weights.strides[2]), sums
+                )
+                for i in loop(rows.width):
+                    line = sums + i * tile.width
+                    yield rows.start + i, [line[Span(g * width, width)] for g in range(len(gates))]
+
+        yield multiply
+
+
+class Recoded(NamedTuple):
+    """The same in a faster step. The weights' columns are [directions, panels, gates, width]."""
+
+    coding: Coding
+    slicing: Slicing
+    size: int
+    width: int
+
+    @property
+    def height(self) -> int:
+        return self.slicing.form.tile.rows
+
+    def prepare(self, states: View) -> Iterator[Callable[[Layer, Int, Int, Sequence[int]], _Sums]]:
+        form, most = self.slicing.form, _CODED_TILES * self.height
+        slices, tile_size = -(-self.size // self.slicing.length(self.size)), form.size
+        room = scratch(FLOAT32, slices * _CODED_TILES * tile_size)
+        memory = View((slices, _CODED_TILES), (_CODED_TILES * tile_size, tile_size), room)
+        for top in loop(0, states.shape[0], most):
+            count = minimum(most, states.shape[0] - top)
+            block = CodedBlock(memory, count, 1, self.size, self.coding, self.slicing)
+            rows = Strided(states.shape[:1], states.strides[:1])
+            block.encode(states.pointer, rows, Strided((self.size,), (1,)), top)
+
+            def multiply(layer: Layer, direction: Int, panel: Int, gates: Sequence[int]) -> _Sums:
+                _, directions, _, gate_count, units = layer.inputs.shape
+                first = (direction * (units // self.width) + panel) * gate_count + gates[0]
+                sums, size = scratch(FLOAT32, len(gates) * most * self.width), most * self.width
+                for gate in loop(len(gates)):
+                    columns, into = directions * gate_count * units, sums + gate * size
+                    list(block.multiply(layer.weights, columns, first + gate, into))
+                for row in loop(count):
+                    line = sums + row * self.width
+                    yield top + row, [line[Span(g * size, self.width)] for g in range(len(gates))]
+
+            yield multiply
 
 
 def _shared(panels: Int, cost: Int, step: Int) -> Iterator[Int]:
@@ -146,16 +211,20 @@ def _shared(panels: Int, cost: Int, step: Int) -> Iterator[Int]:
 
 
 def recur(
-    layer: Layer, cell: Callable[[Sweep], None], dot: Dot, *, backward: int, wide: bool
+    layer: Layer,
+    cell: Callable[[Sweep], None],
+    product: Plain | Recoded,
+    *,
+    backward: int,
+    wide: bool,
 ) -> None:
     """Run all the steps. Directions from number `backward` on go from the last step to the first.
 
     Threads share the panels of each step in a `wide` layer, and otherwise the sequences.
     """
-    steps, directions, batch, gate_count, _ = layer.inputs.shape
-    _, panels, depth, _, width = layer.weights.shape
-    assert isinstance(width, int)
-    height = target().registers // 8
+    steps, directions, batch, gate_count, units = layer.inputs.shape
+    depth, width, height = product.size, product.width, product.height
+    panels = units // width
     if layer.lengths is not None:
         for row in loop(batch):
             length = layer.lengths[row].astype(target().index)
@@ -165,9 +234,8 @@ def recur(
     groups = [directions, 1 if wide else ceil_div(batch, height)]
     for direction, group in grid(groups) if wide else parallel(groups, steps * panels * work):
         first = group * share
-        stop = (
-            batch if isinstance(batch, int) and batch <= height else minimum(first + share, batch)
-        )
+        is_all = wide or (isinstance(batch, int) and batch <= height)
+        count = batch if is_all else minimum(share, batch - first)
         for step in loop(steps):
             time = where(as_value(direction) >= backward, steps - 1 - step, step)
 
@@ -177,16 +245,11 @@ def recur(
                 states, side = (
                     (layer.hidden, step & 1) if memory is None else (layer.memory, memory)
                 )
-                for panel in _shared(panels, batch * work, step) if wide else loop(panels):
-                    for rows in spans(first, stop, 1, unroll=height):
-                        places = [
-                            states.at([side, direction, rows.start + i]) for i in range(rows.width)
-                        ]
-                        columns = layer.weights.at([direction, panel, 0, gates[0]])
-                        tile = _products(dot, layer.weights, columns, len(gates), places)
-                        for i in loop(rows.width):
+                own = View((count,), states.strides[2:3], states.at([side, direction, first]))
+                for multiply in product.prepare(own):
+                    for panel in _shared(panels, batch * work, step) if wide else loop(panels):
+                        for row, sums in multiply(layer, direction, panel, gates):
                             span = Span(panel * width, width)
-                            unit = Unit(layer, step, time, direction, rows.start + i, span)
-                            yield unit, [tile[i, g, span.at(0)] for g in range(len(gates))]
+                            yield Unit(layer, step, time, direction, first + row, span), sums
 
             cell(sweep)

@@ -21,7 +21,8 @@ from lanewise.kernels.attention.panels import KEYS
 from lanewise.kernels.attention.products import Forms
 from lanewise.kernels.product import coarse, dots, paired
 from lanewise.kernels.product.coded import MOST_ROWS, Form
-from lanewise.kernels.product.recoded import Slicing
+from lanewise.kernels.product.coded_block import Slicing
+from lanewise.kernels.product.recoded import MOST_BLOCK_ROWS
 from lanewise.kernels.product.slices import FLOAT_TERMS
 from lanewise.kernels.product.tile import Tile
 from lanewise.ops.panels import Packing, in_panels, packed
@@ -29,8 +30,8 @@ from lanewise.ops.panels import Packing, in_panels, packed
 # With fewer columns or a shorter run of depth, coding the rows takes what the step gains.
 _LEAST_COLUMNS, _LEAST_RUN, _LEAST_PAIRED_RUN = 64, 48, 64
 _LEAST_HEAD, _LEAST_PAIRED_HEAD = 32, 48
-_LEAST_PAIRED_ROWS = 7  # fewer fit one plain tile, which waits only for the weights
-_MOST_BLOCK_ROWS, _LEAST_BLOCK_ROWS = 256, 48
+LEAST_PAIRED_ROWS = 7  # fewer fit one plain tile, which waits only for the weights
+_LEAST_BLOCK_ROWS = 48
 _BLOCK_SHARE = 0.65  # of the second-level cache, for a thread's coded rows
 _MOST_BLOCK_BYTES = 1 << 22
 # Real activations have about this mass over their norm, per root of their number, or more.
@@ -51,25 +52,45 @@ _PAIRED_TIME, _INT16_TIME, _PAIRED_INT16_TIME = 0.8, 0.6, 0.45
 
 
 @dataclass(frozen=True)
+class _Cuts:
+    """The slices of a matrix whose depth is `runs` of `run` terms."""
+
+    slicing: Slicing
+    runs: int
+    run: int
+
+    @property
+    def form(self) -> Form:
+        return self.slicing.form
+
+    @property
+    def length(self) -> int:
+        return self.slicing.length(self.run)
+
+    @property
+    def count(self) -> int:
+        return self.runs * -(-self.run // self.length)
+
+
+@dataclass(frozen=True)
 class Recoding:
-    """What `recoded_product` needs beside the rows and the result."""
+    """What a `CodedBlock` needs beside its rows."""
 
     panels: Tensor
     coding: Any  # a `Coding` of tensors
-    slicing: Slicing
+    cuts: _Cuts
 
     def keywords(self, rows: Size) -> dict[str, Any]:
-        height, caches = self.slicing.form.tile.rows, current().target.caches
+        """For `recoded_product`."""
+        cuts, caches = self.cuts, current().target.caches
         assert caches is not None
-        size = self.slicing.count * self.slicing.form.size
-        tile_bytes = size * FLOAT32.itemsize
-        cached = int(_BLOCK_SHARE * caches.second_level) // tile_bytes * height
-        most = min(max(cached, _LEAST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
-        most = min(most, rows + height - 1) if isinstance(rows, int) else most
-        tiles = max(min(most // height, _MOST_BLOCK_BYTES // tile_bytes), 1)
-        workspace = mutable(empty(FLOAT32, (threads(), tiles * size)))
-        how = {"coding": self.coding, "slicing": self.slicing}
-        return how | {"workspace": workspace, "block_tiles": tiles}
+        tile, size = cuts.form.tile, cuts.form.size
+        row_bytes = cuts.runs * cuts.run * tile.dot.left.itemsize
+        most = max(int(_BLOCK_SHARE * caches.second_level) // row_bytes, _LEAST_BLOCK_ROWS)
+        most = min(most, MOST_BLOCK_ROWS, _MOST_BLOCK_BYTES // row_bytes)
+        most = min(most, rows + tile.rows - 1) if isinstance(rows, int) else most
+        workspace = empty(FLOAT32, (threads(), cuts.count, max(most // tile.rows, 1), size))
+        return {"coding": self.coding, "slicing": cuts.slicing, "workspace": mutable(workspace)}
 
 
 def _form(dot: dots.Dot, length: int) -> Form:
@@ -78,20 +99,19 @@ def _form(dot: dots.Dot, length: int) -> Form:
     return Form(Tile(dot, vectors, rows), length, pairs=on.tuning.paired_tile is not None)
 
 
-def _sliced(weights: Tensor, run: int, dot: dots.Dot, most: int) -> tuple[Slicing, Packing]:
-    """In even slices of whole vectors. The weights are packed as for a plain product."""
-    columns, group = int(weights.shape[-1]), dot.lanes * dot.depth
-    length = -(-run // (-(-run // most) * group)) * group
+def _sliced(weights: Tensor, run: int, dot: dots.Dot, most: int) -> tuple[_Cuts, Packing]:
+    """The weights are packed as for a plain product."""
+    columns = int(weights.shape[-1])
     packing = Packing.of(Tile.for_columns(current().target, dot, columns), run, streamed=True)
-    runs = int(weights.size) // columns // run
-    return Slicing(_form(dot, length), runs, run, packing.vectors), packing
+    slicing = Slicing(_form(dot, most), packing.vectors)
+    return _Cuts(slicing, int(weights.size) // columns // run, run), packing
 
 
-def _slices(weights: Array, slicing: Slicing) -> Iterator[Array]:
+def _slices(weights: Array, cuts: _Cuts) -> Iterator[Array]:
     """Each as float32 [term, column]."""
-    length = slicing.form.length
-    for terms in weights.reshape(-1, slicing.run, weights.shape[-1]):
-        for start in range(0, slicing.run, length):
+    length = cuts.length
+    for terms in weights.reshape(-1, cuts.run, weights.shape[-1]):
+        for start in range(0, cuts.run, length):
             yield terms[start : start + length].astype(np.float32, copy=False)
 
 
@@ -99,54 +119,54 @@ def _in_whole_panels(figures: Array, tile: Tile) -> Array:
     return np.pad(figures, [(0, 0), (0, -figures.shape[1] % tile.width)])
 
 
-def _pairing_figures(weights: Array, slicing: Slicing, levels: bool) -> Array:
+def _pairing_figures(weights: Array, cuts: _Cuts, levels: bool) -> Array:
     """For each slice: the usual norm, the panels' needs, and the columns' other measures."""
-    tile = slicing.form.tile
-    measures = (paired.measure(part, levels) for part in _slices(weights, slicing))
+    tile = cuts.form.tile
+    measures = (paired.measure(part, levels) for part in _slices(weights, cuts))
     norms, *of_columns = map(np.array, zip(*measures, strict=True))
     corrections, needs, *levelling = (_in_whole_panels(x, tile) for x in of_columns)
     needs = needs.reshape(len(needs), -1, tile.width).max(-1)
     return np.hstack([corrections, *levelling[: 2 * levels], needs, norms[:, None]])
 
 
-def _pairing(weights: Tensor, slicing: Slicing, levels: bool) -> tuple[paired.Pairing, float]:
+def _pairing(weights: Tensor, cuts: _Cuts, levels: bool) -> tuple[paired.Pairing, float]:
     """And the share of the panels' slices that rows as even as real ones would pass."""
-    panels = -(-int(weights.shape[-1]) // slicing.form.tile.width)
-    columns, kinds = panels * slicing.form.tile.width, 3 if levels else 1
-    shape = [slicing.count, kinds * columns + panels + 1]
-    figures = derive(_pairing_figures, FLOAT32, shape, weights, slicing, levels)
+    panels = -(-int(weights.shape[-1]) // cuts.form.tile.width)
+    columns, kinds = panels * cuts.form.tile.width, 3 if levels else 1
+    shape = [cuts.count, kinds * columns + panels + 1]
+    figures = derive(_pairing_figures, FLOAT32, shape, weights, cuts, levels)
     needs = figures.slice(1, kinds * columns, panels)
     levelling = (figures.slice(1, n * columns, columns) if levels else None for n in (1, 2))
     coding = paired.Pairing._make([figures.select(1, shape[1] - 1), figures, needs, *levelling])
-    usual = _USUAL_EVENNESS * math.sqrt(min(slicing.form.length, slicing.run))
+    usual = _USUAL_EVENNESS * math.sqrt(min(cuts.length, cuts.run))
     return coding, float(np.mean(array(needs) <= usual))
 
 
 def _as_paired(weights: Tensor, run: int, dot: dots.Dot, rows: Size) -> Recoding | None:
     """Unless too many of the weights would need rows more even than real ones are."""
     fits = int(weights.shape[-1]) >= _LEAST_COLUMNS and run >= _LEAST_PAIRED_RUN
-    are_few = isinstance(rows, int) and rows < _LEAST_PAIRED_ROWS
+    are_few = isinstance(rows, int) and rows < LEAST_PAIRED_ROWS
     if not (fits and current().target.tuning.paired_tile) or are_few:
         return None
-    slicing, packing = _sliced(weights, run, dot, FLOAT_TERMS)
-    coding, share = _pairing(weights, slicing, levels=False)
+    cuts, packing = _sliced(weights, run, dot, FLOAT_TERMS)
+    coding, share = _pairing(weights, cuts, levels=False)
     if share < 1 - _COST_OF_LEVELLING:
-        levelled, more = _pairing(weights, slicing, levels=True)
+        levelled, more = _pairing(weights, cuts, levels=True)
         coding, share = (levelled, more) if more > share + _COST_OF_LEVELLING else (coding, share)
     if share < _LEAST_PAIRED_SHARE:
         return None
-    return Recoding(packed(weights, 0, packing), coding, slicing)
+    return Recoding(packed(weights, 0, packing), coding, cuts)
 
 
-def _gains(weights: Array, slicing: Slicing) -> Array:
+def _gains(weights: Array, cuts: _Cuts) -> Array:
     """[slice, term]: a term's typical weight, up to 1. NaN if they are sparse or not finite."""
     depth, axes = math.prod(weights.shape[:-1]), tuple(range(weights.ndim - 1))
     peaks = np.maximum(weights.max(axes), -weights.min(axes)).astype(np.float32)
     is_live = ~(peaks < _DEAD * np.median(peaks))
-    gains = np.ones((slicing.count, slicing.form.length), np.float32)
+    gains = np.ones((cuts.count, cuts.length), np.float32)
     zeros, faint = np.zeros((2, is_live.sum()))
     with np.errstate(all="ignore"):
-        for into, part in zip(gains, _slices(weights, slicing), strict=True):
+        for into, part in zip(gains, _slices(weights, cuts), strict=True):
             sizes = abs(part if is_live.all() else part[:, is_live])
             sizes /= np.maximum(sizes.max(0), coarse.LEAST_PEAK)
             usual, typical = sizes.mean(1), np.sqrt(np.einsum("kn,kn->k", sizes, sizes))
@@ -157,30 +177,30 @@ def _gains(weights: Array, slicing: Slicing) -> Array:
     return gains * math.nan if np.any(is_sparse | (faint - zeros > _MOST_FAINT * depth)) else gains
 
 
-def _quantized(weights: Array, gains: Array, slicing: Slicing) -> Iterator[tuple[Array, Array]]:
-    for part, gain in zip(_slices(weights, slicing), gains, strict=True):
-        yield coarse.quantize(part / gain[: len(part), None], slicing.form.pairs)
+def _quantized(weights: Array, gains: Array, cuts: _Cuts) -> Iterator[tuple[Array, Array]]:
+    for part, gain in zip(_slices(weights, cuts), gains, strict=True):
+        yield coarse.quantize(part / gain[: len(part), None], cuts.form.pairs)
 
 
-def _bears_pairing(weights: Array, gains: Array, slicing: Slicing) -> Array:
-    parts = zip(_slices(weights, slicing), gains, strict=True)
+def _bears_pairing(weights: Array, gains: Array, cuts: _Cuts) -> Array:
+    parts = zip(_slices(weights, cuts), gains, strict=True)
     costs = [coarse.cost_of_pairing(part / gain[: len(part), None]) for part, gain in parts]
     return np.array([np.mean(costs) <= _MOST_COST_OF_PAIRING])
 
 
-def _codes(weights: Array, gains: Array, slicing: Slicing, packing: Packing) -> Array:
-    codes = [part for part, _ in _quantized(weights, gains, slicing)]
+def _codes(weights: Array, gains: Array, cuts: _Cuts, packing: Packing) -> Array:
+    codes = [part for part, _ in _quantized(weights, gains, cuts)]
     return in_panels(np.concatenate(codes), 0, packing)
 
 
-def _coarse_figures(weights: Array, gains: Array, slicing: Slicing) -> Array:
+def _coarse_figures(weights: Array, gains: Array, cuts: _Cuts) -> Array:
     """The columns' corrections, and the bits of their factors."""
     figures = [
         (coarse.corrections(codes), factors.astype(np.float32).view(np.int32))
-        for codes, factors in _quantized(weights, gains, slicing)
+        for codes, factors in _quantized(weights, gains, cuts)
     ]
     kinds = map(np.array, zip(*figures, strict=True))
-    return np.array([_in_whole_panels(kind, slicing.form.tile) for kind in kinds])
+    return np.array([_in_whole_panels(kind, cuts.form.tile) for kind in kinds])
 
 
 def allows_int16() -> bool:
@@ -201,23 +221,23 @@ def time_over_plain(columns: int) -> float:
 def as_coarse(weights: Tensor, run: int) -> Recoding | None:
     """If the weights are dense."""
     columns = int(weights.shape[-1])
-    if run < _LEAST_RUN and (depth := int(weights.size) // columns) <= coarse.TERMS:
-        run = depth  # as in a network's first layer: the kernel joins the runs
+    depth = int(weights.size) // columns
+    joins = run < min(_LEAST_RUN, depth) and depth <= coarse.TERMS  # as in a network's first layer
+    run = depth if joins else run
     if not allows_int16() or columns < _LEAST_COLUMNS or run < _LEAST_RUN:
         return None
-    slicing, packing = _sliced(weights, run, dots.pairs(current().target, INT16), coarse.TERMS)
-    gains = derive(_gains, FLOAT32, [slicing.count, slicing.form.length], weights, slicing)
+    cuts, packing = _sliced(weights, run, dots.pairs(current().target, INT16), coarse.TERMS)
+    gains = derive(_gains, FLOAT32, [cuts.count, cuts.length], weights, cuts)
     if not np.isfinite(array(gains)).all():
         return None
-    if slicing.form.pairs and not array(derive(_bears_pairing, BOOL, [1], weights, gains, slicing)):
-        slicing = replace(slicing, form=replace(slicing.form, pairs=False))
-    recipe, width = (weights, gains, slicing), slicing.form.tile.width
+    pairs = cuts.form.pairs and bool(array(derive(_bears_pairing, BOOL, [1], weights, gains, cuts)))
+    form = replace(cuts.form, pairs=pairs)
+    cuts = replace(cuts, slicing=replace(cuts.slicing, form=form, joins=joins))
+    recipe, width = (weights, gains, cuts), cuts.form.tile.width
     codes = derive(_codes, INT16, packing.shape(weights, 0), *recipe, packing)
-    figures = derive(
-        _coarse_figures, INT32, [2, slicing.count, -(-columns // width) * width], *recipe
-    )
+    figures = derive(_coarse_figures, INT32, [2, cuts.count, -(-columns // width) * width], *recipe)
     corrections, factors = figures.select(0, 0), figures.select(0, 1).view(FLOAT32)
-    return Recoding(codes, coarse.Quantizing._make([gains, corrections, factors]), slicing)
+    return Recoding(codes, coarse.Quantizing._make([gains, corrections, factors]), cuts)
 
 
 def recoding(weights: Tensor, run: int, dot: dots.Dot, rows: Size) -> Recoding | None:

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from support.helpers import function
 from support.single_node import agree, normal, pick, run
+from support.steps import arithmetic_of, in_int16, tune
 
 import lanewise as lw
-from lanewise.ops.onnx.layers.recurrent import lstm
+from lanewise.graph.known import constant
+from lanewise.ops.onnx.layers.recurrent import gru, lstm
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 SEEDS = [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 10))]
@@ -60,6 +62,29 @@ def test_activations_that_differ_between_directions(rng):
 @pytest.mark.parametrize("operator", ["GRU", "LSTM"])
 def test_threads_share_a_wide_layer(operator, rng):
     agree(operator, *layer(rng, operator, 4, 6, 260), outputs=2, fixed=[1, 2], hidden_size=260)
+
+
+@pytest.mark.parametrize(
+    ("operator", "size", "batch", "precision", "error"),
+    [
+        (gru, 260, 11, "float32", 1e-6),
+        (lstm, 270, 37, "float32", 1e-6),
+        pytest.param(lstm, 200, 1, "fast", 1e-4, marks=in_int16),
+    ],
+)
+def test_large_layers_take_the_faster_steps(
+    operator, size, batch, precision, error, monkeypatch, rng
+):
+    tune(monkeypatch, paired_tile=(8, 2))
+    name = operator.__name__.upper()
+    x, w, r, *_ = layer(rng, name, 3, batch, size, directions=2)
+    both = {"direction": "bidirectional"}
+    compiled = function(
+        lambda x: operator(x, constant(w), constant(r), **both)[0], precision=precision
+    )
+    exact = run(name, *(a.astype(np.float64) for a in (x, w, r)), outputs=2, **both)[0]
+    np.testing.assert_allclose(compiled.call(x)[0], exact, atol=error)
+    assert arithmetic_of(compiled) == {"paired int16" if precision == "fast" else "paired float32"}
 
 
 def test_one_plan_serves_every_length(rng):

@@ -9,11 +9,11 @@ from lanewise.kernels.views import View
 
 
 class Wanted(NamedTuple):
-    """`count` rows from `first` on of [batch, row, element]. They go on in the next head."""
+    """`total` rows from `first` on of [batch, row, element]. They go on in the next head."""
 
     rows: View
     first: Int
-    count: Int
+    total: Int
 
 
 def fetcher(

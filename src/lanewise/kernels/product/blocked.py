@@ -54,7 +54,7 @@ class Blocks:
 
     rows: Int
     tile: Tile
-    tiles: int
+    tiles: Int
     even: bool  # all blocks are about as tall; otherwise all but the last are full
 
     @classmethod
@@ -70,6 +70,7 @@ class Blocks:
 
     @property
     def most_rows(self) -> int:
+        assert isinstance(self.tiles, int)
         return self.tiles * self.tile.rows
 
     def bounds(self, block: Int) -> tuple[Int, Int]:
@@ -85,7 +86,7 @@ class Blocks:
         """Of a task, for `parallel`."""
         row = steps * self.tile.width // PRODUCTS_PER_OPERATION + 2 * self.tile.width
         reading = _STREAMED_READ_ROWS if streamed else _CACHED_READ_ROWS
-        return (minimum(self.rows, self.most_rows) + reading) * row
+        return (minimum(self.rows, self.tiles * self.tile.rows) + reading) * row
 
 
 class HeldBlocks:

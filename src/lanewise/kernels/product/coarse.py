@@ -82,7 +82,7 @@ def cost_of_pairing(weights: Array) -> Array:
     units = weights / np.maximum(abs(weights).max(0), LEAST_PEAK)
     squares = np.maximum(np.einsum("kn,kn->n", units, units), 1)
     costs: Array = np.maximum((_NORM / largest_code(True)) ** 2 / squares, 1)
-    return costs * len(weights) / TERMS
+    return costs * np.float32(len(weights) / TERMS)
 
 
 def corrections(weights: Array) -> Array:

@@ -85,9 +85,9 @@ class Form:
 
     @property
     def stride(self) -> int:
-        """Between the rows: whole vectors."""
+        """Between the rows: an odd number of vectors, so that they use all the cache's sets."""
         group = self.tile.dot.lanes * self.tile.dot.depth
-        return -(-self.length // group) * group
+        return (-(-self.length // group) | 1) * group
 
     @property
     def size(self) -> int:

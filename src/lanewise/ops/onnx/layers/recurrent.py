@@ -4,20 +4,24 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from lanewise.dtypes import FLOAT32
 from lanewise.graph import known
 from lanewise.graph.compute import cast, copy, elementwise, reshape
+from lanewise.graph.dims import Size, hint
 from lanewise.graph.operands import mutable
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, clamp, maths, where
 from lanewise.kernels import recurrent as kernels
+from lanewise.kernels.product import dots
 from lanewise.ops.attributes import one_of
 from lanewise.ops.checks import expect, floating, integral
-from lanewise.ops.contraction import dot_for
 from lanewise.ops.lengths import lengthened
 from lanewise.ops.onnx.elementwise import activations as on_values
 from lanewise.ops.onnx.elementwise.arithmetic import add
+from lanewise.ops.panels import narrowest
 from lanewise.ops.products import matmul
+from lanewise.ops.recoding import LEAST_PAIRED_ROWS, allows_int16, recoding, time_over_plain
 from lanewise.ops.registry import operator
 
 # Each activation, and the defaults of the alpha and beta that it takes.
@@ -37,6 +41,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
 _BACKWARD = {"forward": 1, "reverse": 0, "bidirectional": 1}
 # Recurrent weights beyond this overflow one core's cache, so threads each take a part of them.
 _WIDE_BYTES = 1 << 19
+_LEAST_PAIRED_SIZE = 256
+_CODED_SIZES = range(128, 4097)  # of a state: smaller ones gain nothing, and the stack holds these
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,33 @@ def _activations(
     return [made[count * d : count * (d + 1)] for d in range(directions)]
 
 
+def _may_pay_to_code(r: Tensor, size: int, batch: Size, weight_bytes: int) -> bool:
+    if not (current().optimise and known.is_constant(r) and size in _CODED_SIZES):
+        return False
+    if allows_int16():  # one sequence gains only from reading fewer bytes
+        return hint(batch) > 1 or weight_bytes > _WIDE_BYTES
+    return (
+        time_over_plain(size) < 1
+        and size >= _LEAST_PAIRED_SIZE
+        and hint(batch) >= LEAST_PAIRED_ROWS
+    )
+
+
+def _product(
+    weights: Tensor, batch: Size, may_code: bool
+) -> tuple[Tensor, kernels.Plain | kernels.Recoded]:
+    """The weights as the kernel reads them, from [directions, panels, size, gates, width]."""
+    dtype, size, width = weights.dtype, int(weights.shape[2]), int(weights.shape[4])
+    held = narrowest(weights) if current().optimise and known.is_constant(weights) else dtype
+    dot = dots.plain(current().target, dtype, held, dtype)
+    if may_code:
+        matrix = reshape(weights.move_axis(2, 0), [size, weights.size // size])
+        found = recoding(matrix, size, dot, batch)
+        if found and found.cuts.form.tile.width == width:
+            return found.panels, kernels.Recoded(found.coding, found.cuts.slicing, size, width)
+    return copy(cast(weights, held)), kernels.Plain(dot, size, width)
+
+
 def _run(
     cell: Callable[..., None],
     gates: int,
@@ -103,7 +136,9 @@ def _run(
     if lengths:
         integral(lengths)
 
-    width = current().target.lanes(dtype) * (4 // gates)
+    lanes, weight_bytes = current().target.lanes(dtype), gates * size * size * dtype.itemsize
+    may_code = dtype is FLOAT32 and _may_pay_to_code(r, size, batch, weight_bytes)
+    width = 2 * lanes if may_code else lanes * (4 // gates)
     units = -(-size // width) * width
 
     def by_gate(tensor: Tensor, count: int) -> Tensor:
@@ -121,9 +156,7 @@ def _run(
             both = lengthened(both.slice(1, 0, 5), 1, 6)
     if both:
         products = add(products, add(both.slice(1, 0, gates), both.slice(1, gates, gates)))
-    weights = copy(
-        by_gate(r, gates).split_axis(2, [units // width, width]).permute([0, 2, 4, 1, 3])
-    )
+    weights = by_gate(r, gates).split_axis(2, [units // width, width]).permute([0, 2, 4, 1, 3])
 
     hidden, memory = (empty(dtype, (2, directions, batch, units)) for _ in range(2))
     for state, home in zip(initial, (hidden, memory), strict=False):
@@ -133,9 +166,10 @@ def _run(
     out = empty(dtype, (steps, directions, batch, units), (0, 2, 1, 3))
     together = all(each == activations[0] for each in activations)
     for first, count in [(0, directions)] if together else [(0, 1), (1, 1)]:
+        panels, product = _product(weights.slice(0, first, count), batch, may_code)
         layer = (
             products.permute([0, 2, 1, 3, 4]).slice(1, first, count),
-            weights.slice(0, first, count),
+            panels,
             extra and extra.slice(0, first, count),
             lengths,
             *(mutable(tensor.slice(1, first, count)) for tensor in (hidden, memory, out)),
@@ -144,9 +178,9 @@ def _run(
             kernels.recur,
             kernels.Layer._make(layer),
             functools.partial(cell, **dict(zip("fgh", activations[first], strict=False))),
-            dot_for(dtype, weights, dtype),
+            product,
             backward=_BACKWARD[direction] - first,
-            wide=gates * units * size * dtype.itemsize > _WIDE_BYTES,
+            wide=weight_bytes > _WIDE_BYTES,
             flops=2 * steps * count * batch * gates * size * size,
         )
 
