@@ -30,7 +30,7 @@ _READ = 4  # a vector of weights that no other rows share
 _STEP = 1500  # a further step; its time in a run is less, but it has to be compiled too
 _SPARSE_SLICE = 30  # staging a slice of a row, and leaving its loop at a place not foreseen
 _PAIRED = 0.78  # of the plain product, where it applies
-_LEAST_PAIRED_MAPS, _LEAST_PAIRED_RUN = 128, 64
+_LEAST_PAIRED_MAPS, _LEAST_PAIRED_RUN = 64, 64
 _WINOGRAD = 0.5  # likewise
 _LEAST_WINOGRAD_CHANNELS, _LEAST_WINOGRAD_SIDE = 32, 8
 

@@ -154,7 +154,8 @@ class CodedBlock:
         """Into [row, column]. Yields each tile's first row and height as soon as it is done."""
         form, coding, count = self.slicing.form, self.coding, self.count
         tile, dot = form.tile, form.tile.dot
-        assert tile.vectors == 2
+        caches = target().caches
+        assert tile.vectors == 2 and caches is not None
         group, half = dot.lanes * dot.depth, tile.rows // 2
         covered = ceil_div(count, half) * half
         share = as_value(ceil_div(group * dot.right.itemsize << _FRACTION_BITS, covered))
@@ -169,13 +170,20 @@ class CodedBlock:
             scales, factors = (x.at(place) if x else None for x in (coding.scales, coding.factors))
             copy = _copied(own, scales, form, terms, many)
             done += form.steps(terms) * group
-            ahead = Pointer(where(is_last, following.address, (stream + done).address), UINT8)
-            ahead_apart = where(is_last, next_apart, apart) * dot.right.itemsize
+            # One tile waits for the weights as it goes. More share out the next slice.
+            is_alone = count <= tile.rows
+            ahead = where(is_last, following.address, (stream + done).address)
+            ahead = where(is_alone, (own.start.view(UINT8) + caches.page).address, ahead)
+            ahead_apart = (
+                where(is_last & (count > tile.rows), next_apart, apart) * dot.right.itemsize
+            )
             for row in loop(0, count, tile.rows):
                 if results:
                     results.only(is_last).prefetch(row, tile)
                 rows, height = self._tile(number, row), as_value(minimum(tile.rows, count - row))
-                fetched = ahead + (row * form.steps(terms) * share >> _FRACTION_BITS)
+                fetched = Pointer(ahead, UINT8) + (
+                    row * form.steps(terms) * share >> _FRACTION_BITS
+                )
                 for shares in either(many):
                     is_ready = shares or not scales  # else the weights are not yet scaled
                     shared(_add_tile)(
@@ -217,7 +225,7 @@ def _add_tile(
             for line in range(lines):
                 for vector in range(tile.vectors):
                     here = ahead.start + vector * ahead.apart + position
-                    (here + line * caches.line).prefetch(level=2)
+                    (here + line * caches.line).prefetch(level=1 if ahead.is_all else 2)
             position.set(position + pace)
 
         return fetch
