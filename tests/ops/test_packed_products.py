@@ -10,14 +10,17 @@ import lanewise as lw
 DEPTH, COLUMNS = 96, 70
 
 
-def packed_model(rng, bits, size, level, has_zeros):
+def packed_model(rng, bits, size, level, has_zeros, density=1):
     """A session, and its weights as [depth, columns]."""
     blocks = DEPTH // size
     fields = codes(rng, np.uint8, COLUMNS, blocks, size) >> (8 - bits)
+    fields[rng.random(fields.shape) > density] = 1 << (bits - 1)
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     packed = (fields.reshape(COLUMNS, blocks, -1, len(shifts)) << shifts).sum(-1, np.uint8)
-    scales = normal(rng, COLUMNS, blocks)
+    scales = np.float32(rng.choice([-2, -1, 1, 2], (COLUMNS, blocks)))
     zeros = np.float32(codes(rng, np.uint8, COLUMNS, blocks) >> (8 - bits)) if has_zeros else None
+    if has_zeros == "fractions":
+        zeros += rng.random(zeros.shape, np.float32)
     centred = fields - (zeros[..., None].astype(float) if has_zeros else 2.0 ** (bits - 1))
     sizes = {"K": DEPTH, "N": COLUMNS, "bits": bits, "block_size": size, "accuracy_level": level}
     inputs = normal(rng, 1, DEPTH), packed, scales, zeros
@@ -27,7 +30,14 @@ def packed_model(rng, bits, size, level, has_zeros):
 
 @pytest.mark.parametrize(
     ("bits", "size", "level", "has_zeros"),
-    [(4, 32, 0, False), (4, 32, 4, False), (4, 16, 4, True), (8, 32, 4, False), (2, 48, 0, True)],
+    [
+        (4, 32, 0, False),
+        (4, 32, 4, False),
+        (4, 16, 4, True),
+        (8, 32, 4, False),
+        (2, 48, 0, True),
+        (4, 32, 0, "fractions"),
+    ],
 )
 def test_every_count_of_rows(bits, size, level, has_zeros, rng):
     session, weights = packed_model(rng, bits, size, level, has_zeros)
@@ -60,3 +70,18 @@ def test_bnb4_weights_that_are_not_transposed(rng):
     (transposed,), x = peer(content).run(None, feeds), normal(rng, 3, 5)
     (got,) = run("com.microsoft.MatMulBnb4", x, *given, transB=0, **sizes)
     np.testing.assert_allclose(got, x @ transposed.T, atol=1e-5)
+
+
+@pytest.mark.parametrize("density", [1, 0.8, 0.03])
+def test_uneven_rows_are_right_to_their_own_terms(density, rng):
+    """A huge value whose weight is zero must not cost its neighbours their bits."""
+    session, weights = packed_model(rng, 4, 32, 0, has_zeros=False, density=density)
+    x = normal(rng, 200, DEPTH)
+    x[:100, ::32] *= np.float32(np.logspace(0, 9, 100))[:, None]
+    x[100:180] *= np.exp(normal(rng, 80, DEPTH) * np.float32(np.linspace(0, 8, 80))[:, None])
+    x[180:184] *= 1e-36
+    x[184:188] *= 1e30
+    x[188:] = rng.integers(-999, 999, (12, DEPTH))
+    (got,) = session.run(None, {"x0": x})
+    assert (abs(got - x @ weights) <= 1e-4 * (abs(x) @ abs(weights))).all()
+    assert np.array_equal(got[188:], x[188:] @ weights)

@@ -139,3 +139,11 @@ def test_grouped_heads_on_a_growing_cache(dtype, size, rng):
         tolerance = 20 * np.finfo(dtype).eps
         np.testing.assert_allclose(out, attended(q, k, v, 0, length), rtol=0, atol=tolerance)
         assert np.array_equal(out, together.call(q, *parts)[0])
+
+
+def test_a_query_that_is_nan_spoils_no_other(rng):
+    """Heads that fill no whole vector lie side by side."""
+    q, k, v = (rng.standard_normal((2, n, 5), np.float32) for n in (3, 20, 20))
+    q[:, 1] = np.nan
+    (got,) = attention_with().call(q, k, v)
+    np.testing.assert_allclose(got, softmax_product(q, k, v), atol=1e-5)

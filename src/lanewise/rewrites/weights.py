@@ -10,7 +10,7 @@ from lanewise.graph import known
 from lanewise.graph.compute import elementwise
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value
-from lanewise.kernels.product.packed import GROUP
+from lanewise.kernels.product.packed_rows import GROUP
 from lanewise.kernels.product.winograd import winograd
 from lanewise.ops.axes import independent, of_product
 from lanewise.ops.lengths import lengthened

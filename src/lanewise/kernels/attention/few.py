@@ -37,7 +37,7 @@ from lanewise.jit import (
 )
 from lanewise.jit.memory import finish_streams
 from lanewise.kernels.attention.past import Lines, Past, copy_line, copy_lines
-from lanewise.kernels.attention.scoring import Adjustments, Scoring, causal_offset
+from lanewise.kernels.attention.scoring import Adjustments, Scoring, base_of, causal_offset
 from lanewise.kernels.sizes import OpenAxes, open_sizes
 from lanewise.kernels.views import Fused, View
 
@@ -45,7 +45,6 @@ TASK_KEYS = 256
 _MOST_ROWS = 48  # that share one turning of the keys; their scores lie on the stack
 _TILE_ROWS = 6  # that share one load of the values
 _LEAST_TERMS = 8  # that a score takes on between its load and its store
-_FETCH_AHEAD = 4096  # bytes: more than memory delivers in the time of one miss
 
 
 def state_size(value_size: int, lanes: int) -> int:
@@ -79,7 +78,7 @@ def _fetch_ahead(line: Pointer, span: Span) -> None:
     if caches := target().caches:
         item = line.dtype.itemsize
         for offset in range(0, span.width * item, caches.line):
-            (line + (span.start + (_FETCH_AHEAD + offset) // item)).prefetch()
+            (line + (span.start + (caches.page + offset) // item)).prefetch()
 
 
 def _score(
@@ -100,6 +99,7 @@ def _score(
                 _fetch_ahead(line, span)
             squares = zip(*(split(line[span].astype(dtype), lanes) for line in lines), strict=True)
             turned = [column for square in squares for column in transpose(square)]
+            del turned[span.width if span.count is None else queries.size % lanes :]
             for row in loop(rows):
                 query = queries.line(row) + span.start
                 # Two chains, so that fewer rows need to be in flight.
@@ -154,16 +154,6 @@ def _mix(
                     sums.line(number)[Span(span.start, span.width)] = total
 
 
-def _base(peak: Value) -> Value:
-    """What to subtract from scores."""
-    return where(peak == -math.inf, 0, peak)
-
-
-def _cleared(weight: Value, scoring: Scoring) -> Value:
-    """What values are multiplied by. The total keeps any NaN, to tell of it at the end."""
-    return where(weight >= 0, weight, 0) if scoring.clears_nan else weight
-
-
 def _weigh(
     line: Pointer,
     count: Int,
@@ -181,7 +171,7 @@ def _weigh(
     state[Span(0, lanes)] = highest = fold_lanes(peak.get(), maximum)
     for span in spans(0, count, lanes):
         whole = Span(span.start, lanes)
-        weights = maths.exp_nonpositive(line[whole] - _base(highest))
+        weights = maths.exp_nonpositive(line[whole] - base_of(highest))
         line[whole] = gated(weights, span)
         total += weights
     state[Span(lanes, lanes)] = total
@@ -198,12 +188,11 @@ def _join(states: Lines, tasks: Int, out: Fused, index: Sequence[Int], scoring: 
         peak.set(maximum(peak, states.line(task)[Span(0, lanes)]))
     for task in loop(tasks):
         state = states.line(task)
-        shrink = maths.exp_nonpositive(state[Span(0, lanes)] - _base(peak.get()))
+        shrink = maths.exp_nonpositive(state[Span(0, lanes)] - base_of(peak.get()))
         total.set(fma(state[Span(lanes, lanes)], shrink, total))
         for span in spans(0, size, lanes):
-            joined[span] = fma((state + 2 * lanes)[span], _cleared(shrink, scoring), joined[span])
-    weight = fold_lanes(total.get(), Value.__add__)
-    scale = where(weight > 0 if scoring.clears_nan else weight != 0, 1 / weight, scoring.unseeing)
+            joined[span] = fma((state + 2 * lanes)[span], scoring.cleared(shrink), joined[span])
+    scale = scoring.share(fold_lanes(total.get(), Value.__add__))
     for span in spans(0, size, lanes):
         out[*index, span] = joined[span] * scale
 
@@ -295,9 +284,8 @@ def attention_of_few(
                     return where(_lanes_up_to(newest, lanes), score, -math.inf)
 
                 def gated(weights: Value, span: Span) -> Value:
-                    if gate:
-                        weights *= gate[*index, span.at(start + span.start)]
-                    return _cleared(weights, scoring)
+                    place = span.at(start + span.start)
+                    return scoring.cleared(weights, gate[*index, place] if gate else None)
 
                 _weigh(scores.line(n), seen, states.at([*batch, task, first + n]), scored, gated)
             sums = Lines(

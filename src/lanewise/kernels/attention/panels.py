@@ -199,7 +199,7 @@ def attention(
                 line, each = Span(some.start * width, some.width * width), range(some.width)
                 weights = maths.exp_nonpositive(scores[line] - concat([base] * some.width))
                 factors = zip(*(gates(some.start + n) for n in each), strict=True)
-                scores[line] = softmax.cleared(weights, *map(concat, factors))
+                scores[line] = scoring.cleared(weights, *map(concat, factors))
                 total += fold_lanes(weights, Value.__add__, width)
                 for weight in split(weights, width) if forms.values else ():
                     squares.set(fma(weight, weight, squares))

@@ -41,6 +41,20 @@ class Scoring:
             return maths.tanh(product * (self.scale / self.softcap)) * self.softcap
         return product * self.scale
 
+    def cleared(self, weight: Value, gate: Value | None = None) -> Value:
+        """What the values are multiplied by. The total keeps any NaN, to tell of it at the end."""
+        weight = weight if gate is None else weight * gate
+        return where(weight >= 0, weight, 0) if self.clears_nan else weight
+
+    def share(self, total: Value) -> Value:
+        """The factor for sums whose weights have this total."""
+        return where(total > 0 if self.clears_nan else total != 0, 1 / total, self.unseeing)
+
+
+def base_of(peak: Value) -> Value:
+    """What to subtract from scores with this peak."""
+    return where(peak == -math.inf, 0, peak)
+
 
 class Softmax:
     """The running state of a softmax whose scores come in blocks."""
@@ -64,20 +78,14 @@ class Softmax:
     def rebase(self, block_peak: Value) -> tuple[Value, Value]:
         """What to subtract from the block's scores, and the factor for all earlier sums."""
         peak = maximum(self._peak, block_peak)
-        base = where(peak == -math.inf, 0, peak)
+        base = base_of(peak)
         shrink = maths.exp_nonpositive(self._peak - base)
         self._peak.set(peak)
         self.total.set(self.total * shrink)
-        return base, self.cleared(shrink)
-
-    def cleared(self, weight: Value, gate: Value | None = None) -> Value:
-        """What the values are multiplied by. The total keeps any NaN, to tell of it at the end."""
-        weight = weight if gate is None else weight * gate
-        return where(weight >= 0, weight, 0) if self._scoring.clears_nan else weight
+        return base, self._scoring.cleared(shrink)
 
     def scale(self) -> Value:
-        sees = self.total > 0 if self._scoring.clears_nan else self.total != 0
-        return where(sees, 1 / self.total, self._scoring.unseeing)
+        return self._scoring.share(self.total)
 
 
 def seen_blocks(keys: Int, last_seen: Value | None, size: int) -> Iterator[tuple[Int, Int]]:

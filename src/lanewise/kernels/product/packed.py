@@ -1,17 +1,18 @@
 """A matrix product whose weights stay packed in 2, 4 or 8 bits, with a scale for each block.
 
-A lane holds one column's 32-bit word of weights. Rows that are quantized to int8, block by block,
-take one field from each byte of the word in a step. Rows of floats take one field, less its zero
-point: so a weight of zero adds exactly nothing.
+A lane holds one column's 32-bit word of weights. Rows of int8 digits (`packed_rows`) take one field
+from each byte of the word in a step. Rows of floats take one field, less its zero point: so a
+weight of zero adds exactly nothing.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from lanewise.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, UINT32
+from lanewise.dtypes import FLOAT32, INT8, INT16, INT32, UINT32
 from lanewise.jit import (
     Int,
     Pointer,
@@ -22,16 +23,14 @@ from lanewise.jit import (
     call,
     ceil_div,
     constant,
+    either,
     fma,
-    fold_lanes,
     loop,
-    maths,
     maximum,
     minimum,
     parallel,
     scratch,
     shared,
-    shuffle,
     spans,
     table,
     target,
@@ -39,43 +38,25 @@ from lanewise.jit import (
     where,
 )
 from lanewise.jit.module import Arithmetic, current
-from lanewise.jit.targets import Target
 from lanewise.kernels.product import dots
+from lanewise.kernels.product.packed_rows import (
+    FINE,
+    LARGEST_SCALE,
+    LEAST_SCALE,
+    SHARE,
+    TILE_ROWS,
+    Method,
+    Rows,
+    byte_step,
+)
 from lanewise.kernels.sizes import open_sizes
 from lanewise.kernels.views import Fused, View
 
-GROUP = 16  # values that fill whole words at every width; a block has a whole number of groups
-_TILE_ROWS = 4
-_TASK_TILES = 16  # whose rows stay in the cache while the panels pass
+_TASK_ROWS = 64  # that stay in the cache while the panels pass
 _WORDS_AT_ONCE = 4  # of a column, in one turn of the loop over int8 rows
-_FETCH_AHEAD = 8192  # bytes: more than memory delivers in the time of one miss
+_FETCH_AHEAD = 8192  # bytes: well over what memory delivers in the time of one miss
 _BLOCKS_AHEAD = 8  # the same, for scales and zero points
 _LINE = 64  # bytes
-
-
-@dataclass(frozen=True)
-class Method:
-    bits: int
-    in_bytes: bool  # whether the rows are quantized to int8
-    height: int  # the rows of a register tile
-    vectors: int  # and its columns
-    levels: tuple[float, ...] = ()  # what each code stands for, if not itself less a zero point
-
-    @classmethod
-    def on(cls, target: Target, bits: int, coarse: bool, levels: tuple[float, ...]) -> "Method":
-        """With `coarse`, the rows are quantized where that is faster."""
-        dot = dots.fastest(target, UINT8, INT8, INT32).fitted(4)
-        has_quads = type(dot) is dots.Quads and (bits < 8 or not dot.left_shift)
-        # Two products of whole bytes could saturate an int16.
-        has_pairs = bits < 8 and target.has("avx2") and target.lanes(FLOAT32) == 8
-        vectors = 4 if target.registers >= 32 else 2
-        return cls(bits, coarse and (has_quads or has_pairs), _TILE_ROWS, vectors, levels)
-
-
-class Rows(NamedTuple):
-    values: View  # [tiles, blocks, rows of a tile, block size], as the steps want them
-    sums: View  # [tiles, blocks, rows of a tile], of int8 values, times minus the middle code
-    scales: View  # the same
 
 
 class Weights(NamedTuple):
@@ -84,42 +65,10 @@ class Weights(NamedTuple):
     zero_points: View | None  # the same; None stands for the middle code
 
 
-@open_sizes(lambda *_, **__: {0: [0, 1], 1: [0, 1]})
-def prepare_rows(rows: Rows, a: Fused, *, method: Method) -> None:
-    count, blocks, size = a.shape
-    per_word, per_byte = 32 // method.bits, 8 // method.bits
-    order = sorted(range(GROUP), key=lambda k: (k // per_word, k % per_byte))
-    for (row,) in parallel([count], 2 * blocks * size):
-        tile, line = row // method.height, row % method.height
-        for block in loop(blocks):
-            if not method.in_bytes:
-                for span in spans(0, size, GROUP):
-                    rows.values[tile, block, line, span] = a[row, block, span]
-                continue
-            # As integers, the magnitudes keep their order, and NaN is above them all.
-            kept, peak = scratch(FLOAT32, int(size)), Variable(0, INT32, GROUP)  # type: ignore[arg-type]
-            for span in spans(0, size, GROUP):
-                kept[span] = values = a[row, block, span]
-                peak.set(maximum(peak.get(), abs(values).view(INT32)))
-            scale = fold_lanes(peak.get(), maximum).view(FLOAT32) / 127
-            total = Variable(0, INT32, GROUP)
-            for span in spans(0, size, GROUP):
-                codes = maths.rint(kept[span] / where(scale == 0, 1, scale)).astype(INT32)
-                rows.values[tile, block, line, span] = shuffle(codes, codes, order)
-                total += codes
-            rows.scales[tile, block, line] = scale
-            rows.sums[tile, block, line] = fold_lanes(total.get(), Value.__add__) * -_middle(method)
-
-
-def _middle(method: Method) -> int:
-    return 1 << (method.bits - 1)
-
-
 def _byte_products(total: Value, codes: Sequence[Value], values: Sequence[Value]) -> Value:
     """`total` plus, for each pair, four products a lane."""
-    dot = dots.fastest(target(), UINT8, INT8, INT32).fitted(4)
     pairs = [(code.view(INT8), value.view(INT8)) for code, value in zip(codes, values, strict=True)]
-    if type(dot) is dots.Quads:
+    if dot := byte_step(target()):
         for code, value in pairs:
             total = dot.step(total, code, value)
         return total
@@ -143,7 +92,7 @@ def _real(word: Value, field: int, zero: Value | None, method: Method) -> Value:
     # In the mantissa of this power of two it is worth 1, and the multipliers are left alone.
     base = 2.0 ** (23 - place)
     shifted = (masked | constant(base, FLOAT32).view(UINT32)).view(FLOAT32)
-    return shifted - (base + _middle(method)) if zero is None else shifted - base - zero
+    return shifted - (base + method.middle) if zero is None else shifted - base - zero
 
 
 class _Fetch(NamedTuple):
@@ -153,54 +102,110 @@ class _Fetch(NamedTuple):
     pace: Int
 
 
+def _words(
+    weights: Weights, block: Int, fetch: _Fetch, at_once: int
+) -> Iterator[tuple[Int, list[Value]]]:
+    """The number of each word of a block, and its vectors."""
+    _, words, width, _ = weights.words.shape
+    assert isinstance(width, int) and isinstance(words, int)
+    lanes, fetches = target().lanes(FLOAT32), target().caches is not None
+    for x in filter(None, weights[1:]) if fetches else ():
+        for line in range(0, width, _LINE // x.dtype.itemsize):
+            x.at([block + _BLOCKS_AHEAD, line]).prefetch()
+    at_once = math.gcd(words, at_once)
+    for number in (first + n for first in loop(0, words, at_once) for n in range(at_once)):
+        for line in range(0, 4 * width, _LINE) if fetches else ():
+            (fetch.start + ((block * words + number) * fetch.pace + line)).prefetch()
+        packed = weights.words.at([block, number]).view(UINT32)
+        yield number, [packed[Span(start, lanes)] for start in range(0, width, lanes)]
+
+
+def _sums_of_floats(
+    rows: Rows,
+    block: Int,
+    words: Iterator[tuple[Int, list[Value]]],
+    zeros: Sequence[Value | None],
+    height: int,
+    method: Method,
+) -> Iterator[tuple[list[Value], Value | None]]:
+    assert rows.floats
+    lanes, per_word = target().lanes(FLOAT32), 32 // method.bits
+    sums = [[Variable(0, FLOAT32, lanes) for _ in zeros] for _ in range(height)]
+    zeros = [None if zero is None else zero.astype(FLOAT32) for zero in zeros]
+    for number, packed in words:
+        for field in range(per_word):
+            reals = [_real(w, field, z, method) for w, z in zip(packed, zeros, strict=True)]
+            for r, row in enumerate(sums):
+                value = rows.floats[block, r, number * per_word + field]
+                for total, real in zip(row, reals, strict=True):
+                    total.set(fma(real, value, total))
+    for row in sums:
+        yield [total.get() for total in row], None
+
+
+def _sums_of_digits(
+    rows: Rows,
+    block: Int,
+    words: Iterator[tuple[Int, list[Value]]],
+    zeros: Sequence[Value | None],
+    height: int,
+    method: Method,
+) -> Iterator[tuple[list[Value], Value | None]]:
+    """For each row, its exact sums over the block, and what one of them is worth."""
+    assert rows.digits and rows.sums and rows.steps
+    lanes, bits = target().lanes(FLOAT32), method.bits
+    fields, kept = range(8 // bits), ((1 << bits) - 1) * 0x01010101
+    sums = {
+        (r, digit): [
+            Variable(
+                rows.sums[block, r, digit] * (1 if z is None else z.astype(INT32)), lanes=lanes
+            )
+            for z in zeros
+        ]
+        for r in range(height)
+        for digit in range(method.digits)
+    }
+    for number, packed in words:
+        for v, word in enumerate(packed):
+            codes = [(word >> field * bits) & kept for field in fields]
+            for line, totals in sums.items():
+                at = rows.digits.at([block, *line, number * (32 // bits)]).view(INT32)
+                totals[v].set(
+                    _byte_products(totals[v], codes, [at[n].broadcast(lanes) for n in fields])
+                )
+    for r in range(height):
+        digits = zip(*(sums[r, digit] for digit in range(method.digits)), strict=True)
+        yield [_from_digits(*each) for each in digits], rows.steps[block, r]
+
+
+def _from_digits(low: Value, *higher: Value) -> Value:
+    if not higher:
+        return low.astype(FLOAT32)
+    middle, high = higher
+    return fma(high.astype(FLOAT32), 2.0**16, (low + (middle << 8)).astype(FLOAT32))
+
+
 def _multiply_tile(
     totals: Pointer, rows: Rows, weights: Weights, fetch: _Fetch, height: int, method: Method
 ) -> None:
     """Into [row, column]. The operands have lost their first axis."""
-    blocks, words, width, _ = weights.words.shape
-    assert isinstance(width, int) and isinstance(words, int)
-    lanes, bits, in_bytes = target().lanes(FLOAT32), method.bits, method.in_bytes
+    (blocks, width), lanes, given = (
+        weights.scales.shape,
+        target().lanes(FLOAT32),
+        weights.zero_points,
+    )
+    assert isinstance(width, int)
     vectors = [Span(start, lanes) for start in range(0, width, lanes)]
-    fetched, at_once = Variable(0), np.gcd(words, _WORDS_AT_ONCE).item() if in_bytes else 1
     for span in spans(0, height * width, lanes):
         totals[span] = 0
     for block in loop(blocks):
-        given = weights.zero_points
-        for x in filter(None, weights[1:]) if target().caches else ():
-            for line in range(0, width, _LINE // x.dtype.itemsize):
-                x.at([block + _BLOCKS_AHEAD, line]).prefetch()
-        zeros = [given[block, span].astype(FLOAT32) if given else None for span in vectors]
-        starts = [rows.sums[block, r] if in_bytes and not given else 0 for r in range(height)]
-        sums = [
-            [Variable(x, INT32 if in_bytes else FLOAT32, lanes) for _ in vectors] for x in starts
-        ]
-        for number in (first + n for first in loop(0, words, at_once) for n in range(at_once)):
-            for line in range(0, 4 * width, _LINE) if target().caches else ():
-                (fetch.start + (fetched + line)).prefetch()
-            fetched += fetch.pace
-            packed = [weights.words.at([block, number]).view(UINT32)[span] for span in vectors]
-            places = [rows.values.at([block, r, number * (32 // bits)]) for r in range(height)]
-            if in_bytes:
-                fields, kept = range(8 // bits), ((1 << bits) - 1) * 0x01010101
-                for v, word in enumerate(packed):
-                    codes = [(word >> field * bits) & kept for field in fields]
-                    for at, row in zip(places, sums, strict=True):
-                        values = [at.view(INT32)[field].broadcast(lanes) for field in fields]
-                        row[v].set(_byte_products(row[v], codes, values))
-                continue
-            for field in range(32 // bits):
-                reals = [_real(w, field, z, method) for w, z in zip(packed, zeros, strict=True)]
-                for at, row in zip(places, sums, strict=True):
-                    for total, real in zip(row, reals, strict=True):
-                        total.set(fma(real, at[field], total))
-        for v, (span, zero) in enumerate(zip(vectors, zeros, strict=True)):
-            scale = weights.scales[block, span]
-            for r, row in enumerate(sums):
-                value, here = row[v].astype(FLOAT32), span.at(r * width + span.start)
-                if in_bytes and zero is not None:
-                    value = fma(zero, rows.sums[block, r].astype(FLOAT32) / _middle(method), value)
-                factor = scale * rows.scales[block, r] if in_bytes else scale
-                totals[here] = fma(value, factor, totals[here])
+        zeros = [given[block, span] if given else None for span in vectors]
+        words = _words(weights, block, fetch, _WORDS_AT_ONCE if method.digits else 1)
+        sums_of = _sums_of_digits if method.digits else _sums_of_floats
+        for r, (sums, step) in enumerate(sums_of(rows, block, words, zeros, height, method)):
+            for span, total in zip(vectors, sums, strict=True):
+                scale, here = weights.scales[block, span], span.at(r * width + span.start)
+                totals[here] = fma(total, scale if step is None else scale * step, totals[here])
 
 
 def _inner(x: View | None, index: Int) -> View | None:
@@ -208,39 +213,93 @@ def _inner(x: View | None, index: Int) -> View | None:
     return x and View((as_value(x.shape[1]), *x.shape[2:]), x.strides[1:], x.at([index]))
 
 
+def _multiply(
+    totals: Pointer,
+    rows: Rows,
+    weights: Weights,
+    fetch: _Fetch,
+    present: Int,
+    heights: Sequence[int],
+    method: Method,
+) -> None:
+    """A tile of `present` rows. Three digits of one row fill the registers, so those take turns."""
+    (blocks, words, width, _), are_even = weights.words.shape, Variable(True)
+    if rows.are_even:
+        for row in loop(present):
+            are_even.set(are_even & rows.are_even[0, row])
+    for in_turns in either(are_even.get() if rows.are_even else False):
+        for row in loop(present) if in_turns else ():
+            one = Rows._make(x and replace(x, pointer=x.at([0, row])) for x in rows)
+            share = _Fetch(fetch.start + row * fetch.pace * blocks * words, fetch.pace)
+            shared(_multiply_tile)(totals + row * width, one, weights, share, 1, method)
+        how = replace(method, digits=0) if method.digits == FINE else method
+        for height in () if in_turns else heights:
+            with when(present == height):
+                whole = _Fetch(fetch.start, fetch.pace * height)
+                shared(_multiply_tile)(totals, rows, weights, whole, height, how)
+
+
 @open_sizes(lambda *_, **__: {0: [0, 1], 1: [0, 1], 2: [0, 1]})
 def packed_product(out: Fused, rows: Rows, weights: Weights, *, method: Method) -> None:
     (count, columns), (panels, blocks, words, width, _) = out.shape, weights.words.shape
     assert isinstance(width, int)
-    if method.in_bytes:
+    if method.digits:
         current().arithmetic = Arithmetic.INT8.value
-    lanes, height = target().lanes(FLOAT32), method.height
-    tiles, line, panel_bytes = ceil_div(count, height), 4 * width, blocks * words * 4 * width
-    tasks = ceil_div(tiles, _TASK_TILES)
-    work = minimum(count, _TASK_TILES * height) * blocks * rows.values.shape[3] * width // 4
-    for task, panel in parallel([tasks, panels], work):
-        low, high = task * tiles // tasks, (task + 1) * tiles // tasks
-        totals = scratch(FLOAT32, height * width)
-        these = Weights._make(_inner(x, panel) for x in weights)
-        pace = as_value(ceil_div(line, high - low))
-        # Several tiles share out the fetching of the next panel.
-        ahead = where(high - low == 1, _FETCH_AHEAD, panel_bytes)
-        for tile in loop(low, high):
-            fetch = _Fetch(
-                these.words.pointer + (ahead + (tile - low) * pace * blocks * words), pace
-            )
-            operands = totals, Rows._make(_inner(x, tile) for x in rows), these, fetch
-            present = minimum(count - tile * height, height)
-            for static in _heights(count, height):
-                with when(present == static):
-                    shared(_multiply_tile)(*operands, static, method)
-            for row in loop(present):
-                for span in spans(0, minimum(columns - panel * width, width), lanes):
-                    value = totals[span.at(row * width + span.start)]
-                    out[tile * height + row, span.at(panel * width + span.start)] = value
-
-
-def _heights(count: Int, most: int) -> Sequence[int]:
+    heights: Sequence[int] = range(1, TILE_ROWS + 1)
     if isinstance(count, int):
-        return sorted({min(count, most), count % most} - {0})
-    return range(1, most + 1)
+        heights = sorted({min(count, TILE_ROWS), count % TILE_ROWS} - {0})
+    tiles, tasks = ceil_div(count, TILE_ROWS), ceil_div(count, _TASK_ROWS)
+    panel_bytes = blocks * words * 4 * width
+    work = minimum(count, _TASK_ROWS) * panel_bytes * 2 // method.bits
+    for task, panel in parallel([tasks, panels], work):
+        low, high = (n * tiles // tasks * TILE_ROWS for n in (task, task + 1))
+        high, totals = minimum(high, count), scratch(FLOAT32, TILE_ROWS * width)
+        these = Weights._make(_inner(x, panel) for x in weights)
+        # One pass over the panel fetches a little ahead; several share out the next panel.
+        is_one_pass = high - low <= (1 if method.digits == FINE else TILE_ROWS)
+        ahead = these.words.pointer + where(is_one_pass, _FETCH_AHEAD, panel_bytes)
+        pace = as_value(ceil_div(4 * width, high - low))
+        for first in loop(low, high, TILE_ROWS):
+            fetch = _Fetch(ahead + (first - low) * pace * blocks * words, pace)
+            tile, present = (
+                (_inner(x, first // TILE_ROWS) for x in rows),
+                minimum(high - first, TILE_ROWS),
+            )
+            _multiply(totals, Rows._make(tile), these, fetch, present, heights, method)
+            for row in loop(present):
+                for span in spans(
+                    0, minimum(columns - panel * width, width), target().lanes(FLOAT32)
+                ):
+                    value = totals[span.at(row * width + span.start)]
+                    out[first + row, span.at(panel * width + span.start)] = value
+
+
+@open_sizes(lambda *_, **__: {0: [0], 1: [0, 1]})
+def measure_unevenness(out: Fused, weights: Weights, *, bits: int) -> None:
+    """Of each column, as [panel, column]; `packed_rows` says what it is.
+
+    With its magnitudes cut off at any level, the smallest `SHARE` of a column have at least the
+    mass of all, less the most that the others can have.
+    """
+    (panels, blocks, words, width, _), method = weights.words.shape, Method(bits, 0)
+    for (panel,) in parallel([panels], blocks * words * width * 32 // bits):
+        for span in spans(0, width, target().lanes(FLOAT32)):
+            scales, largest, cut = (Variable(0, FLOAT32, span.width) for _ in range(3))
+            for block in loop(blocks):
+                scale = abs(weights.scales[panel, block, span])
+                is_usual = (scale == 0) | (scale >= LEAST_SCALE) & (scale <= LARGEST_SCALE)
+                scales += where(is_usual, scale, math.nan)
+            count = as_value(blocks).astype(FLOAT32)
+            level = scales * (method.middle / 3) / count  # about the usual magnitude
+            for block in loop(blocks):
+                scale, given = abs(weights.scales[panel, block, span]), weights.zero_points
+                zero = given[panel, block, span].astype(FLOAT32) if given else None
+                mass = Variable(0, FLOAT32, span.width)
+                for number in loop(words):
+                    word = weights.words.at([panel, block, number]).view(UINT32)[span]
+                    for field in range(32 // bits):
+                        mass += (size := abs(_real(word, field, zero, method)) * scale)
+                        cut += minimum(size, level)
+                largest.set(maximum(largest, mass))
+            least = cut - level * count * as_value(words * 32 // bits).astype(FLOAT32) * (1 - SHARE)
+            out[panel, span] = where(scales == 0, 0, where(least > 0, largest / least, math.inf))

@@ -9,7 +9,7 @@ from lanewise.graph.operands import result, source
 from lanewise.graph.plan import empty
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, maths, maximum
-from lanewise.kernels.product.packed import GROUP
+from lanewise.kernels.product.packed_rows import GROUP
 from lanewise.kernels.rows.folds import LARGEST
 from lanewise.kernels.rows.traverse import Row
 from lanewise.model.tensor_spec import Blocks
