@@ -14,6 +14,7 @@ from lanewise.jit.memory import SMALL_STRIDE
 from lanewise.kernels import elementwise as kernels
 
 _SMALL_CONSTANT = 1 << 20  # elements
+_SIDES = 4, 8, 16, 32, 64
 
 Input: TypeAlias = Tensor | Dim | int
 
@@ -30,10 +31,10 @@ def kept_before(x: Value, position: Value, end: Value) -> Value:
 def _side(length: Size) -> int:
     """Of the rectangles that a transposition cuts an axis into, so that few lanes stay empty."""
     if isinstance(length, int) or current().specialise:
-        for side in (4, 8, kernels.MOST_SIDE):
+        for side in _SIDES[:-1]:
             if length <= side:
                 return side
-    return 2 * kernels.MOST_SIDE
+    return _SIDES[-1]
 
 
 def fill(out: Operand) -> None:
@@ -57,9 +58,7 @@ def fill(out: Operand) -> None:
         is_folded = not target.buffer.varies and hint(target.size) < _SMALL_CONSTANT
         if unit and leaf.buffer is not COUNTER and not near and not is_folded:
             out = out.viewed(lambda t: t.move_axis(unit[0], -2))
-            height, width = out.shape[-2:]
-            downwards = hint(height) > hint(width)
-            launch(kernels.transposing, out, _side(height), _side(width), downwards=downwards)
+            launch(kernels.transposing, out, *map(_side, out.shape[-2:]))
             return
     launch(kernels.elementwise, out)
 

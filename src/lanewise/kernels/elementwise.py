@@ -26,8 +26,8 @@ from lanewise.kernels.views import Fused, View
 
 _CHUNK = 4096  # elements of a long row that one task takes
 _SHORT_ROW = 64
-_BAND = 128  # rows and columns that are transposed together, so that cache lines are used whole
-MOST_SIDE = 16  # of a rectangle that is transposed in registers; twice as many rows of bytes
+_BAND_BYTES = 64  # at least, each way, are transposed together: cache lines are then used whole
+MOST_SIDE = 16  # the shorter one, of a rectangle that is transposed in registers
 
 
 def _lanes(out: Fused) -> int:
@@ -72,25 +72,24 @@ def interleaving(out: Fused, group: int) -> None:
             out.target.at([*row, span]).store(whole, shuffle(joined, joined, order))
 
 
-@open_sizes(lambda out, *_, **__: {0: range(len(out.shape) - 2)})
-def transposing(out: Fused, most_rows: int, most_columns: int, *, downwards: bool) -> None:
+@open_sizes(lambda out, *_: {0: range(len(out.shape) - 2)})
+def transposing(out: Fused, most_rows: int, most_columns: int) -> None:
     """The same, where some leaves are contiguous along the last axis but one.
 
-    Those are read in rectangles, which are transposed in registers. They follow each other
-    `downwards` or across: best along the longer axis, whose far-apart lines evict each other.
+    Those are read in rectangles, which are transposed in registers.
     """
     assert out.target is not None
     *outer, height, width = out.shape
-    lanes = min(_lanes(out), 2 * MOST_SIDE if target().caches else target().registers // 2)
-    tall, wide = min(lanes, most_rows), min(lanes, most_columns, MOST_SIDE)
-    bands = [ceil_div(height, _BAND), ceil_div(width, _BAND)]
-    cost = minimum(height, _BAND) * minimum(width, _BAND) * _cost(out)
+    lanes = _lanes(out) if target().caches else min(_lanes(out), target().registers // 2)
+    wide = min(lanes, most_columns)  # a line that is written in parts may be evicted between them
+    tall = min(lanes, most_rows, MOST_SIDE if wide > MOST_SIDE else 2 * MOST_SIDE)
+    band = max(_BAND_BYTES // out.target.dtype.itemsize, 2 * MOST_SIDE)
+    bands = [ceil_div(height, band), ceil_div(width, band)]
+    cost = minimum(height, band) * minimum(width, band) * _cost(out)
     for *index, down, across in parallel([*outer, *bands], cost):
-        along_rows = down * _BAND, minimum(down * _BAND + _BAND, height), tall
-        along_columns = across * _BAND, minimum(across * _BAND + _BAND, width), wide
-        for slow in spans(*along_columns if downwards else along_rows):
-            for fast in spans(*along_rows if downwards else along_columns):
-                _rectangle(out, out.target, index, *(fast, slow) if downwards else (slow, fast))
+        for rows in spans(down * band, minimum(down * band + band, height), tall):
+            for columns in spans(across * band, minimum(across * band + band, width), wide):
+                _rectangle(out, out.target, index, rows, columns)
 
 
 def _rectangle(out: Fused, into: View, index: Sequence[Int], rows: Span, columns: Span) -> None:
@@ -109,15 +108,16 @@ def _rectangle(out: Fused, into: View, index: Sequence[Int], rows: Span, columns
         values = [found[p] if p in found else leaf[here] for p, leaf in enumerate(out.leaves)]
         into[here] = out.compute(values, columns)
 
-    if rows.count is None and not out.instructions:
-        for number in range(rows.width):
+    count = rows.width if rows.count is None else rows.count
+    if isinstance(count, int) and not out.instructions:
+        for number in range(count):
             store(number, {position: vectors[number] for position, vectors in turned.items()})
         return
     staged = {p: scratch(v[0].dtype, rows.width * columns.width) for p, v in turned.items()}
     for position, vectors in turned.items():
         for number, vector in enumerate(vectors):
             staged[position][Span(number * columns.width, columns.width)] = vector
-    for row in loop(rows.width if rows.count is None else rows.count):
+    for row in loop(count):
         line = Span(row * columns.width, columns.width)
         store(row, {position: memory[line] for position, memory in staged.items()})
 
