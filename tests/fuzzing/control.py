@@ -164,13 +164,16 @@ class _Generator:
         return text, [y], action
 
 
-def run(number):
-    generator, rng = _Generator(number), np.random.default_rng(number)
-    text, visible, action = generator.nodes(["x", "w"], 2, 3)
+def generate(number):
+    """A model of `x` and `w`, its outputs' names, and what adds their values to a dict."""
+    text, visible, action = _Generator(number).nodes(["x", "w"], 2, 3)
     outputs = visible[-3:]
-    content = model(
-        f"g (int64[N] x, int64[3] w) => ({', '.join(outputs)}) {{ {text} }}", 21, **CONSTANTS
-    )
+    header = f"g (int64[N] x, int64[3] w) => ({', '.join(outputs)})"
+    return model(f"{header} {{ {text} }}", 21, **CONSTANTS), outputs, action
+
+
+def run(number):
+    (content, outputs, action), rng = generate(number), np.random.default_rng(number)
     guards.state.rooms = number % 3 > 0
     loaded = LoadedModel(files.load(content), Settings(2, optimise=number % 7 > 0))
     for length in (4, 0, 5, 1, 4):

@@ -80,6 +80,15 @@ def test_slabs_of_channels_cover_bands_of_rows_and_a_tail(rng):
     np.testing.assert_array_equal(got, convolved(x.astype(int), w.astype(int), **how))
 
 
+def test_a_depthwise_layer_on_an_image_one_pixel_wide(rng):
+    x, w = codes(rng, np.int8, 2, 8, 9, 1), codes(rng, np.int8, 8, 1, 2, 1)
+    graph = model(
+        "g (float[N, 8, 9, 1] x) => (y) { y = Conv<group = 8>(x, w) }", w=w.astype(np.float32)
+    )
+    (got,) = loaded(graph).run(None, {"x": channels_last(x.astype(np.float32))})
+    np.testing.assert_array_equal(got, convolved(x.astype(int), w.astype(int), group=8))
+
+
 @pytest.mark.parametrize(
     ("x_shape", "w_shape", "dilation", "most_share"),
     [

@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+from fuzzing import control
 from support.helpers import model, peer, session
 from support.single_node import normal, one_node, pick
 from support.tflite_helpers import Graph, T, const, content, litert, op
@@ -306,3 +307,27 @@ def test_a_cache_is_updated_in_place_as_torch_spells_it(name, dtype, rng):
     wanted[:, :, 7:8] = x * x
     assert bytes_moved(runtime, lambda: run_bound(runtime, feeds, {"present": cache})) < 999
     np.testing.assert_array_equal(cache, wanted)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 60))]
+)
+def test_random_loops_and_branches_write_over_their_inputs(seed):
+    (graph, names, action), rng = control.generate(seed), np.random.default_rng(seed)
+    runtime = lw.InferenceSession(graph)
+    for length in (4, 3, 5):
+        given = {"x": rng.integers(0, 7, length), "w": rng.integers(0, 7, 3)}
+        action(values := dict(given))
+        homes = rng.integers(0, 7, (3, max(8, *(values[name].size for name in names))))
+        feeds = {
+            name: home[: x.size] for (name, x), home in zip(given.items(), homes, strict=False)
+        }
+        for name, x in given.items():
+            feeds[name][:] = x
+        places = zip(names, rng.permutation(3), strict=False)
+        buffers = {name: homes[n, : values[name].size] for name, n in places}
+        with pytest.raises(lw.InvalidInputError, match="but its buffer is"):
+            run_bound(runtime, feeds, buffers | {names[-1]: np.zeros(1, np.float16)})
+        np.testing.assert_equal(feeds, given)
+        run_bound(runtime, feeds, buffers)
+        np.testing.assert_equal(buffers, {name: values[name] for name in names})

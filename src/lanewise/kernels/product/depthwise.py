@@ -88,7 +88,7 @@ def _slab(windows: View, out: Fused, groups: Groups) -> int | None:
     if not (caches and isinstance(held, int) and isinstance(channels, int)) or is_static(rows, 1):
         return None
     pixel, vector = channels * size, groups.per_vector * groups.channels * size
-    lines = _SLAB_BYTES * channels // (held * caches.line)
+    lines = _SLAB_BYTES * channels // (held * caches.line) if held > 0 else 0
     if not lines or (pixel % caches.line and pixel < 2 * caches.line):
         return None
     # Pixels that lie a power of two apart crowd into a few sets of the cache.
