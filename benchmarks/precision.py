@@ -19,11 +19,11 @@ from lanewise.profiling.report import duration
 
 CASES = (
     *("minilm:8x128", "distilgpt2:1x128x0", "resnet50:1", "vit:1", "whisper-encoder:1"),
-    *("whisper-decoder:64", "reranker:8x128", "distilbert:4x96", "t5-encoder:4x96"),
-    *("dinov2:1", "wav2vec2:32000"),
+    *("whisper-decoder:64", "reranker:8x128", "t5-encoder:4x96", "distilbert:4x96"),
+    *("dinov2:1", "wav2vec2:32000", "mpnet:4x96", "whisper-base-encoder:1"),
 )
-# Its positions fall into other buckets in float64, which makes it another model.
-WITHOUT_REFERENCE = {"t5-encoder:4x96"}
+# Their positions fall into other buckets in float64, which makes them other models.
+WITHOUT_REFERENCE = {"t5-encoder:4x96", "mpnet:4x96"}
 FAST, OWN_DEFAULT = "lanewise-fast", "openvino-default"
 # Each is a runtime, and what it is told beside its threads.
 CONTESTANTS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -33,6 +33,7 @@ CONTESTANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "openvino": ("openvino", {}),
     OWN_DEFAULT: ("openvino", {"precision": None}),
 }
+_TITLES = "float32 over float32", "float32 over any precision", "fast over any precision"
 Errors = dict[str, float]
 
 
@@ -97,20 +98,33 @@ def race(
     return contest.results
 
 
-def _ratios(result: harness.Result) -> tuple[float, float]:
-    """float32 over the fastest peer in float32, and fast over the fastest at any precision."""
+def _ratios(result: harness.Result) -> tuple[float, float, float]:
+    """As `_TITLES` say."""
     peers = {name: t for name, t in result.seconds.items() if name not in (harness.OURS, FAST)}
-    exact = min(t for name, t in peers.items() if name != OWN_DEFAULT)
-    return exact / result.seconds[harness.OURS], min(peers.values()) / result.seconds[FAST]
+    exact, ours = min(t for name, t in peers.items() if name != OWN_DEFAULT), result.seconds
+    fastest = min(peers.values())
+    return exact / ours[harness.OURS], fastest / ours[harness.OURS], fastest / ours[FAST]
+
+
+def _verdicts(results: Sequence[harness.Result]) -> str:
+    held_out = [r for r in results if r.case.partition(":")[0] in zoo.HELD_OUT]
+    rows = [
+        [
+            name,
+            len(part),
+            *(
+                f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}x to {max(ratios):.2f}x)"
+                for ratios in zip(*map(_ratios, part), strict=True)
+            ),
+        ]
+        for name, part in {"All": results, "Those that nothing was tuned on": held_out}.items()
+        if part
+    ]
+    return harness.markdown(["Median and range", "Cases", *_TITLES], rows)
 
 
 def report(results: Sequence[harness.Result], errors: dict[str, Errors]) -> str:
-    names, titles = list(results[0].seconds), ["float32", "fast"]
-    verdicts = [
-        f"- {title}: a median of {statistics.median(ratios):.2f}x the fastest peer, "
-        f"from {min(ratios):.2f}x to {max(ratios):.2f}x."
-        for title, ratios in zip(titles, zip(*map(_ratios, results), strict=True), strict=True)
-    ]
+    names = list(results[0].seconds)
     times = [
         [r.case, r.threads, *map(duration, r.seconds.values()), *(f"{x:.2f}x" for x in _ratios(r))]
         for r in results
@@ -118,8 +132,8 @@ def report(results: Sequence[harness.Result], errors: dict[str, Errors]) -> str:
     distances = [[case, *(f"{found[n]:.1e}" for n in names)] for case, found in errors.items()]
     parts = [
         harness.machine(),
-        "\n".join(verdicts),
-        harness.markdown(["Case", "Threads", *names, *titles], times),
+        _verdicts(results),
+        harness.markdown(["Case", "Threads", *names, *_TITLES], times),
         "The relative L2 error of the first output against float64:",
         harness.markdown(["Case", *names], distances),
     ]

@@ -53,12 +53,16 @@ def vit(path: Path) -> None:
     _classifier("google/vit-base-patch16-224", path)
 
 
-def _whisper() -> Any:
-    return transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+def _whisper(size: str = "tiny") -> Any:
+    return transformers.WhisperForConditionalGeneration.from_pretrained(f"openai/whisper-{size}")
 
 
-def whisper_encoder(path: Path) -> None:
-    module = _Function(_whisper().model.encoder, lambda m, mel: m(mel).last_hidden_state)
+def whisper_base_encoder(path: Path) -> None:
+    whisper_encoder(path, "base")
+
+
+def whisper_encoder(path: Path, size: str = "tiny") -> None:
+    module = _Function(_whisper(size).model.encoder, lambda m, mel: m(mel).last_hidden_state)
     inputs = {"input_features": (torch.zeros(2, 80, 3000), {0: Dim("batch")})}
     _export(module, inputs, ["last_hidden_state"], path)
 
@@ -104,6 +108,11 @@ def _text_encoder(model: torch.nn.Module, path: Path) -> None:
 
 def distilbert(path: Path) -> None:
     repository = "distilbert/distilbert-base-uncased"
+    _text_encoder(transformers.AutoModel.from_pretrained(repository), path)
+
+
+def mpnet(path: Path) -> None:
+    repository = "sentence-transformers/all-mpnet-base-v2"
     _text_encoder(transformers.AutoModel.from_pretrained(repository), path)
 
 

@@ -157,7 +157,14 @@ def decoder_step(batch: int, length: int, past: int) -> Feeds:
 
 
 def _photos(batch: int) -> Feeds:
-    return {"pixel_values": smooth(batch, 3, 224, 224)}
+    """Crops of the two photographs that scikit-learn ships."""
+    photos = importlib.import_module("sklearn.datasets").load_sample_images().images
+    crops = np.array([photos[n % 2][100:324, 100 + 50 * n :][:, :224] for n in range(batch)])
+    return {"pixel_values": np.float32((crops / 255 - 0.45) / 0.225).transpose(0, 3, 1, 2).copy()}
+
+
+def _spectra(batch: int) -> Feeds:
+    return {"input_features": smooth(batch, 80, 3000)}
 
 
 def _transcript(length: int) -> Feeds:
@@ -216,9 +223,7 @@ ONNX = {
     ),
     "resnet50": _model((exported, "resnet50"), _photos, (1,), (4,)),
     "vit": _model((exported, "vit"), _photos, (1,), (2,)),
-    "whisper-encoder": _model(
-        (exported, "whisper_encoder"), lambda n: {"input_features": smooth(n, 80, 3000)}, (1,)
-    ),
+    "whisper-encoder": _model((exported, "whisper_encoder"), _spectra, (1,)),
     "whisper-decoder": _model((exported, "whisper_decoder"), _transcript, (4,), (64,)),
 }
 
@@ -227,10 +232,13 @@ def _masked_ids(batch: int, length: int) -> Feeds:
     return {name: x for name, x in sentences(batch, length).items() if name != "token_type_ids"}
 
 
+# Not in the tests, to keep them short
+MORE = {"t5-encoder": _model((exported, "t5_encoder"), _masked_ids, (1, 16), (4, 96))}
 # No kernel is tuned on these, so they show how far the speed carries over. Run on request.
 HELD_OUT = {
     "distilbert": _model((exported, "distilbert"), _masked_ids, (1, 16), (4, 96)),
-    "t5-encoder": _model((exported, "t5_encoder"), _masked_ids, (1, 16), (4, 96)),
+    "mpnet": _model((exported, "mpnet"), _masked_ids, (1, 16), (4, 96)),
+    "whisper-base-encoder": _model((exported, "whisper_base_encoder"), _spectra, (1,)),
     "dinov2": _model((exported, "dinov2"), _photos, (1,)),
     "wav2vec2": _model(
         (exported, "wav2vec2"), lambda n: {"input_values": voice(n)[None]}, (32000,)
@@ -254,5 +262,5 @@ TFLITE = {
     for name in ("okay_nabu", "alexa")
 }
 
-GROUPS = {"onnx": ONNX, "tflite": TFLITE, "held-out": HELD_OUT}
-MODELS = ONNX | TFLITE | HELD_OUT
+GROUPS = {"onnx": ONNX, "tflite": TFLITE, "more": MORE, "held-out": HELD_OUT}
+MODELS = ONNX | TFLITE | MORE | HELD_OUT

@@ -16,7 +16,7 @@ from lanewise.kernels.product.packing import pack
 from lanewise.kernels.product.tile import Tile
 from lanewise.model.constants import aligned_zeros
 
-_WIDTHS = BFLOAT16, FLOAT16  # the first is the cheaper to widen
+WIDTHS: tuple[DType, ...] = BFLOAT16, FLOAT16  # the first is the cheaper to widen
 _SCANNED_AT_ONCE = 1 << 16  # elements: they stay in the cache, and most weights fail in the first
 
 
@@ -128,6 +128,6 @@ def exact_width(weights: Tensor) -> DType:
     """The narrowest float that holds all of a constant."""
     if weights.dtype is not FLOAT32:
         return weights.dtype
-    widths = (d for d in _WIDTHS if d is not FLOAT16 or current().target.converts_float16)
+    widths = (d for d in WIDTHS if d is not FLOAT16 or current().target.converts_float16)
     possible = tuple(dtype for dtype in widths if _holds(glimpse(weights), dtype))
     return verdict(_first_width, weights, possible) if possible else FLOAT32
