@@ -4,7 +4,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lanewise.graph.compute import concatenate, reshape
+import numpy as np
+
+from lanewise.dtypes import Array
+from lanewise.graph import known
 from lanewise.graph.dims import Size, same
 from lanewise.graph.tensor import Tensor
 from lanewise.ops.axes import RESHAPES
@@ -131,15 +134,20 @@ def growing_cache(root: Operation, q: Edge, k: Edge, v: Edge) -> Edge | None:
     return out
 
 
+def _end_to_end(*parts: Array) -> Array:
+    return np.concatenate(parts, None)
+
+
 def joined_packed_product(
     x: Tensor, *weights: Tensor | None, widths: Sequence[int], **how: Any
 ) -> Tensor:
     """`weights` has the five inputs of each product that follow the first."""
 
     def joined(number: int) -> Tensor | None:
-        parts = zip(weights[number::5], widths, strict=True)
-        rows = [reshape(part, [width, part.size // width]) for part, width in parts if part]
-        return reshape(both := concatenate(rows, 0), [both.size]) if rows else None
+        if not (parts := [part for part in weights[number::5] if part]):
+            return None
+        size = sum(int(part.size) for part in parts)
+        return known.derive(_end_to_end, parts[0].dtype, [size], *parts)
 
     codes, scales, *others = map(joined, range(5))
     assert codes and scales

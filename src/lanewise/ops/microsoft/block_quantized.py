@@ -2,24 +2,15 @@
 
 import math
 
-from lanewise.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, Array
+from lanewise.dtypes import FLOAT32, FLOAT64, INT64, UINT8
 from lanewise.errors import UnsupportedError
 from lanewise.graph import known
-from lanewise.graph.compute import cast, copy, elementwise, reshape
+from lanewise.graph.compute import cast, elementwise, iota, reshape
 from lanewise.graph.dims import Size, ceil_div, product
-from lanewise.graph.operands import mutable, result, source
-from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, where
-from lanewise.kernels.product import packed as kernels
 from lanewise.kernels.product.packed_rows import (
-    FINE,
     GROUP,
-    TILE_ROWS,
-    Method,
-    Rows,
-    byte_step,
-    prepare_rows,
 )
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.lengths import lengthened
@@ -27,13 +18,10 @@ from lanewise.ops.microsoft.fused import plus
 from lanewise.ops.onnx.movement.gathers import along, gather
 from lanewise.ops.onnx.quantized.packed_blocks import fields
 from lanewise.ops.onnx.quantized.quantization import dequantize
-from lanewise.ops.onnx.reductions.reduce import reduce_max
-from lanewise.ops.panels import exact_width
+from lanewise.ops.packed_products import multiply_packed
 from lanewise.ops.products import matmul
 from lanewise.ops.registry import operator
 
-_LARGEST_COARSE_BLOCK = 1 << 14  # it lies on the stack, and its sum must fit an int32
-_LARGEST_FINE_BLOCK = 1 << 15  # times the count of codes, so that two digits' sum fits an int32
 # What bitsandbytes' codes stand for: 4-bit floats, and quantiles of the normal distribution.
 _FP4 = tuple(sign * n / 12 for sign in (1, -1) for n in (0, 1 / 16, 8, 12, 4, 6, 2, 3))
 _NF4 = (
@@ -42,91 +30,14 @@ _NF4 = (
 )
 
 
-def _kind_of_zeros(zeros: Array, middle: int) -> tuple[bool, bool]:
-    """Whether all are the middle code, and whether all are codes."""
-    are_codes = (zeros >= 0) & (zeros <= 2 * middle - 1) & (zeros == zeros.round())
-    return bool((zeros == middle).all()), bool(are_codes.all())
-
-
-def _simplest(zeros: Tensor, middle: int) -> Tensor | None:
-    """Zero points as integers if they are, or None for the middle code."""
-    if not known.is_constant(zeros):
-        return zeros
-    is_symmetric, are_codes = known.verdict(_kind_of_zeros, zeros, middle)
-    return None if is_symmetric else cast(zeros, UINT8) if are_codes else zeros
-
-
 def _unpacked(x: Tensor, bits: int, count: Size) -> Tensor:
     """The first `count` fields along the last axis."""
     expect(count * bits <= x.shape[-1] * 8, f"the rows of {x} do not hold {count} values")
     return fields(x, bits).slice(x.rank - 1, 0, count)
 
 
-def _digits(size: int, bits: int, zeros: Tensor | None, coarse: bool, is_fixed: bool) -> int:
-    """The int8 digits that the rows take, for blocks of this size."""
-    plan = current()
-    dot = byte_step(plan.target)
-    has_quads = dot and (bits < 8 or not dot.left_shift)
-    # Two products of whole bytes could saturate an int16.
-    has_pairs = bits < 8 and plan.target.has("avx2") and plan.target.lanes(FLOAT32) == 8
-    if zeros and zeros.dtype is not UINT8:
-        return 0
-    if coarse and (has_quads or has_pairs) and size <= _LARGEST_COARSE_BLOCK:
-        return 1
-    pays = has_quads and is_fixed and plan.optimise and plan.target.caches
-    return FINE if pays and size << bits <= _LARGEST_FINE_BLOCK else 0
-
-
-def _product(
-    a: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None,
-    bits: int,
-    *,
-    coarse: bool = False,
-    levels: tuple[float, ...] = (),
-) -> Tensor:
-    """`a` is [rows, blocks, block size], and the others start with [columns, blocks]."""
-    target, (count, blocks, size), columns = current().target, a.shape, codes.shape[0]
-    is_fixed = all(known.is_constant(x) for x in (codes, scales, zeros) if x)
-    digits = 0 if levels else _digits(int(size), bits, zeros, coarse, is_fixed)
-    method = Method(bits, digits, levels)
-    width = target.lanes(FLOAT32) * (4 if target.registers >= 32 else 2)
-    panels = ceil_div(columns, width)
-
-    def in_panels(x: Tensor, axis: int) -> Tensor:
-        if not any(x.strides):
-            return x.restride((panels, x.shape[1], width), (0, 0, 0))
-        return copy(
-            lengthened(x, 0, panels * width).split_axis(0, [panels, width]).move_axis(1, axis)
-        )
-
-    if target.caches and known.is_constant(scales) and current().optimise:
-        scales = cast(scales, exact_width(scales))
-    words = copy(codes).split_axis(2, [codes.shape[2] // 4, 4])
-    weights = kernels.Weights._make(
-        [in_panels(words, 3), in_panels(scales, 2), zeros and in_panels(zeros, 2)]
-    )
-    unevenness = None
-    if digits == FINE:
-        by_column = empty(FLOAT32, (panels, width))
-        launch(kernels.measure_unevenness, result(by_column), weights, bits=bits)
-        unevenness = reduce_max(by_column, keepdims=0)
-    tiled = ceil_div(count, TILE_ROWS), blocks, TILE_ROWS
-    rows = (
-        None if digits == 1 else empty(FLOAT32, (*tiled, size)),
-        empty(INT8, (*tiled, digits, size)) if digits else None,
-        empty(INT32, (*tiled, digits)) if digits else None,
-        empty(FLOAT32, tiled) if digits else None,
-        unevenness and empty(BOOL, (tiled[0], 1, TILE_ROWS)),
-    )
-    written = Rows._make(x and mutable(x) for x in rows)
-    launch(prepare_rows, written, source(a), unevenness, method=method, is_symmetric=zeros is None)
-    out = empty(FLOAT32, (count, columns))
-    operands = result(out), Rows._make(rows), weights
-    launch(kernels.packed_product, *operands, method=method, flops=2 * a.size * columns)
-    return out
+def _are_constant(*tensors: Tensor | None) -> bool:
+    return all(known.is_constant(x) for x in tensors if x)
 
 
 @operator("com.microsoft.MatMulNBits")
@@ -156,19 +67,19 @@ def matmul_n_bits(
         return plus(known.constant(0, dtype).broadcast_to(shape), bias)
     expect(b.dtype is UINT8, f"the packed weights must be uint8, but they are {b}")
     codes, scales = reshape(b, [N, blocks, block_size * bits // 8]), reshape(scales, [N, blocks])
-    middle = 1 << (bits - 1)
     if zero_points is None:
-        zeros = known.constant(middle, UINT8).broadcast_to([N, blocks])
+        zeros = known.constant(1 << (bits - 1), UINT8).broadcast_to([N, blocks])
     elif zero_points.dtype is UINT8:
         zeros = _unpacked(reshape(zero_points, [N, -(-blocks * bits // 8)]), bits, blocks)
     else:
         zeros = reshape(zero_points, [N, blocks])
     left = reshape(cast(a, FLOAT32), [rows, K])
-    if block_of_row is None:
+    if block_of_row is None and _are_constant(codes, scales, zeros):
         left = lengthened(left, 1, blocks * block_size).split_axis(1, [blocks, block_size])
-        given = zero_points and _simplest(zeros, middle)
-        out = _product(left, codes, scales, given, bits, coarse=accuracy_level == 4)
+        given = codes, scales, zero_points and zeros
+        out = multiply_packed(left, *given, bits, coarse=accuracy_level == 4)
     else:
+        block_of_row = block_of_row or elementwise(lambda k: k // block_size, iota(K))
         expect(block_of_row.rank == 1 and block_of_row.size >= K, f"g_idx must have {K} values")
         weights = elementwise(
             lambda code, scale, zero: (code.astype(FLOAT32) - zero.astype(FLOAT32)) * scale,
@@ -210,9 +121,9 @@ def matmul_bnb4(
     scales = reshape(peaks, [blocks, 1]).broadcast_to([blocks, block_size // run])
     scales = reshape(reshape(scales, [scales.size]).slice(0, 0, N * K // run), [N, K // run])
     left = reshape(cast(a, FLOAT32), [product(a.shape[:-1]), depth])
-    if transB and run % GROUP == 0:
+    if transB and run % GROUP == 0 and _are_constant(b, peaks):
         operands = left.split_axis(1, [K // run, run]), reshape(codes, [N, K // run, run // 2])
-        out = _product(*operands, scales, None, 4, levels=levels)
+        out = multiply_packed(*operands, scales, None, 4, levels=levels)
     else:
         reals = gather(known.constant(levels, FLOAT32), _unpacked(codes, 4, N * K))
         runs = reshape(reals, [N, K // run, run]), cast(scales, FLOAT32).unsqueeze(2)
