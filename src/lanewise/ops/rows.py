@@ -141,21 +141,17 @@ def _across_strip(method: Method, x: Tensor, needs_transposing: bool) -> Method:
     return replace(method, across=True, height=lanes * registers, depth=1)
 
 
-def _along_or_transposed(
-    method: Method, x: Tensor, can_transpose: bool, needs_transposing: bool
-) -> Method:
+def _along_or_transposed(method: Method, x: Tensor, needs_transposing: bool) -> Method:
     """For rows that lie one after the other. Short ones would leave lanes along them empty."""
     lanes, rank, side = method.depth, method.rank, min(method.depth, MOST_SIDE)
     count, length, is_dense = x.shape[-rank - 1], x.shape[-1], same(x.strides[-1], 1)
-    short = (
-        _STASH_ELEMENTS // side if needs_transposing and can_transpose else _SHORT_SQUARES * side
-    )
+    short = _STASH_ELEMENTS // side if needs_transposing else _SHORT_SQUARES * side
     too_few = side // 2  # rows, which would leave half of a square empty
     if rank == 1 and at_most(length, short) and not at_most(count, too_few):
         across = replace(method, across=True, height=side, depth=1)
-        if can_transpose and is_dense:
+        if is_dense:
             return replace(across, transposed=True, longest=_bound(length, side, short), fits=True)
-        if not can_transpose or length <= side // 2:
+        if length <= side // 2:
             return across
     # Rows side by side hide each other's latencies. Long ones need not, and would crowd the cache.
     longest_stacked = BLOCK_STEPS * lanes * (1 if method.is_costly else 2)
@@ -209,10 +205,7 @@ def _lower(
         if is_window or lies_across(x, rank):
             method = _across_strip(method, x, not all(crossings))
         else:
-            can_transpose = all(map(target.masks, dtypes))
-            method = _along_or_transposed(
-                method, x, can_transpose, prefers_across or any(crossings)
-            )
+            method = _along_or_transposed(method, x, prefers_across or any(crossings))
     if method.across and x.rank == rank + 1:  # so that a batch of 1 has the kernel of any batch
         lined = viewed(lined, lambda tensor: tensor.unsqueeze(0))
     launch(traverse, kernel, _sized(method, x), tuple(lined), keywords)

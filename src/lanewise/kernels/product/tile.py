@@ -56,7 +56,7 @@ class Tile:
         """The shape that wastes least. `columns` is None if it changes between calls."""
         if dot.shapes:
             rows, vectors = dot.shapes[-1 if one_row else 0]
-            return cls(dot, min(vectors, columns or vectors), rows)
+            return cls(dot, min(vectors, -(-columns // dot.lanes)) if columns else vectors, rows)
         widest = 4 if on.registers >= 32 else 2
         needed = widest if columns is None else -(-columns // dot.lanes)
         vectors = min(range(1, widest + 1), key=lambda v: -(-needed // v) * v * _INEFFICIENCY[v])

@@ -2,8 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from lanewise.dtypes import DType
-from lanewise.jit import Int, Span, Value, is_static, loop, minimum, scratch, target, transpose
+from lanewise.dtypes import INT32, DType
+from lanewise.jit import (
+    Int,
+    Span,
+    Value,
+    is_static,
+    loop,
+    minimum,
+    scratch,
+    spans,
+    target,
+    transpose,
+)
 from lanewise.kernels.rows.lanes import Across, Segment
 from lanewise.kernels.rows.passes import MOST_SIDE, Passes
 from lanewise.kernels.views import Fused, View
@@ -38,7 +49,6 @@ def is_needed(passes: Passes, views: Sequence[View]) -> bool:
     return any(
         is_static(view.strides[-1], 1) and not any(is_static(view.strides[-2], n) for n in (0, 1))
         for view in views
-        if target().masks(view.dtype)
     )
 
 
@@ -52,6 +62,9 @@ def _at(position: Int) -> Segment:
 
 def _columns(passes: Passes) -> Iterator[Span]:
     (length,), side = passes.shape, _side(passes)
+    if isinstance(length, int) and not target().masks(INT32):  # a fixed tail needs no branches
+        yield from spans(0, length, side)
+        return
     for start in loop(0, side if 0 < passes.method.longest <= side else length, side):
         is_whole = isinstance(length, int) and length % side == 0
         yield Span(start, side, None if is_whole else minimum(length - start, side))

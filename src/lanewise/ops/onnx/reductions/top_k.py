@@ -53,7 +53,7 @@ def _suits_lanes(x: Tensor, axis: int) -> bool:
     (rows,), _ = line_up([x], [axis])
     assert isinstance(rows, Tensor)
     target, length = current().target, rows.shape[-1]
-    lanes, is_short = target.lanes(INT32), at_most(length, _SHORT) and target.masks(x.dtype)
+    lanes, is_short = target.lanes(INT32), at_most(length, _SHORT) and target.vector_bytes > 0
     return lanes > 1 and at_least(rows.shape[-2], lanes) and (is_short or lies_across(rows))
 
 
