@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from lanewise.errors import InvalidInputError, quote
-from lanewise.jit.targets import LEVELS, Target, host, level
+from lanewise.jit.targets import LEVELS, PROCESSORS, Target, host, named
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,10 @@ class Platform:
 
     target: Target
     flags: str = ""
+
+
+def _linux(name: str) -> dict[str, Platform]:
+    return {"hard": Platform(replace(named(name, "unknown-linux-gnu"), threaded=False))}
 
 
 def _bare(triple: str, cpu: str, features: str, registers: int, abi: str = "") -> Target:
@@ -50,10 +54,7 @@ def _webassembly() -> Platform:
 
 # For each name, its float ABIs. The first is the default.
 _PLATFORMS = {
-    **{
-        name: {"hard": Platform(replace(level(name, "unknown-linux-gnu"), threaded=False))}
-        for name in LEVELS
-    },
+    **{name: _linux(name) for name in (*LEVELS, *PROCESSORS)},
     "cortex-m0plus": _cortex("cortex-m0plus", "thumbv6m", "strict-align"),
     "cortex-m4": _cortex("cortex-m4", "thumbv7em", "dsp", "vfp4d16sp"),
     "cortex-m7": _cortex("cortex-m7", "thumbv7em", "dsp", "fp-armv8d16"),

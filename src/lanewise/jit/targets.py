@@ -113,17 +113,17 @@ def level(name: str, system: str = "") -> Target:
     return _with_features(triple, cpu, frozenset(LEVELS[name]))
 
 
-def named(name: str) -> Target:
+def named(name: str, system: str = "") -> Target:
     """A level, or a processor that kernels are tuned for, with only the features that they use."""
     if name in PROCESSORS:
-        known = processor().features | processor().disabled
+        known = frozenset() if system else processor().features | processor().disabled
         features = frozenset(PROCESSORS[name])
-        found = _with_features(level("x86-64-v2").triple, name, features)
+        found = _with_features(level("x86-64-v2", system).triple, name, features)
         return replace(found, disabled=known - features)  # a virtual machine may hide any of them
     if name not in LEVELS:
         names = ", ".join([*LEVELS, *PROCESSORS])
         raise InvalidInputError(f"there is no level or processor {quote(name)}; use {names}")
-    return level(name)
+    return level(name, system)
 
 
 @cache
