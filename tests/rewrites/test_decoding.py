@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.helpers import model
-from support.rewriting import check_rewrite, steps
+from support.rewriting import check_rewrite, steps, weight_bytes
 from support.single_node import codes, normal
 
 REPEATS = {
@@ -76,3 +76,18 @@ def test_packed_products_of_one_input(level, applies, rng):
     check_rewrite(
         model(text, **weights), feeds, rule, thorough=False, applies=applies, tolerance=1e-4
     )
+
+
+def test_a_packed_table_that_embeds_and_scores_is_held_once(rng):
+    text = """g (int64[B,N] ids) => (x, y) {
+        rows = Reshape(table, flat)
+        x = com.microsoft.GatherBlockQuantized<bits = 4, block_size = 32>(rows, ids, s)
+        y = com.microsoft.MatMulNBits<K = 64, N = 500, block_size = 32>(x, table, s) }"""
+    table, scales = (
+        codes(rng, np.uint8, 500, 2, 16),
+        np.float32(np.float16(normal(rng, 500, 2) / 8)),
+    )
+    content = model(text, table=table, s=scales, flat=np.int64([500, 32]))
+    feeds = {"ids": np.int64([[0, 499, -1], [64, 63, -437]])}
+    check_rewrite(content, feeds, "tied_packed_table", thorough=False, tolerance=1e-4)
+    assert weight_bytes(content, feeds) < 1.5 * table.nbytes

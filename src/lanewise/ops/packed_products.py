@@ -4,7 +4,8 @@ import numpy as np
 
 from lanewise.dtypes import BFLOAT16, BOOL, FLOAT32, INT8, INT32, UINT8, UINT16, Array, DType
 from lanewise.graph import known
-from lanewise.graph.dims import ceil_div
+from lanewise.graph.compute import cast, elementwise, reshape
+from lanewise.graph.dims import ceil_div, product
 from lanewise.graph.operands import mutable, result, source
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor
@@ -17,6 +18,7 @@ from lanewise.kernels.product.packed_rows import (
     byte_step,
     prepare_rows,
 )
+from lanewise.ops.onnx.movement.gathers import along, gathered
 from lanewise.ops.onnx.reductions.reduce import reduce_max
 from lanewise.ops.panels import exact_width
 
@@ -125,3 +127,22 @@ def multiply_packed(
     operands = result(out), Rows._make(rows), weights
     launch(packed_product, *operands, method=method, flops=2 * a.size * columns)
     return out
+
+
+def packed_columns(codes: Tensor, scales: Tensor, bits: int, numbers: Tensor) -> list[Tensor]:
+    """The codes and scales of these valid columns, from the panels that `multiply_packed` holds."""
+    words, held, _ = _packed(codes, scales, None, bits)
+
+    def picked(x: Tensor, axis: int) -> Tensor:
+        x, width = x.move_axis(axis, 1), int(x.shape[axis])
+        column = along(numbers, 0, numbers.rank + x.rank - 2)
+        places = {
+            0: elementwise(lambda n: n // width, column),
+            1: elementwise(lambda n: n % width, column),
+        }
+        out = gathered(
+            x, places, (*numbers.shape, *x.shape[2:]), (*[0] * numbers.rank, *x.strides[2:])
+        )
+        return reshape(out, (*numbers.shape, product(x.shape[2:])))
+
+    return [picked(words, 3), cast(picked(held, 2), scales.dtype)]

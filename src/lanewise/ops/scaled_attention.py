@@ -23,7 +23,7 @@ from lanewise.ops.checks import expect, floating
 from lanewise.ops.recoding import attention_forms
 
 LARGEST_HEAD = 1024  # a panel of queries and one of sums lie on the stack
-_FEW_QUERIES = 16  # with more, a panel of them fills its lanes
+_FEW_QUERIES = 64  # with more, panels of them waste few lanes, and need no workspace
 _MOST_ROWS = 8  # of a register tile: usual heads are multiples of this
 
 

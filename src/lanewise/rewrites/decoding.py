@@ -1,4 +1,4 @@
-"""What language models spell out: repeated heads, a growing cache, products of one input."""
+"""What language models spell out: repeated heads, a growing cache, weights used together."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanewise.dtypes import Array
+from lanewise.dtypes import UINT8, Array
 from lanewise.graph import known
 from lanewise.graph.dims import Size, same
 from lanewise.graph.tensor import Tensor
 from lanewise.ops.axes import RESHAPES
-from lanewise.ops.microsoft.block_quantized import matmul_n_bits
+from lanewise.ops.microsoft.block_quantized import gather_tied_blocks, matmul_n_bits
 from lanewise.ops.scaled_attention import can_move, with_past
 from lanewise.rewrites.attention import axes_after, fused_attention
 from lanewise.rewrites.common import reshaped, same_shape
 from lanewise.rewrites.factors import Axis, arranged, finest, grown
 from lanewise.rewrites.graph import Edge, Operation, apply, apply_for, current_graph, reapply
-from lanewise.rewrites.matcher import op, rule, tensor
+from lanewise.rewrites.matcher import constant, op, rule, tensor
 from lanewise.rewrites.selection import window
 
 _MOST_MOVES = 12  # between a cache and the attention that reads it
@@ -183,3 +183,33 @@ def packed_products_of_one_input(root: Operation, x: Edge) -> None:
     for sibling, start, width in zip(siblings, starts, widths, strict=False):
         columns = apply(window, joined, axis=axis, start=start, length=width, step=1)
         current_graph().replace(sibling.output, columns)
+
+
+_TABLE = constant("table").such_that(
+    lambda edge: edge.tensor.rank == 2 and edge.tensor.dtype is UINT8
+)
+
+
+@rule(
+    op(
+        "com.microsoft.GatherBlockQuantized",
+        _TABLE,
+        tensor("indices"),
+        constant("scales"),
+        gather_axis=0,
+        quantize_axis=1,
+    )
+)
+def tied_packed_table(root: Operation, table: Edge, indices: Edge, scales: Edge) -> Edge | None:
+    """The table that embeds tokens also scores them, so it is held only as the product packs it."""
+    bits, size = root.attributes.get("bits", 4), root.attributes.get("block_size", 128)
+    rows, depth = table.tensor.shape[0], table.tensor.shape[1] * 8 // bits
+    is_tied = any(
+        product.inputs[1].tensor.buffer is table.tensor.buffer
+        and (product.attributes["N"], product.attributes["block_size"]) == (rows, size)
+        for product in current_graph().operations([_PACKED_PRODUCT])
+    )
+    has_zeros = any(edge.item for edge in root.inputs[3:])
+    if not is_tied or has_zeros or depth % size or scales.tensor.shape != (rows, depth // size):
+        return None
+    return apply(gather_tied_blocks, table, indices, scales, bits=bits, block_size=size)

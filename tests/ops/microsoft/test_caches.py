@@ -70,7 +70,7 @@ def test_padded_chunks_of_a_batch(rng):
         both(inputs)
 
 
-@pytest.mark.parametrize(("lengths", "new"), [([601, 258], 1), ([515], 5), ([540], 20)])
+@pytest.mark.parametrize(("lengths", "new"), [([601, 258], 1), ([515], 5), ([540], 70)])
 @pytest.mark.parametrize("window", [-1, 100])
 def test_a_long_growing_cache(lengths, new, window, rng):
     caches = normal(rng, 2, len(lengths), 2, lengths[0] - new, 16)
@@ -114,14 +114,14 @@ def test_attention_on_a_shared_buffer_is_attention_on_its_used_part(rng):
         run("com.microsoft.Attention", *inputs, cache, None, np.int32([7]), **settings)
 
 
-@pytest.mark.parametrize("new", [1, 20])
+@pytest.mark.parametrize("new", [1, 66])
 def test_a_float16_cache_is_updated_in_place(new, rng):
-    caches = np.float16(normal(rng, 2, 1, 2, 40, 16))
-    inputs = step_inputs(rng, caches, [30], new)
+    caches = np.float16(normal(rng, 2, 1, 2, 90, 16))
+    inputs = step_inputs(rng, caches, [80], new)
     inputs = [np.float16(x) if x is not None and x.dtype == np.float32 else x for x in inputs]
     content, feeds = one_node(GQA, inputs, do_rotary=1, **HEADS)
     wanted, before = peer(content).run(None, feeds), caches.copy()
     out = run_bound(lw.InferenceSession(content), feeds, caches)
     np.testing.assert_allclose(out, wanted[0], atol=4e-3)
-    np.testing.assert_allclose(caches[..., :30, :], np.stack(wanted[1:])[..., :30, :], atol=8e-3)
-    assert np.array_equal(caches[..., 30:, :], before[..., 30:, :])  # a copy would have zeros
+    np.testing.assert_allclose(caches[..., :80, :], np.stack(wanted[1:])[..., :80, :], atol=8e-3)
+    assert np.array_equal(caches[..., 80:, :], before[..., 80:, :])  # a copy would have zeros

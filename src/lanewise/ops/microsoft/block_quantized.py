@@ -12,13 +12,13 @@ from lanewise.jit import Value, where
 from lanewise.kernels.product.packed_rows import (
     GROUP,
 )
-from lanewise.ops.checks import expect, floating
+from lanewise.ops.checks import expect, floating, integral
 from lanewise.ops.lengths import lengthened
 from lanewise.ops.microsoft.fused import plus
 from lanewise.ops.onnx.movement.gathers import along, gather
 from lanewise.ops.onnx.quantized.packed_blocks import fields
 from lanewise.ops.onnx.quantized.quantization import dequantize
-from lanewise.ops.packed_products import multiply_packed
+from lanewise.ops.packed_products import multiply_packed, packed_columns
 from lanewise.ops.products import matmul
 from lanewise.ops.registry import operator
 
@@ -132,6 +132,25 @@ def matmul_bnb4(
     return reshape(cast(out, dtype), (*a.shape[:-1], columns))
 
 
+def _is_valid(index: Value, length: Value) -> Value:
+    return (index.astype(INT64) >= -length) & (index.astype(INT64) < length)
+
+
+def _within(indices: Tensor, length: Size) -> Tensor:
+    """Not negative, and 0 for an index that is out of range."""
+    integral(indices)
+
+    def position(index: Value, n: Value) -> Value:
+        return where(_is_valid(index, n), index.astype(INT64) + where(index < 0, n, 0), 0)
+
+    return elementwise(position, indices, length, dtype=INT64)
+
+
+def _cleared(out: Tensor, indices: Tensor, axis: int, length: Size) -> Tensor:
+    each = along(indices, axis, out.rank)
+    return elementwise(lambda v, i, n: where(_is_valid(i, n), v, 0), out, each, length)
+
+
 @operator("com.microsoft.GatherBlockQuantized")
 def gather_block_quantized(
     data: Tensor,
@@ -154,11 +173,7 @@ def gather_block_quantized(
         f"the scales {scales} and the zero points must have the rank of {data}",
     )
 
-    def valid(index: Value, length: Value) -> Value:
-        return (index.astype(INT64) >= -length) & (index.astype(INT64) < length)
-
-    length = data.shape[axis]
-    safe = elementwise(lambda i, n: where(valid(i, n), i, 0), indices, length)
+    safe = _within(indices, length := data.shape[axis])
 
     def picked(x: Tensor) -> Tensor:
         return gather(
@@ -178,6 +193,17 @@ def gather_block_quantized(
         [ceil_div(n, block_size) if a == blocked else n for a, n in enumerate(codes.shape)]
     )
     out = dequantize(codes, scales, zeros, axis=blocked, block_size=block_size)
-    return elementwise(
-        lambda v, i, n: where(valid(i, n), v, 0), out, along(indices, axis, out.rank), length
+    return _cleared(out, indices, axis, length)
+
+
+def gather_tied_blocks(
+    data: Tensor, indices: Tensor, scales: Tensor, *, bits: int, block_size: int
+) -> Tensor:
+    """GatherBlockQuantized of rows, from the panels of a MatMulNBits on the same weights."""
+    (length, blocks), size = scales.shape, block_size * bits // 8
+    codes, scales = packed_columns(
+        reshape(data, [length, blocks, size]), scales, bits, _within(indices, length)
     )
+    middle = known.constant(1 << (bits - 1), UINT8)
+    out = dequantize(fields(codes, bits), scales, middle, axis=indices.rank, block_size=block_size)
+    return _cleared(out, indices, 0, length)
