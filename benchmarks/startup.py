@@ -39,12 +39,11 @@ for feeds in others:
     print(once - again)
 """
 
-# Sizes of 0 and 1 have plans of their own. The zoo's cases cover that for all but a decoder.
-_MORE_CLASSES = {
-    "distilgpt2": lambda: [
-        zoo.decoder_step(*sizes) for sizes in itertools.product((1, 2), (1, 5), (0, 32))
-    ]
-}
+
+def more_classes(name: str) -> list[zoo.Feeds]:
+    """Sizes of 0 and 1 have plans of their own. The zoo's cases cover that, but for a decoder."""
+    sizes = itertools.product((1, 2), (1, 5), (0, 32)) if name == "distilgpt2" else ()
+    return [zoo.decoder_step(*each) for each in sizes]
 
 
 class Start(NamedTuple):
@@ -70,7 +69,7 @@ def cold_columns(cold: Start) -> list[str]:
 def _startup_row(name: str, path: Path, calls: list[zoo.Feeds], threads: int) -> list[str]:
     runtimes = list(contestants.RUNTIMES[path.suffix])[:2]
     with tempfile.TemporaryDirectory() as os.environ["LANEWISE_CACHE_DIR"]:
-        cold = start("lanewise", path, calls + _MORE_CLASSES.get(name, list)(), threads)
+        cold = start("lanewise", path, calls + more_classes(name), threads)
         turns = [[start(runtime, path, calls[:1], threads) for runtime in runtimes] for _ in "ab"]
     del os.environ["LANEWISE_CACHE_DIR"]
     best = list(map(min, zip(*turns, strict=True)))

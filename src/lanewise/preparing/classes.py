@@ -25,24 +25,31 @@ from lanewise.compiler.program import (
 )
 from lanewise.compiler.trace import BlockTracer
 from lanewise.dtypes import BY_NAME, UNROUNDED, Array, DType, integer
-from lanewise.errors import LanewiseError
+from lanewise.errors import InvalidInputError, LanewiseError
 from lanewise.graph import known
 from lanewise.graph.dims import Dim, Size, Terms
 from lanewise.graph.tensor import Tensor
+from lanewise.model.sequences import SPARE_ELEMENTS
+from lanewise.model.sequences import Column as TableColumn
 from lanewise.preparing.points import Column, Mask, Quantity, at
 
 FEW_ELEMENTS = 64  # a count, a flag or a shape
+_ANY_ROW = np.array([SPARE_ELEMENTS, *[1] * (TableColumn.COUNT - 1)])
 
 
 @dataclass(frozen=True)
 class Value:
-    """What a register holds at each point. Its elements are by their offset, as are its strides."""
+    """What a register holds at each point. Its elements are by their offset in bytes.
+
+    The table of a sequence is taken to repeat one row, so its offsets are within that.
+    """
 
     dtype: DType
     shape: tuple[Quantity, ...]
     strides: tuple[Quantity, ...]  # in bytes
     is_contiguous: bool = True
     elements: dict[int, Quantity] = field(default_factory=dict)  # those that sizes come from
+    is_table: bool = False
 
     @classmethod
     def dense(cls, dtype: DType, shape: tuple[Quantity, ...]) -> Value:
@@ -61,6 +68,11 @@ class Value:
             array[...] = np.resize(example, shape)
         elif array.size <= FEW_ELEMENTS and array.dtype.kind != "V":
             array[...] = 1
+        if self.is_table:
+            array[...] = _ANY_ROW if example is None else example
+            for offset, quantity in self.elements.items():
+                array[:, offset // width] = at(quantity, point)
+            return Held(array, self.is_contiguous)
         words = memory[start:].view(integer(8 * width).numpy) if self.elements else memory
         for offset, quantity in self.elements.items():
             if 0 <= offset // width < len(words):
@@ -110,6 +122,11 @@ class Attempt:
                 self.program = tracer.plan()
         except LanewiseError as error:
             self.error = type(error)(str(error))  # without the plan that its traceback holds
+        except AssertionError:
+            if not flow.has_sequences:
+                raise
+            self.error = InvalidInputError("no run makes a sequence like the made-up one")
+        self.tables = set(flow.tables.values()) if flow.has_sequences else set()
         self.symbols, self.inputs = planner.plan.symbols, planner.declared
         self.results = [(result.tensor.shape, result.tensor.strides) for result in planner.results]
 
@@ -146,6 +163,8 @@ class Evaluation:
         slots = (int(atom.operands[0]) for atom in alone if atom.operation == "slot")
         register = next(self._registers[slot] for slot in slots if slot in self._registers)
         elements, offset = self._state[register].elements, address.hint  # addresses are 0 in a plan
+        if self._state[register].is_table:
+            offset %= _ANY_ROW.nbytes
         if offset not in elements:
             elements[offset] = self._draw(register, offset, planned)
         return elements[offset]
@@ -209,10 +228,11 @@ class Evaluation:
         if output.placement == Placement.APPENDED:
             earlier = self._state.get(output.source)
             return Value.dense(dtype, (earlier.shape[0] + 1 if earlier else 1, *shape))
-        sizes = self._attempt.sizes.get(register) if output.is_contiguous else None
+        is_table = register in self._attempt.tables
+        sizes = self._attempt.sizes.get(register) if output.is_contiguous and not is_table else None
         elements = {n * dtype.itemsize: self.size(size) for n, size in enumerate(sizes or ())}
         in_bytes = tuple(stride * dtype.itemsize for stride in strides)
-        return Value(dtype, shape, in_bytes, output.is_contiguous, elements)
+        return Value(dtype, shape, in_bytes, output.is_contiguous, elements, is_table)
 
     def after(self, way: Exit) -> dict[int, Value]:
         kept = {register: v for register, v in self._state.items() if register not in way.frees}

@@ -10,7 +10,8 @@ from dataclasses import replace
 from lanewise.compiler.program import Block, Expected, Program, Registers
 from lanewise.dtypes import Array
 from lanewise.errors import LanewiseError, LimitError
-from lanewise.preparing.classes import FEW_ELEMENTS
+from lanewise.model.sequences import SPARE_ROWS
+from lanewise.preparing.classes import FEW_ELEMENTS, State
 from lanewise.runtime.blocks import Blocks, Plan
 from lanewise.runtime.resources import Resources
 from lanewise.runtime.runner import given_in, looping
@@ -24,18 +25,19 @@ def small_tensors(
     resources: Resources,
     inputs: Sequence[Array | None],
     wanted: Block,
-    registers: Sequence[int],
+    state: State,
 ) -> dict[int, Array]:
-    """What these registers hold when a run first reaches a block, if it does."""
+    """What small registers hold when a run first reaches a block. Of a table, its last row."""
     found: dict[int, Array] = {}
 
     def step(block: Block, held: Registers, expected: Mapping[int, Expected]) -> Program:
         lap, position = divmod(block.position, _LAP)
         if (block := block._replace(position=position)) == wanted:
-            arrays = {register: each.array for register in registers if (each := held(register))}
-            found.update(
-                {r: array.copy() for r, array in arrays.items() if array.size <= FEW_ELEMENTS}
-            )
+            for register, value in state.items():
+                if (each := held(register)) and value.is_table and len(each.array) > SPARE_ROWS:
+                    found[register] = each.array[-1].copy()
+                elif each and each.array.size <= FEW_ELEMENTS:
+                    found[register] = each.array.copy()
         if block == wanted or lap == _MOST_STEPS:
             raise LimitError("far enough")
         program = plan(block, held, expected)

@@ -8,9 +8,9 @@ made around those that were planned, until they bring nothing new.
 import functools
 import itertools
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,10 @@ from lanewise.dtypes import Array, from_numpy
 from lanewise.errors import LanewiseError
 from lanewise.graph import randomness
 from lanewise.graph.operands import flatten
+from lanewise.model import sequences
 from lanewise.model.graph import Graph
 from lanewise.preparing import examples
+from lanewise.preparing.arrivals import Arrival, joined
 from lanewise.preparing.classes import Attempt, Evaluation, State, Value
 from lanewise.preparing.inputs import OpenSizes
 from lanewise.preparing.points import Column, Mask, Points, Quantity
@@ -36,25 +38,21 @@ _MOST_ROUNDS = 8
 MOST_PROGRAMS = 256  # of one block
 _MOST_ATTEMPTS = 4 * MOST_PROGRAMS  # with those that are refused
 _MOST_PINNED = 6  # after so many programs that each fit one value of a size, more would not end
-_MOST_ARRIVALS = 16  # of one point at one block, each with other shapes: a loop may grow them
+_MOST_LAPS = 8  # of a loop, whose tensors may grow for ever
 _FARTHEST_RUN = 3  # doublings of the inputs' usual bytes, beyond which the model is not run
 _MOST_INPUT_BYTES = 1 << 32
 _PINNED = "each value of some size needs its own program, and only a few were prepared"
 
 
-@dataclass
-class _Visit:
-    block: Block
-    state: State
-    points: Mask
-    distance: Column
-
-    def nearest(self, points: Mask) -> int:
-        return int(np.argmin(np.where(points, self.distance, np.inf)))
-
-
 def _bytes(state: State) -> Any:
     return sum(math.prod(v.shape, start=1.0) * v.dtype.itemsize for v in state.values())
+
+
+def _table_limits(column: int, example: int, is_seen: bool) -> tuple[float, float]:
+    """Of an entry in the table of a sequence."""
+    if column == sequences.Column.RANK:
+        return (example, example) if is_seen else (0, 2)
+    return (sequences.SPARE_ELEMENTS if column == sequences.Column.START else 0), math.inf
 
 
 class Explorer:
@@ -96,29 +94,22 @@ class Explorer:
                 break
 
     def _round(self, sizes: OpenSizes, points: Points, *, is_first: bool = False) -> None:
+        """Blocks are taken in the order of the flow, so that the ways to one can be joined."""
         self._points, self._inputs = points, sizes.state(points)
-        self._arrivals: dict[object, list[Column]] = defaultdict(list)
         self._input_bytes = np.broadcast_to(_bytes(self._inputs), points.count)
-        everywhere = self._input_bytes <= max(_MOST_INPUT_BYTES, self._input_bytes[0])
-        pending = deque([_Visit(Block(), self._inputs, everywhere, points.distance)])
         self._is_done: Callable[[], bool] = lambda: is_first and self.answered is not None
+        start = Arrival(Block(), self._inputs, np.arange(points.count), points.distance)
+        start = start.rows(self._input_bytes <= max(_MOST_INPUT_BYTES, self._input_bytes[0]))
+        pending: dict[tuple[int, tuple[Any, ...]], list[Arrival]] = {(0, start.kind): [start]}
+        seen: dict[object, Column] = defaultdict(lambda: np.zeros(0))
         while pending and not self._is_done():
-            if (visit := self._unseen(pending.popleft())).points.any():
-                pending += self._visit(visit)
-
-    def _unseen(self, visit: _Visit) -> _Visit:
-        """Without the points that have come here before with the same shapes."""
-        values = sorted(visit.state.items())
-        kinds = tuple((r, v.dtype, len(v.shape), v.is_contiguous) for r, v in values)
-        sizes = [n for _, v in values for n in (*v.shape, *v.strides, *v.elements.values())]
-        weights = np.random.default_rng(0).random(len(sizes))
-        mark = sum(map(np.multiply, weights, map(np.float64, sizes)), np.zeros(self._points.count))
-        earlier = np.reshape(self._arrivals[visit.block, kinds], (-1, len(mark)))
-        has_room = np.isfinite(earlier).sum(0) < _MOST_ARRIVALS
-        points = visit.points & has_room & (earlier != mark).all(0)
-        if points.any():
-            self._arrivals[visit.block, kinds].append(np.where(points, mark, np.nan))
-        return replace(visit, points=points)
+            lap, kind = key = min(pending, key=lambda key: (key[0], key[1][0].position))
+            arrival, seen[kind] = joined(pending.pop(key)).without(seen[kind])
+            for following in self._visit(arrival) if arrival else ():
+                its_lap = lap + (following.block.position < kind[0].position)
+                its_lap += following.block == kind[0]
+                if its_lap < _MOST_LAPS:
+                    pending.setdefault((its_lap, following.kind), []).append(following)
 
     @functools.cached_property
     def _on_this_machine(self) -> ProgramSource:
@@ -133,32 +124,32 @@ class Explorer:
         self._runnable[block].append(self._on_this_machine.program(block, held, expected))
         return self._runnable[block][-1]
 
-    def _examples(self, visit: _Visit) -> dict[int, Array]:
-        point, sizes = visit.nearest(visit.points), self._input_bytes
-        if visit.block == Block() or sizes[point] > sizes[0] * 2**_FARTHEST_RUN:
+    def _examples(self, arrival: Arrival) -> dict[int, Array]:
+        point, sizes = int(arrival.points[arrival.nearest()]), self._input_bytes
+        if arrival.block == Block() or sizes[point] > sizes[0] * 2**_FARTHEST_RUN:
             return {}
         held = (self._inputs.get(n) for n in range(self._flow.first_answer))
         count = len(self._graph.inputs) * (1 + self._flow.takes_sequences)
         inputs = [
             value.held(point).array if value else None for value in itertools.islice(held, count)
         ]
-        if (key := (visit.block, self._points.sizes_at(point))) not in self._seen:
+        if (key := (arrival.block, self._points.sizes_at(point))) not in self._seen:
             self._seen[key] = examples.small_tensors(
-                self._to_run, self._resources, inputs, visit.block, [*visit.state]
+                self._to_run, self._resources, inputs, arrival.block, arrival.state
             )
         return self._seen[key]
 
-    def _attempt(self, visit: _Visit, point: int, known: Mapping[int, Array]) -> Attempt:
+    def _attempt(self, arrival: Arrival, point: int, known: Mapping[int, Array]) -> Attempt:
         made: list[Attempt] = []
 
         @functools.cache
         def held(register: int) -> Held | None:
-            value = visit.state.get(register)
+            value = arrival.state.get(register)
             return value.held(point, known.get(register)) if value else None
 
         def plan() -> None:
             planner = planner_for(self._flow, self._resources)
-            made.append(Attempt(planner, self._flow, visit.block, held, self._expected))
+            made.append(Attempt(planner, self._flow, arrival.block, held, self._expected))
 
         planning(self._resources.settings, plan)
         return made[0]
@@ -176,17 +167,19 @@ class Explorer:
         attempts = self._attempts[block]
         programs = sum(attempt.program is not None for attempt in attempts)
         if is_full := programs >= MOST_PROGRAMS or len(attempts) >= _MOST_ATTEMPTS:
-            self.gaps[f"only the {programs} most usual classes of shapes were prepared"] = None
+            self.gaps["it has too many classes of shapes, so only the most usual were prepared"] = (
+                None
+            )
         return is_full
 
-    def _visit(self, visit: _Visit) -> list[_Visit]:
-        following: list[_Visit] = []
-        left, drawn = visit.points, list[int]()
+    def _visit(self, arrival: Arrival) -> list[Arrival]:
+        following: list[Arrival] = []
+        left, drawn = np.full(len(arrival.points), True), list[int]()
         pinned: dict[bytes, set[int]] = defaultdict(set)
-        known = functools.cache(lambda: self._examples(visit))
+        known = functools.cache(lambda: self._examples(arrival))
 
         def draw(register: int, offset: int, planned: int) -> Quantity:
-            dtype, example = (value := visit.state[register]).dtype, known().get(register)
+            dtype, example = (value := arrival.state[register]).dtype, known().get(register)
             if example is not None and value.is_contiguous and offset < example.nbytes:
                 planned = int(
                     example.reshape(-1).view(f"i{dtype.itemsize}")[offset // dtype.itemsize]
@@ -194,9 +187,12 @@ class Explorer:
             if dtype.is_float or dtype.bits < 8:
                 self.gaps["a shape depends on floats, of which one value was prepared"] = None
                 return planned
-            column, distance = self._points.element(planned, dtype.lowest, dtype.largest)
-            column[visit.nearest(left)] = planned
-            visit.distance = visit.distance + distance
+            limits = dtype.lowest, dtype.largest
+            if value.is_table:
+                limits = _table_limits(offset // dtype.itemsize, planned, example is not None)
+            column, distance = self._points.element(arrival.points, planned, *limits)
+            column[arrival.nearest(left)] = planned
+            arrival.distance = arrival.distance + distance
             drawn.append(register)
             return column
 
@@ -208,11 +204,11 @@ class Explorer:
             if not (program := attempt.program):
                 return rest
             if self.answered is None and not program.ending.exits:
-                self.answered = self._points.sizes_at(visit.nearest(taken))
+                self.answered = self._points.sizes_at(arrival.points[arrival.nearest(taken)])
             for way in program.ending.exits:
-                arrival = _Visit(way.block, evaluation.after(way), taken, visit.distance)
+                after = replace(arrival, block=way.block, state=evaluation.after(way)).rows(taken)
                 call = program.ending.host
-                following.extend(self._after_python(arrival, call) if call else [arrival])
+                following.extend(self._after_python(after, call) if call else [after])
             for column, value in evaluation.pins():
                 (values := pinned[column.tobytes()]).add(value)
                 if len(values) >= _MOST_PINNED:
@@ -221,27 +217,27 @@ class Explorer:
                     rest = fewer
             return rest
 
-        for attempt in self._attempts[visit.block]:
-            if left.any() and attempt.takes_kinds(visit.state):
-                left = take(attempt, Evaluation(attempt, visit.state, draw))
-        while left.any() and not self._is_done() and not self._is_full(visit.block):
-            point = visit.nearest(left)
-            attempt = self._attempt(visit, point, known())
+        for attempt in self._attempts[arrival.block]:
+            if left.any() and attempt.takes_kinds(arrival.state):
+                left = take(attempt, Evaluation(attempt, arrival.state, draw))
+        while left.any() and not self._is_done() and not self._is_full(arrival.block):
+            point = arrival.nearest(left)
+            attempt = self._attempt(arrival, point, known())
             drawn.clear()
-            evaluation = Evaluation(attempt, visit.state, draw)
+            evaluation = Evaluation(attempt, arrival.state, draw)
             evaluation.draw_all()
-            if drawn and visit.nearest(evaluation.taken(left)) != point and attempt.program:
+            if drawn and arrival.nearest(evaluation.taken(left)) != point and attempt.program:
                 continue  # its kernels should be cut for more usual values of what it reads
-            self._keep(visit.block, attempt)
-            self._planned += [self._points.sizes_at(point)] * bool(attempt.program)
+            self._keep(arrival.block, attempt)
+            self._planned += [self._points.sizes_at(arrival.points[point])] * bool(attempt.program)
             left = take(attempt, evaluation) & (np.arange(len(left)) != point)
-            self._advanced(1 - left.sum() / visit.points.sum())
+            self._advanced(1 - left.mean())
         return following
 
-    def _after_python(self, visit: _Visit, call: HostCall) -> list[_Visit]:
+    def _after_python(self, arrival: Arrival, call: HostCall) -> list[Arrival]:
         """The operator is called at one point, and its results keep those shapes at all."""
-        point = visit.nearest(visit.points)
-        values = (visit.state[register] for register in itertools.count(call.first))
+        point = arrival.nearest()
+        values = (arrival.state[register] for register in itertools.count(call.first))
         try:
             arguments = blocks.nested(call.arguments, (v.held(point).array for v in values))
             with randomness.drawing_for(call.node, {}):
@@ -251,6 +247,6 @@ class Explorer:
             return []
         arrays = [as_native(x) for x in flatten(results) if x is not None]
         made = (Value.dense(from_numpy(array.dtype), array.shape) for array in arrays)
-        answers = *visit.block.answers, (call.ordinal, blocks.nesting_of(results))
-        state = {**visit.state, **dict(enumerate(made, call.first))}
-        return [replace(visit, block=visit.block._replace(answers=answers), state=state)]
+        answers = *arrival.block.answers, (call.ordinal, blocks.nesting_of(results))
+        state = {**arrival.state, **dict(enumerate(made, call.first))}
+        return [replace(arrival, block=arrival.block._replace(answers=answers), state=state)]

@@ -92,13 +92,14 @@ class Points:
         tied: Column = first + second * self._random.integers(2, size=points)
         return tied
 
-    def element(self, example: int, lowest: float, largest: float) -> tuple[Column, Column]:
+    def element(
+        self, points: NDArray[np.intp], example: int, lowest: float, largest: float
+    ) -> tuple[Column, Column]:
         """Values for an integer that a size is taken from, and what they add to the distance."""
-        usual = max(example, USUAL_LENGTH)  # made-up inputs give few boxes and short speech
-        kinds = [self._drawn(usual, self.count)]
-        kinds += [kinds[0], -self._drawn(1, self.count)]
-        kinds += [self._tied(self.sizes)] if len(self.sizes) else []
-        other = np.choose(self._random.integers(len(kinds), size=self.count), kinds)
-        is_kept = self._random.random(self.count) < _KEPT_SHARE
+        usual, count = max(example, USUAL_LENGTH), len(points)  # made-up inputs give few boxes
+        kinds = [self._drawn(usual, count), self._drawn(usual, count), -self._drawn(1, count)]
+        kinds += [self._tied(self.sizes[:, points])] if len(self.sizes) else []
+        other = np.choose(self._random.integers(len(kinds), size=count), kinds)
+        is_kept = self._random.random(count) < _KEPT_SHARE
         column = np.where(is_kept | (other < lowest) | (other > largest), float(example), other)
         return column, distance(column, usual)
