@@ -34,7 +34,7 @@ from lanewise.runtime.plan_cache import fits, guards_of
 from lanewise.runtime.resources import Resources
 from lanewise.runtime.runner import ProgramSource, planner_for
 
-_MOST_ROUNDS = 8
+_MOST_ROUNDS = 4
 MOST_PROGRAMS = 256  # of one block
 _MOST_ATTEMPTS = 4 * MOST_PROGRAMS  # with those that are refused
 _MOST_PINNED = 6  # after so many programs that each fit one value of a size, more would not end
