@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from support.helpers import function, model
+from support.helpers import function, model, session
 from support.rewriting import check_rewrite, each_case, quick_and_thorough
 from support.single_node import channels_last
 from support.sums import assert_sums, convolved, hard_inputs, kernels_of
@@ -69,3 +69,15 @@ def test_skipping_zeros_keeps_the_rule_for_sums(x_shape, w_shape, attributes, rn
             x = np.where(rng.random(x.shape) < 0.5, x, 0)
             assert_sums(layer.call(channels_last(x))[0], oracle, x, w)
         assert ("lanewise_sparse_rows_product" in kernels_of(layer)) == is_finite
+
+
+@pytest.mark.parametrize(
+    ("first", "joining", "last"),
+    [("Conv(x, wide)", "Sum", "Neg(t5)"), ("Neg(x)", "Concat<axis=0>", "Conv(t5, wide)")],
+)
+def test_a_tensor_that_many_ways_lead_to_is_looked_at_once(first, joining, last):
+    """Following each way would take hours."""
+    nodes = " ".join(f"t{n + 1} = {joining}({', '.join([f't{n}'] * 100)})" for n in range(5))
+    text = f"g (float[0, 4, 3, 3] x) => (y) {{ t0 = {first} {nodes} y = {last} }}"
+    (y,) = session(text, **CONSTANTS).run(None, {"x": np.zeros((0, 4, 3, 3), np.float32)})
+    assert y.shape == (0, 300, 3, 3)

@@ -1,5 +1,8 @@
 """Tells an operator what its choice of method or layout needs to know of its neighbours."""
 
+import functools
+from collections.abc import Callable
+
 from lanewise.graph.compute import contiguous
 from lanewise.graph.dims import hint
 from lanewise.ops.axes import ELEMENTWISE, MOVES
@@ -17,12 +20,14 @@ _AFTER_RELU, _AFTER_RESIDUAL = 0.42, 0.62
 _LEAST_DEPTH, _LEAST_COLUMNS = 256, 96
 
 
-def _only_leaves(edge: Edge, room: int = _LONGEST_EPILOGUE) -> bool:
-    return all(
-        reader is current_graph().results
-        or (room and reader.operator in ELEMENTWISE and _only_leaves(reader.output, room - 1))
-        for reader, _ in edge.readers
-    )
+def _only_leaves(edge: Edge) -> bool:
+    edges = {edge}
+    for _ in range(_LONGEST_EPILOGUE + 1):
+        readers = {reader for x in edges for reader, _ in x.readers} - {current_graph().results}
+        if any(reader.operator not in ELEMENTWISE for reader in readers):
+            return False
+        edges = {reader.output for reader in readers}
+    return not edges
 
 
 @rule(op("Conv"))
@@ -49,8 +54,7 @@ def _rectifies(operation: Operation) -> bool:
     )
 
 
-def nonzero_share(x: Edge, room: int = _FURTHEST_RELU) -> float:
-    """What to expect, from the operations that lead to it."""
+def _share(x: Edge, room: int, further: Callable[[Edge, int], float]) -> float:
     if not (room and (made := x.producer)):
         return 1
     if _rectifies(made):
@@ -59,10 +63,20 @@ def nonzero_share(x: Edge, room: int = _FURTHEST_RELU) -> float:
         is_residual = source and is_sum and not any(term.is_constant for term in source.inputs)
         return _AFTER_RESIDUAL if is_residual else _AFTER_RELU
     if made.operator in ("Concat", "Mul"):
-        shares = (nonzero_share(part, room - 1) for part in made.inputs)
+        shares = (further(part, room - 1) for part in made.inputs)
         return max(shares) if made.operator == "Concat" else min(shares)
     is_move = made.operator in (*MOVES, "Pad", "tflite.PAD")
-    return nonzero_share(made.inputs[0], room - 1) if is_move else 1
+    return further(made.inputs[0], room - 1) if is_move else 1
+
+
+def nonzero_share(x: Edge) -> float:
+    """What to expect, from the operations that lead to it."""
+
+    @functools.cache  # many ways may lead to one tensor
+    def share(edge: Edge, room: int) -> float:
+        return _share(edge, room, share)
+
+    return share(x, _FURTHEST_RELU)
 
 
 @rule(op("Conv", tensor("x"), group=1))
