@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from lanewise.graph.bands import in_bands
 from lanewise.graph.dims import hint
 from lanewise.graph.fuse import fuse
 from lanewise.graph.plan import Step, current
@@ -82,5 +83,5 @@ def schedule(steps: Sequence[Step], outputs: Collection[Buffer], *, fold: bool) 
         _fold(steps, outputs)
         steps = _live(steps, outputs)
     if current().optimise:
-        steps = fuse(steps, outputs)
+        steps = in_bands(fuse(steps, outputs), outputs)
     return [launch for step in steps for launch in _lowered(step)]

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.dtypes import FLOAT32, FLOAT64, INT8, UINT8, Array, DType
+from lanewise.graph.bands import Rows, by_rows
 from lanewise.graph.compute import cast, copy, elementwise, reshape
 from lanewise.graph.dims import Dim, Size, ceil_div, product, same
 from lanewise.graph.known import array, constant, derive, is_constant
@@ -55,6 +56,7 @@ def plain_packing(right: Tensor, run: int, dot: dots.Dot, rows: Size) -> tuple[T
     return tile, Packing.of(tile, run, streamed=is_streamed(right, dot.right))
 
 
+@by_rows(lambda _, left, right, out, batch: Rows([1, 3], range(batch, len(out.shape) - 1)))
 def _lower(
     kernel: Callable[..., None],
     left: Tensor,

@@ -3,6 +3,7 @@
 import numpy as np
 
 from lanewise.dtypes import INT8, INT16, INT32, Array, DType
+from lanewise.graph.bands import Rows, by_rows
 from lanewise.graph.compute import cast, copy, elementwise, pad, reshape
 from lanewise.graph.dims import Size, ceil_div, product
 from lanewise.graph.known import array, constant, derive, is_constant
@@ -15,6 +16,8 @@ from lanewise.ops.contraction import ZeroPoints
 from lanewise.ops.onnx.movement.gathers import along
 from lanewise.ops.onnx.reductions.reduce import reduce_sum
 from lanewise.ops.windows import Window
+
+by_rows(lambda windows, taps, out, groups: Rows([0, 2], range(len(out.shape) - 1)))(depthwise)
 
 
 def dot_of_groups(x: Tensor, w: Tensor, total: DType, zeros: ZeroPoints | None) -> dots.Dot:

@@ -1,6 +1,7 @@
 """Plans products whose rows come from a ReLU, and so are about half zeros."""
 
 from lanewise.dtypes import FLOAT32, DType
+from lanewise.graph.bands import Rows, by_rows
 from lanewise.graph.dims import Size
 from lanewise.graph.known import is_constant, verdict
 from lanewise.graph.operands import Operand, merged, result, source
@@ -30,6 +31,7 @@ def held_as(w: Tensor) -> DType:
     return FLOAT32 if w.size <= _MOST_WIDENED_WEIGHTS else narrowest(w)
 
 
+@by_rows(lambda x, panels, out, tile: Rows([0, 2], range(len(out.shape) - 1)))
 def _lower(x: Operand, panels: Tensor, out: Operand, tile: Tile) -> None:
     lead = len(out.shape) - 1
     x = merged(x, lead)
