@@ -1,16 +1,16 @@
 """Runs a chain of steps a band of rows at a time, so that no tensor between them is ever whole.
 
-A wide tensor, such as the expanded one of an inverted residual, then stays in the cache, and on a
-microcontroller it leaves the arena. The last step of a chain is cut into bands. Each band asks the
+A wide tensor, such as the expanded one of an inverted residual, then stays in the caches, and in an
+export it leaves the arena. The last step of a chain is cut into bands. Each band asks the
 steps before it for the rows that it reads and that are still missing; the rows that two bands share
 are moved to the front of the buffer. So nothing is computed twice.
 """
 
-import itertools, os
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from lanewise.graph.compute import fill
 from lanewise.graph.dims import hint
@@ -24,8 +24,13 @@ _ALIGNMENT = 64  # bytes; a band keeps that of its tensor
 _OVERREAD = 15  # integers that a step of a dot may read past a view's last
 _MOST_BANDS = 32
 _LEAST_SHRINKING = 2  # of the largest tensor of a chain
-# Without caches, as shares of the most memory that is in use at once:
-_LARGE_SHARE, _BAND_SHARE, _WORTHWHILE_SHARE = 0.25, 0.125, 0.8
+# In second-level caches. Smaller tensors are quick to reach in the third level, and threads would
+# hand each other more of lower bands.
+_LARGE_CACHES, _BAND_CACHES = 12, 2
+# An export is banded for its arena. These are a large tensor and a band as parts of the most
+# memory that is in use at once. Later pairs take more code, so they have to save more.
+_PARTS = (2, 8), (4, 8), (4, 16), (8, 16), (8, 32)
+_WORTHWHILE_SHARE = 0.85
 _LEAST_PEAK = 32 << 10  # bytes; below this, the code of the bands takes more than they save
 
 
@@ -122,7 +127,9 @@ class _Chain:
 
     def _add(self, step: Step) -> None:
         for buffer in dict.fromkeys(t.buffer for t in step.reads if t.buffer in self.bands):
-            starts, stops = zip(*(_extent(t) for t in step.reads if t.buffer is buffer), strict=True)
+            starts, stops = zip(
+                *(_extent(t) for t in step.reads if t.buffer is buffer), strict=True
+            )
             stop = max(stops) + _OVERREAD * buffer.dtype.is_integer
             self._provide(self.bands[buffer], min(starts), stop, step.label)
         arguments, keywords = viewed((step.arguments, step.keywords), self._rehomed)
@@ -171,7 +178,7 @@ def _peak(steps: Sequence[Step], outputs: Collection[Buffer]) -> int:
 
 
 class _Banding:
-    def __init__(self, steps: Sequence[Step], outputs: Collection[Buffer], large: float) -> None:
+    def __init__(self, steps: Sequence[Step], outputs: Collection[Buffer], large: int) -> None:
         self.position = {step: number for number, step in enumerate(steps)}
         self.outputs, self.large = outputs, large
         self.readers: dict[Buffer, set[Step]] = defaultdict(set)
@@ -190,7 +197,9 @@ class _Banding:
         """Until the end of its chain. What it alone changes is its workspace."""
         is_settled = all(self._is_settled(view.buffer, step) for view in step.reads)
         changed = (view.buffer for view in step.mutates)
-        return is_settled and all(self.writers[b] == [step] and not self.readers[b] for b in changed)
+        return is_settled and all(
+            self.writers[b] == [step] and not self.readers[b] for b in changed
+        )
 
     def inner(self, reader: _Sliceable) -> dict[Buffer, list[_Sliceable]]:
         """The large buffers that only lead to `reader`, each with its writers."""
@@ -205,34 +214,52 @@ class _Banding:
                     continue
                 writers = [w for w in map(_Sliceable.of, self.writers[buffer]) if w]
                 is_all = 0 < len(writers) == len(self.writers[buffer])
-                can_wait = all(w.target.buffer is buffer and self._can_wait(w.step) for w in writers)
+                can_wait = all(
+                    w.target.buffer is buffer and self._can_wait(w.step) for w in writers
+                )
                 if is_all and can_wait and self._is_settled(buffer, step):
                     found[buffer] = writers
                     pending += writers
         return found
 
 
-def _chain(root: _Sliceable, inner: dict[Buffer, list[_Sliceable]], band: float) -> _Chain | None:
+def _chain(root: _Sliceable, inner: dict[Buffer, list[_Sliceable]], band: int) -> _Chain | None:
     largest = max(map(_bytes, inner))
-    count = min(-(-largest // int(band)), _MOST_BANDS)
+    if current().target.caches:  # each band reads all the weights again
+        steps = (each.step for each in itertools.chain([root], *inner.values()))
+        band = max(
+            band, *(_bytes(v.buffer) * bool(v.buffer.constant) for s in steps for v in s.reads)
+        )
+    count = min(-(-largest // band), _MOST_BANDS)
     chain = _Chain(root, inner, -(-root.length // count))
     held = max(_bytes(each.buffer) for each in chain.bands.values())
     return chain if chain.is_sound and _LEAST_SHRINKING * held <= largest else None
 
 
-def in_bands(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
-    """`steps` are fused, and not yet lowered."""
-    if caches := current().target.caches:
-        peak, large, band = 0, caches.second_level*float(os.environ.get("LARGE",1)), caches.working_set*float(os.environ.get("BAND",1))
-    elif (peak := _peak(steps, outputs)) >= _LEAST_PEAK:
-        large, band = _LARGE_SHARE * peak, _BAND_SHARE * peak
-    else:
-        return list(steps)
+def _banded(
+    steps: Sequence[Step], outputs: Collection[Buffer], large: int, band: int
+) -> list[Step]:
+    """Tensors of `large` bytes or more are held in bands of about `band`."""
     banding, instead = _Banding(steps, outputs, large), dict[Step, list[Step]]()
     for step in reversed(steps):
         root = None if step in instead else _Sliceable.of(step)
         if root and (inner := banding.inner(root)) and (chain := _chain(root, inner, band)):
             instead |= {writer.step: [] for writers in inner.values() for writer in writers}
             instead[step] = chain.steps
-    banded = [new for step in steps for new in instead.get(step, [step])]
-    return banded if caches or _peak(banded, outputs) <= _WORTHWHILE_SHARE * peak else list(steps)
+    return [new for step in steps for new in instead.get(step, [step])]
+
+
+def in_bands(steps: list[Step], outputs: Collection[Buffer]) -> list[Step]:
+    """`steps` are fused, and not yet lowered."""
+    on = current().target
+    if on.threaded and on.caches:
+        large, band = (times * on.caches.second_level for times in (_LARGE_CACHES, _BAND_CACHES))
+        is_any = any(_bytes(view.buffer) >= large for step in steps for view in step.writes)
+        return _banded(steps, outputs, large, band) if is_any else steps
+    peak = lowest = _peak(steps, outputs)
+    best, least_band = steps, on.caches.working_set if on.caches else 1
+    for large, band in _PARTS if peak >= _LEAST_PEAK else ():
+        tried = _banded(steps, outputs, peak // large, max(peak // band, least_band))
+        if (needed := _peak(tried, outputs)) <= _WORTHWHILE_SHARE * lowest:
+            best, lowest = tried, needed
+    return best

@@ -24,6 +24,7 @@ from lanewise.ops.contraction import (
 from lanewise.ops.convolution_costs import Layer, Method, cheapest
 from lanewise.ops.fast_convolution import by_winograd
 from lanewise.ops.live_taps import by_live_taps
+from lanewise.ops.recoding import time_over_plain
 from lanewise.ops.registry import operator
 from lanewise.ops.side_by_side import dot_of_groups, side_by_side
 from lanewise.ops.sparse_rows import held_as, may_skip, product_of_sparse_rows
@@ -69,7 +70,7 @@ def _layer(
         product_dot=dot_for(x.dtype if zeros else total, w, total),
         groups_dot=dot_of_groups(x, w, total, zeros),
         registers=on.registers,
-        pairs=in_floats and group == 1 and on.tuning.paired_tile is not None,
+        recoded_time=time_over_plain(hint(w.shape[0])) if in_floats and group == 1 else 1,
         masks=on.masks(x.dtype),
     )
 

@@ -29,9 +29,8 @@ _DETOUR = 2  # the factor for turning to planes and back, where all other layers
 _READ = 4  # a vector of weights that no other rows share
 _STEP = 1500  # a further step; its time in a run is less, but it has to be compiled too
 _SPARSE_SLICE = 30  # staging a slice of a row, and leaving its loop at a place not foreseen
-_PAIRED = 0.78  # of the plain product, where it applies
-_LEAST_PAIRED_MAPS, _LEAST_PAIRED_RUN = 64, 64
-_WINOGRAD = 0.5  # likewise
+_WINOGRAD = 0.5  # of the plain product, where it applies
+_LEAST_RECODED_RUN = 64
 _LEAST_WINOGRAD_CHANNELS, _LEAST_WINOGRAD_SIDE = 32, 8
 
 
@@ -63,7 +62,7 @@ class Layer:
     product_dot: Dot
     groups_dot: Dot
     registers: int
-    pairs: bool  # whether the processor gains by paired products, and they apply
+    recoded_time: float  # of a paired or coarse product, over a plain one
     masks: bool  # whether a part of a vector is as quick to load and store as a whole one
 
     @property
@@ -98,8 +97,8 @@ def _product(layer: Layer) -> float:
     if layer.groups == 1:
         run, runs = run * taps, math.prod(outer)
     step = _MULTIPLY_ADD * (_NARROW_TILE if vectors == 1 else 1)
-    is_paired = layer.pairs and layer.maps >= _LEAST_PAIRED_MAPS and run >= _LEAST_PAIRED_RUN
-    step *= _WINOGRAD if layer.suits_winograd else _PAIRED if is_paired else 1
+    is_paired = layer.recoded_time < 1 and run >= _LEAST_RECODED_RUN
+    step *= _WINOGRAD if layer.suits_winograd else layer.recoded_time if is_paired else 1
     steps = runs * math.ceil(run / dot.depth)
     row = vectors * (steps * step + _RESULT) + _PRODUCT_ROW + runs * _SHORT_LOOP / layer.registers
     reading = vectors * steps * _READ * is_paired  # it has too little else to do meanwhile

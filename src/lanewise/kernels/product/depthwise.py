@@ -106,7 +106,9 @@ def depthwise(windows: View, weights: View, out: Fused, groups: Groups) -> None:
     """
     *outer, height, width, maps = out.shape
     count, slab = maps // groups.maps, _slab(windows, out, groups)
-    band, slabs = (_BAND, ceil_div(count, slab)) if slab else (1, 1)
+    # An even number of even bands leaves each of two threads with the rows that it has in products.
+    band = ceil_div(height, 2 * ceil_div(height, 2 * _BAND)) if slab else 1
+    slabs = ceil_div(count, slab) if slab else 1
     run = max(target().registers // 4, _LEAST_RUN)
     if isinstance(width, int):
         run = -(-width // -(-width // run))  # even runs leave the fewest pixels over
