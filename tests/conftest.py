@@ -12,3 +12,14 @@ sys.modules["openvino.tools.ovc"] = sys.modules["openvino_telemetry"] = None
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """Those that sessions plan from now on."""
+    from lanewise.runtime import runner
+
+    made, plan = [], runner._plan
+    monkeypatch.setattr(runner, "_plan", lambda *given: made.append(plan(*given)) or made[-1])
+    monkeypatch.setattr(runner.PlanCache, "take", lambda *_: None)
+    return made

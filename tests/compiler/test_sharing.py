@@ -9,15 +9,6 @@ from support.helpers import model, peer
 
 import lanewise as lw
 from lanewise.jit import helpers
-from lanewise.runtime import runner
-
-
-@pytest.fixture
-def programs(monkeypatch):
-    made, plan = [], runner._plan
-    monkeypatch.setattr(runner, "_plan", lambda *given: made.append(plan(*given)) or made[-1])
-    monkeypatch.setattr(runner.PlanCache, "take", lambda *_: None)
-    return made
 
 
 def entries(program, name):

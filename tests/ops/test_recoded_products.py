@@ -5,7 +5,7 @@ import functools
 import ml_dtypes
 import numpy as np
 import pytest
-from support.helpers import function
+from support.helpers import function, model
 from support.single_node import channels_last
 from support.steps import arithmetic_of, as_float16, in_int16, tune
 from support.sums import (
@@ -17,6 +17,7 @@ from support.sums import (
     kernels_of,
 )
 
+import lanewise as lw
 from lanewise.graph.known import constant
 from lanewise.jit.targets import host
 from lanewise.jit.tuning import MEASURED
@@ -77,6 +78,18 @@ def test_a_tied_table_is_held_once(paired, narrow, monkeypatch, rng):
         assert_sums(scores, np.matmul, rows, table.T, limit=1e-6)
     held = {c.key: c.nbytes for linked in compiled.programs for _, c in linked.program.constants}
     assert sum(held.values()) < 1.2 * table.astype(narrow).nbytes
+
+
+@pytest.mark.parametrize("narrow", [np.float16, ml_dtypes.bfloat16])
+def test_an_embedding_is_held_narrow(narrow, programs, rng):
+    table = rng.standard_normal((900, 130)).astype(narrow).astype(np.float32)
+    table[5, :3] = np.inf, -0.0, ml_dtypes.finfo(narrow).smallest_subnormal
+    graph = "g (int64[N] ids) => (float[N, 130] y) { y = Gather(table, ids) }"
+    ids = np.array([5, -1, 17])
+    (rows,) = lw.InferenceSession(model(graph, table=table)).run(None, {"ids": ids})
+    assert rows.tobytes() == table[ids].tobytes()
+    if narrow is not np.float16 or host().converts_float16:
+        assert sum(value.nbytes for _, value in programs[0].constants) == table.nbytes // 2
 
 
 def check_pairs(rows, depth, columns, seed):

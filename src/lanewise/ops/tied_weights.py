@@ -1,8 +1,10 @@
-"""Language models use one table to embed tokens and to score them. It is held only once."""
+"""Tables that embed tokens are held narrow, and only once if they also score the tokens."""
 
-from lanewise.dtypes import FLOAT32
+import numpy as np
+
+from lanewise.dtypes import BFLOAT16, FLOAT32, UINT16, Array, DType
 from lanewise.graph.compute import cast, elementwise, iota
-from lanewise.graph.known import is_constant
+from lanewise.graph.known import derive, is_constant
 from lanewise.graph.plan import current
 from lanewise.graph.tensor import Tensor
 from lanewise.kernels.product import dots
@@ -31,3 +33,15 @@ def tied_gather(table: Tensor, indices: Tensor) -> Tensor:
     }
     strides = [*[0] * indices.rank, dot.lanes]
     return cast(gathered(panels, coordinates, (*indices.shape, depth), strides), table.dtype)
+
+
+def _bits(table: Array, dtype: DType) -> Array:
+    if dtype is BFLOAT16:  # without ml_dtypes, which is slow to import
+        return np.ascontiguousarray(np.ascontiguousarray(table).view(np.uint16)[..., 1::2])
+    return table.astype(dtype.numpy).view(np.uint16)
+
+
+def narrow_gather(table: Tensor, indices: Tensor) -> Tensor:
+    """For a float32 table that a narrower float holds."""
+    dtype, shape = narrowest(table), [int(size) for size in table.shape]
+    return cast(gather(derive(_bits, UINT16, shape, table, dtype).view(dtype), indices), FLOAT32)

@@ -66,6 +66,7 @@ RULES = [
     decoding.tied_packed_table,
     decoding.packed_products_of_one_input,
     weights.tied_table,
+    weights.narrow_table,
     joining.shared_input,
     hints.result_in_planes,
     hints.enlarged_in_planes,

@@ -17,8 +17,9 @@ from lanewise.ops.lengths import lengthened
 from lanewise.ops.microsoft.block_quantized import matmul_n_bits
 from lanewise.ops.onnx.movement.gathers import along
 from lanewise.ops.onnx.quantized.quantization import per_axis
+from lanewise.ops.panels import narrowest
 from lanewise.ops.products import sums_of_products
-from lanewise.ops.tied_weights import tied_gather
+from lanewise.ops.tied_weights import narrow_gather, tied_gather
 from lanewise.rewrites.common import transposed
 from lanewise.rewrites.graph import Edge, Operation, apply, reapply
 from lanewise.rewrites.matcher import constant, op, rule, tensor
@@ -169,3 +170,15 @@ def tied_table(_: Operation, table: Edge, indices: Edge) -> Edge | None:
     uses = itertools.islice(reversed(table.readers), _MOST_READERS)
     is_tied = table.tensor.rank == 2 and any(_scores_tokens(*use) for use in uses)
     return apply(tied_gather, table, indices) if is_tied else None
+
+
+@rule(op("Gather", constant("table"), tensor("indices"), axis=0))
+def narrow_table(_: Operation, table: Edge, indices: Edge) -> Edge | None:
+    """An embedding that nothing else reads is held at the narrowest width that loses nothing."""
+    if (
+        len(table.readers) > 1
+        or indices.is_constant
+        or narrowest(table.tensor) is table.tensor.dtype
+    ):
+        return None
+    return apply(narrow_gather, table, indices)
