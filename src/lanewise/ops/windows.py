@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lanewise.errors import InvalidInputError, quote
+from lanewise.errors import quote
 from lanewise.graph.compute import copy
 from lanewise.graph.dims import Dim, Size, ceil_div, larger, same, smaller, surely
 from lanewise.graph.plan import empty
@@ -14,6 +14,11 @@ from lanewise.ops.checks import expect
 from lanewise.ops.onnx.movement.padding import pad_for_reading
 
 Axes = Sequence[int] | None
+
+
+def check_auto_pad(auto_pad: str) -> None:
+    is_known = auto_pad in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
+    expect(is_known, f"auto_pad is {quote(auto_pad)}, which is not defined")
 
 
 def per_axis(name: str, given: Sequence[int] | None, count: int, least: int) -> tuple[int, ...]:
@@ -59,8 +64,7 @@ class Window:
             count and x.rank == count + 2 and all(size > 0 for size in kernel),
             f"a window of shape {list(kernel)} does not fit {x}",
         )
-        if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
-            raise InvalidInputError(f"auto_pad is {quote(auto_pad)}, which is not defined")
+        check_auto_pad(auto_pad)
         steps, gaps = (
             per_axis("strides", strides, count, 1),
             per_axis("dilations", dilations, count, 1),

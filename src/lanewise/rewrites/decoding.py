@@ -17,8 +17,8 @@ from lanewise.rewrites.attention import axes_after, fused_attention
 from lanewise.rewrites.common import reshaped, same_shape
 from lanewise.rewrites.factors import Axis, arranged, finest, grown
 from lanewise.rewrites.graph import Edge, Operation, apply, apply_for, current_graph, reapply
+from lanewise.rewrites.joining import replace_by_columns
 from lanewise.rewrites.matcher import constant, op, rule, tensor
-from lanewise.rewrites.selection import window
 
 _MOST_MOVES = 12  # between a cache and the attention that reads it
 _MOST_READERS = 16  # of an input that several products share
@@ -179,10 +179,7 @@ def packed_products_of_one_input(root: Operation, x: Edge) -> None:
     widths = [sibling.attributes["N"] for sibling in siblings]
     weights = itertools.chain.from_iterable(map(_weights, siblings))
     joined = apply(joined_packed_product, x, *weights, widths=widths, **root.attributes)
-    axis, starts = joined.tensor.rank - 1, itertools.accumulate([0, *widths])
-    for sibling, start, width in zip(siblings, starts, widths, strict=False):
-        columns = apply(window, joined, axis=axis, start=start, length=width, step=1)
-        current_graph().replace(sibling.output, columns)
+    replace_by_columns([sibling.output for sibling in siblings], joined, widths)
 
 
 _TABLE = constant("table").such_that(

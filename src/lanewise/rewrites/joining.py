@@ -160,7 +160,11 @@ def shared_input(root: Operation, x: Edge, w: Edge) -> None:
     for _ in range(_MOST_FOLLOWERS):
         parts, joined = joiner.follower(parts, joined) or (parts, joined)
     if are_narrow or not any(map(_has_epilogue, parts)):  # which would become a pass of its own
-        axis, starts = joined.tensor.rank - 1, itertools.accumulate([0, *widths])
-        for part, start, width in zip(parts, starts, widths, strict=False):
-            columns = apply(window, joined, axis=axis, start=start, length=width, step=1)
-            current_graph().replace(part, columns)
+        replace_by_columns(parts, joined, widths)
+
+
+def replace_by_columns(parts: Sequence[Edge], joined: Edge, widths: Sequence[int]) -> None:
+    axis, starts = joined.tensor.rank - 1, itertools.accumulate([0, *widths])
+    for part, start, width in zip(parts, starts, widths, strict=False):
+        columns = apply(window, joined, axis=axis, start=start, length=width, step=1)
+        current_graph().replace(part, columns)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lanewise.dtypes import BOOL, INT32, Array, DType
-from lanewise.errors import LimitError, quote
+from lanewise.errors import LimitError
 from lanewise.graph.compute import copy, elementwise, pad, reshape
 from lanewise.graph.dims import Size, ceil_div, hint, product, same
 from lanewise.graph.known import array, constant, derive, is_constant
@@ -26,7 +26,7 @@ from lanewise.ops.contraction import ZeroPoints
 from lanewise.ops.convolution import Ints, check_kernel, convolve, with_bias, zero_points
 from lanewise.ops.registry import operator
 from lanewise.ops.rows import at_most
-from lanewise.ops.windows import Window, channels_last, per_axis
+from lanewise.ops.windows import Window, channels_last, check_auto_pad, per_axis
 
 _MOST_CONVOLUTIONS = 4096  # each takes time to plan; without dilation there are 2 for an axis
 
@@ -234,8 +234,7 @@ def conv_transpose(
         group > 0 and x.shape[1] == w.shape[0] and x.shape[1] % group == 0 and not w.is_empty,
         f"the weights {w} do not fit {x} with group {group}",
     )
-    known = auto_pad in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
-    expect(known, f"auto_pad is {quote(auto_pad)}, which is not defined")
+    check_auto_pad(auto_pad)
     steps, gaps = per_axis("strides", strides, count, 1), per_axis("dilations", dilations, count, 1)
     extra, crop = (
         per_axis("output_padding", output_padding, count, 0),
