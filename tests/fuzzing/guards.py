@@ -6,6 +6,7 @@ never written shows in the answers.
 
 import ctypes
 import dataclasses
+import functools
 import math
 import mmap
 import types
@@ -26,10 +27,16 @@ PAGE = mmap.PAGESIZE
 ROOM, ROOMS = 1 << 18, 256  # in the arena, each buffer has a room of its own, after a guard page
 MOST_CELLS = 2000  # guarded at once; `state.cells` is cleared between models
 
-_protect = ctypes.CDLL(None).mprotect
-_protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 # Which end of each buffer touches its guard, and whether rooms replace the real arena's layout.
 state = types.SimpleNamespace(at_end=True, rooms=True, junk=0x7B, cells=[], loaded=[])
+
+
+def _protect(address, size, rights):
+    """Looked up late, since tests that only borrow a fuzzer's models also run on Windows."""
+    return _system().mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), rights)
+
+
+_system = functools.cache(lambda: ctypes.CDLL(None))
 
 
 def _pages(size):
