@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 DEFAULT_MEGABYTES = 8000
-_PRIVATE, _PREPARED = 0o600, 0o644 if sys.platform == "win32" else 0o444  # the modes of entries
+_PRIVATE, _PREPARED = 0o600, 0o444  # the modes of entries
 _NAME = re.compile(r"[0-9a-f]{32}")  # LANEWISE_CACHE_DIR may hold other things too
 _BLOCK_BYTES = 4096  # what the smallest file takes on a disk
 _PIECE_BYTES = 1 << 19  # is still in the processor's cache when its checksum is taken

@@ -152,7 +152,7 @@ class _Wishes(NamedTuple):
     outputs: Sequence[Sequence[str]]
 
 
-def _add(builder: Builder, entry: _Entry, wishes: _Wishes, graph: Graph) -> Any:
+def _add(builder: Builder, entry: _Entry, wishes: _Wishes, graph: Graph) -> None:
     """Sizes that are known give faster kernels, so those come before the programs for any size."""
     sizes = wishes.dimensions
     declared = tuple(inputs.checked(port, sizes) for port in graph.inputs)
@@ -165,6 +165,18 @@ def _add(builder: Builder, entry: _Entry, wishes: _Wishes, graph: Graph) -> Any:
     builder.add(graph, dict.fromkeys([*[given] * is_static, *rest]), sizes)
 
 
+def _without_maps(graph: Graph) -> Graph:
+    """The graph that a session runs for this one."""
+    found: list[Graph] = []
+
+    def note(inner: Graph) -> maps.Call:
+        found.append(inner)
+        return list
+
+    maps.with_maps(graph, 0, note)
+    return found[0]
+
+
 def _build(
     entry: _Entry, cpu: str, precision: str, wishes: _Wishes, advanced: Callable[[float], None]
 ) -> Builder:
@@ -174,7 +186,7 @@ def _build(
         builder = Builder(model, target, precision, later, advanced)
         for fetched in dict.fromkeys(filter(None, fetches)):
             graph = model.stepping(model.graph.inputs, fetched)
-            maps.with_maps(graph, 0, functools.partial(_add, builder, entry, wishes))
+            _add(builder, entry, wishes, _without_maps(graph))
     prepared.add(model.key, prepared.Build(cpu, target, precision, builder.groups()))
     return builder
 

@@ -200,7 +200,7 @@ class Explorer:
             """Gives the points that are left."""
             if not (taken := evaluation.taken(left)).any():
                 return left
-            rest = left & ~taken
+            rest: Mask = left & ~taken
             if not (program := attempt.program):
                 return rest
             if self.answered is None and not program.ending.exits:

@@ -19,7 +19,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -60,21 +60,17 @@ else:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return result
 
-    def _map(address: int, size: int, protection: int, flags: int, descriptor: int) -> int:
-        return _call("mmap", address, size, protection, flags, descriptor, 0)
-
-    def _bytes_at(address: int, size: int) -> Array:
-        return np.ndarray(size, np.uint8, cast("Any", (ctypes.c_char * size).from_address(address)))
-
-    def _ask_for_huge_pages(address: int, size: int) -> None:
-        """Shared memory seldom gets them unasked. Before Linux 6.1 this does nothing."""
+    def _mapped(descriptor: int, size: int, protection: int) -> tuple[Array, Callable[[], object]]:
+        """Bytes that start on a huge page, and what unmaps them before their last view goes."""
+        room = size + HUGE_PAGE
+        start = _call("mmap", 0, room, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        pages: Any = (ctypes.c_char * size).from_address(address := start + -start % HUGE_PAGE)
+        unmap = weakref.finalize(pages, _call, "munmap", start, room)
+        unmap.atexit = False  # a thread may be reading them
+        _call("mmap", address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0)
+        # Shared memory seldom gets huge pages unasked. Before Linux 6.1 this does nothing.
         _libc("madvise", 3)(address, size - size % HUGE_PAGE, _MADV_COLLAPSE)
-
-    def _reserved(size: int, holder: contextlib.ExitStack) -> int:
-        """Addresses that start on a huge page."""
-        start = _map(0, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-        holder.callback(_libc("munmap", 2), start, size + HUGE_PAGE)
-        return start + -start % HUGE_PAGE
+        return np.ndarray(size, np.uint8, pages), unmap
 
     def _lock(board: int, command: int, kind: int, start: int, length: int) -> tuple[int, ...]:
         asked = _LOCK.pack(kind, os.SEEK_SET, start, length, 0)
@@ -113,14 +109,12 @@ else:
             holder.callback(os.close, made)
             os.fchmod(made, 0o400)
             os.ftruncate(made, size)
-            with contextlib.ExitStack() as writable:
-                address, both = _reserved(size, writable), mmap.PROT_READ | mmap.PROT_WRITE
-                _map(address, size, both, mmap.MAP_SHARED | _MAP_FIXED, made)
-                for start in range(0, size, HUGE_PAGE):  # only a page with something in it is made
-                    os.pwrite(made, b"\0", start)
-                _ask_for_huge_pages(address, size)
-                os.posix_fallocate(made, 0, size)  # so that a lack of memory is an error
-                fill(_bytes_at(address, size))
+            for start in range(0, size, HUGE_PAGE):  # only a page with something in it turns huge
+                os.pwrite(made, b"\0", start)
+            memory, unmap = _mapped(made, size, mmap.PROT_READ | mmap.PROT_WRITE)
+            os.posix_fallocate(made, 0, size)  # so that a lack of memory is an error, not a signal
+            fill(memory)
+            unmap()
             fcntl.fcntl(made, _ADD_SEALS, _SEALS)
             return os.dup(made)
 
@@ -154,10 +148,7 @@ else:
                     holder.callback(os.close, held)
                     notice = os.getpid() * _DESCRIPTORS + held
                     _lock(board, _OFD_SETLK, fcntl.F_RDLCK, notice, 1)
-                address = _reserved(size, holder)
-                _map(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, held)
-                _ask_for_huge_pages(address, size)
-                memory = _bytes_at(address, size)
+                memory, _ = _mapped(held, size, mmap.PROT_READ)
                 weakref.finalize(memory.base, holder.pop_all().close).atexit = False
         except OSError as error:
             logger().info("this process holds its own copy of the weights: %s", error)

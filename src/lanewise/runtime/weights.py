@@ -1,9 +1,11 @@
 """A model's weights, as programs read them. A process holds each once, for all its sessions."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import mmap
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 
@@ -37,6 +39,12 @@ def _new_block(size: int) -> Array:
     with contextlib.suppress(OSError):
         pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
     return block[start : start + size]
+
+
+def _release_free_memory() -> None:
+    """glibc would keep what reading and packing have used, which can be as much as the weights."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _room(value: Constant) -> int:
@@ -127,6 +135,8 @@ class Weights:
                     value.fill(home)
                 settle(value, home)
                 then(value)
+        if len(block) >= HUGE_PAGE and not is_read:
+            _release_free_memory()
 
     def _is_at_hand(self, value: Constant) -> bool:
         """Whether it only has to be read. Making one may plan, which no helper thread can."""
