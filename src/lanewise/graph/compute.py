@@ -32,7 +32,7 @@ def _side(length: Size) -> int:
     """Of the rectangles that a transposition cuts an axis into, so that few lanes stay empty."""
     if isinstance(length, int) or current().specialise:
         for side in _SIDES[:-1]:
-            if length <= side:
+            if hint(length) <= side:
                 return side
     return _SIDES[-1]
 

@@ -1,8 +1,8 @@
-"""Pooling over sliding windows. Both kernels read their input in place, without borders."""
+"""Pooling over sliding windows. The kernels read their input in place, without borders."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from lanewise.dtypes import INT32, UINT32
@@ -13,6 +13,7 @@ from lanewise.jit import (
     Variable,
     as_value,
     clamp,
+    concat,
     either,
     iota,
     loop,
@@ -20,6 +21,7 @@ from lanewise.jit import (
     minimum,
     spans,
     target,
+    volume,
     when,
     where,
 )
@@ -30,6 +32,7 @@ from lanewise.kernels.views import Fused, View
 Pair: TypeAlias = Callable[[Value, Value], Value]
 
 MOST_UNROLLED = 13  # taps along one axis
+_UNROLLED = 3  # taps down a column
 _TILE = 4  # neighbouring windows, which share what they read
 _WINDOWS = 16 * _TILE  # along one axis, that one task takes
 _CHUNK = 4096  # elements of a flat run that one task takes
@@ -42,6 +45,7 @@ class Slide(NamedTuple):
     stride: int = 1
     dilation: int = 1
     before: Any = 0  # the padding: a size while planning, and an `Int` here
+    overhangs: bool = False  # whether any window may reach past the axis
 
     def start(self, output: Int) -> Int:
         before: Int = self.before
@@ -52,6 +56,23 @@ class Slide(NamedTuple):
         return minimum(
             (maximum(limit - start, 0) + (self.dilation - 1)) // self.dilation, self.size
         )
+
+    def within(self, output: Int, length: Int) -> tuple[Value, Int]:
+        """The first tap that lies on the axis, and how many do. If none, a valid position."""
+        start = self.start(output)
+        if not self.overhangs:
+            return as_value(start), self.size
+        skipped = self.taps_below(start, 0)
+        first = clamp(as_value(start + skipped * self.dilation), 0, length - 1)
+        return first, self.taps_below(start, length) - skipped
+
+    def later_taps(self, count: Int) -> Iterable[Int]:
+        """The distances of the taps after the first."""
+        count = 1 if self.size == 1 else count
+        numbers = (
+            range(1, count) if isinstance(count, int) and count <= _UNROLLED else loop(1, count)
+        )
+        return (number * self.dilation for number in numbers)
 
 
 def _lanes(out: Fused, x: Fused | View) -> int:
@@ -77,22 +98,20 @@ def pool(out: Fused, x: Fused, down: Slide, across: Slide, pair: Pair, identity:
     """Both are [..., height, width, lanes]. Columns are pooled first, and then those across."""
     (*outer, length, depth), (*_, height, width, _) = out.shape, x.shape
     windows, lanes = _tile(across), _lanes(out, x)
-    reached = sorted(set().union(*windows))
+    reached, overhangs = sorted(set().union(*windows)), down.overhangs or across.overhangs
     cost = depth * (down.size + across.size)
     for (*index, row), first, last in row_chunks(outer, length, _WINDOWS, cost):
-        skipped = down.taps_below(down.start(row), 0)
-        count = down.taps_below(down.start(row), height) - skipped
-        top = clamp(as_value(down.start(row) + skipped * down.dilation), 0, height - 1)
+        top, count = down.within(row, height)
         for place in loop(first, last, len(windows)):
             columns = [as_value(across.start(place) + offset) for offset in reached]
-            inside = [(column >= 0) & (column < width) & (count > 0) for column in columns]
+            inside = [not overhangs or (c >= 0) & (c < width) & (count > 0) for c in columns]
             sources = [x.starting_at([*index, top, clamp(c, 0, width - 1)]) for c in columns]
             zeros = [0] * len(index)
             for span in spans(0, depth, lanes, unroll=max(_TILE // len(reached), 1)):
                 totals = [Variable(source[*zeros, 0, 0, span]) for source in sources]
-                for tap in loop(1, count if down.size > 1 else 1):
+                for tap in down.later_taps(count):
                     for total, source in zip(totals, sources, strict=True):
-                        total.set(pair(total.get(), source[*zeros, tap * down.dilation, 0, span]))
+                        total.set(pair(total.get(), source[*zeros, tap, 0, span]))
                 values = {
                     offset: where(is_inside, total.get(), identity)
                     for offset, total, is_inside in zip(reached, totals, inside, strict=True)
@@ -101,6 +120,57 @@ def pool(out: Fused, x: Fused, down: Slide, across: Slide, pair: Pair, identity:
                     pooled = functools.reduce(pair, [values[offset] for offset in window])
                     with when(number == 0 or place + number < length):
                         out[*index, row, place + number, span] = pooled
+
+
+def _flat(x: View, lanes: int, is_within: bool, at: Int) -> Value:
+    """A vector of the dense `x`, across the ends of its rows. Lanes outside `x` hold anything."""
+    if is_within:
+        return x.pointer[Span(at, lanes)]
+    return x.pointer.gather(clamp(iota(lanes, target().index) + at, 0, volume(x.shape) - 1))
+
+
+def pool_rows(
+    out: Fused, x: View, down: Slide, across: Slide, pair: Pair, identity: float, *, lanes: int
+) -> None:
+    """Both are [..., height, width], and `x` is dense. Lanes lie along a row of windows.
+
+    The columns that those cover are pooled first, and then shuffled into a vector for each tap.
+    """
+    (*outer, length), (*_, height, width) = out.shape, x.shape
+    lanes = min(lanes, _lanes(out, x))
+    reach = (lanes - 1) * across.stride + (across.size - 1) * across.dilation + 1
+    offsets = range(0, reach, lanes)
+    cost = down.size * across.stride + across.size
+    for (*index, row), start, stop in row_chunks(outer, length, _CHUNK, cost):
+        top, count = down.within(row, height)
+        origin, step = x.locate([*index, top])[0], down.dilation * width
+        for span in spans(start, stop, lanes):
+            left = as_value(across.start(span.start))
+            at, totals = origin + left, [Variable(0, x.dtype, lanes) for _ in offsets]
+            end = at + maximum(count - 1, 0) * step + len(offsets) * lanes
+            for is_within in either((at >= 0) & (end <= volume(x.shape))):
+                for offset, total in zip(offsets, totals, strict=True):
+                    total.set(_flat(x, lanes, is_within, at + offset))
+                for tap in down.later_taps(count):
+                    for offset, total in zip(offsets, totals, strict=True):
+                        total.set(
+                            pair(total.get(), _flat(x, lanes, is_within, at + tap * width + offset))
+                        )
+            parts = [total.get() for total in totals]
+            columns = concat(
+                parts + parts[:1] * ((1 << (len(parts) - 1).bit_length()) - len(parts))
+            )
+            firsts = iota(lanes, UINT32) * across.stride + left.astype(UINT32)
+            limit = where(count > 0, width, 0).astype(UINT32)
+            taps = (
+                where(
+                    not (down.overhangs or across.overhangs) or firsts + tap < limit,
+                    columns[tap : tap + (lanes - 1) * across.stride + 1 : across.stride],
+                    identity,
+                )
+                for tap in range(0, across.size * across.dilation, across.dilation)
+            )
+            out[*index, row, span] = functools.reduce(pair, taps)
 
 
 class FlatSlide(NamedTuple):
@@ -145,26 +215,19 @@ def pool_flat(
         assert total is not None
         return total
 
-    def read_near_an_end(at: Int) -> Value:
-        return x.pointer.gather(clamp(iota(lanes, target().index) + at, 0, size - 1))
-
     cost = math.prod(len(slide.offsets) for slide in slides)
     for row, start, stop in row_chunks(outer, length, _CHUNK, cost):
         origin: Int = 0
         for position, count in zip(row, out.shape[1:], strict=True):
             origin = (origin + position) * count
+        begun = (as_value((origin + start) % (s.step * s.length)).astype(UINT32) for s in slides)
         phases = [
-            Variable(
-                wrapped(
-                    cycle + as_value((origin + start) % (s.step * s.length)).astype(UINT32), period
-                )
-            )
-            for s, cycle, period in zip(slides, cycles, periods, strict=True)
+            Variable(wrapped(a + b, n)) for a, b, n in zip(cycles, begun, periods, strict=True)
         ]
         for span in spans(start, stop, lanes):
             at, value = origin + span.start, Variable(0, x.dtype, lanes)
             for is_within in either((as_value(at) >= before) & (at + after <= size)):
-                read = (lambda at: x[Span(at, lanes)]) if is_within else read_near_an_end
+                read = functools.partial(_flat, x, lanes, is_within)
                 value.set(pooled(read, [phase.get() for phase in phases], 0, at))
             out[*row, span] = value.get()
             for phase, period in zip(phases, periods, strict=True):

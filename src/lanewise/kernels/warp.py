@@ -60,13 +60,7 @@ def warp(
     (images, points, channels), count = out.shape, taps ** len(lengths)
     lanes = target().lanes(out.dtype)
     chunk = max(_ENTRIES // count, lanes) if target().caches else lanes
-    tables = [
-        View((count, chunk), (chunk, 1), scratch(t, count * chunk)) for t in (INT32, out.dtype)
-    ]
     by_channels = is_static(x.strides[2], 1)
-    strides = (1, 0) if by_channels else (1,)
-    listed = [Taps(View((), strides, table.pointer), chunk) for table in tables]
-    sampling = Sampling(listed[0], listed[1], count)
     sizes = [as_value(length).astype(INT32) for length in lengths]
 
     def pixel(image: Int, span: Span, position: Value) -> Value:
@@ -78,6 +72,11 @@ def warp(
         return x.at([image, 0, channel]).gather(positions)
 
     for (image,), start, stop in row_chunks([images], points, chunk, (channels + 4) * count):
+        memories = [scratch(dtype, count * chunk) for dtype in (INT32, out.dtype)]  # a thread's own
+        tables = [View((count, chunk), (chunk, 1), memory) for memory in memories]
+        strides = (1, 0) if by_channels else (1,)
+        positions, weights = (Taps(View((), strides, memory), chunk) for memory in memories)
+        sampling = Sampling(positions, weights, count)
         for span in spans(0, stop - start, lanes):
             axes = []
             for axis, (coordinate, size) in enumerate(zip(coordinates, sizes, strict=True)):

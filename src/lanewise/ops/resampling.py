@@ -5,13 +5,16 @@ from typing import Any, NamedTuple
 
 from lanewise.dtypes import FLOAT32, FLOAT64, INT32, DType
 from lanewise.errors import LimitError
-from lanewise.graph.compute import elementwise, iota, layout_of, reshape
+from lanewise.graph.compute import copy, elementwise, iota, layout_of, reshape
 from lanewise.graph.dims import hint, same
 from lanewise.graph.operands import Operand, merged, reread, result, source, tensors_of, viewed
 from lanewise.graph.plan import current, defer, empty, launch
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value, clamp, maths, maximum, where
 from lanewise.kernels import resample as kernels
+
+_FEW_TAPS = 4
+_MOST_NEAR = 2  # the step between outputs' positions, up to which registers hold all of many taps
 
 
 def triangle(distance: Value) -> Value:
@@ -152,6 +155,17 @@ def _along_pixels(x: Tensor, each: Samples) -> Tensor | None:
     return out.split_axis(-1, [length, depth]).permute([order.index(a) for a in range(x.rank)])
 
 
+def _turned(x: Tensor, each: Samples) -> Tensor:
+    """Many taps that lie far apart along a row would each be a gather, so lanes take other rows."""
+    *outer, inner = x.memory_order
+    taps, length = (hint(each.positions.shape[a]) for a in (0, each.axis + 1))
+    if each.axis != inner or taps <= _FEW_TAPS or hint(x.shape[inner]) <= _MOST_NEAR * length:
+        return x
+    longest = max(outer, key=lambda axis: hint(x.shape[axis]), default=inner)
+    order = [*(axis for axis in (*outer, inner) if axis != longest), longest]
+    return copy(x, empty(x.dtype, x.shape, order))
+
+
 def resized(x: Tensor, samples: Sequence[Samples]) -> Tensor:
     """`resample` along several axes, whose tables each change along their own axis alone."""
     if _suits_one_pass(x, samples):
@@ -159,5 +173,6 @@ def resized(x: Tensor, samples: Sequence[Samples]) -> Tensor:
     order = x.memory_order
     # Shrinking comes first. An inner axis costs the most for each output, so it gets the fewest.
     for each in sorted(samples, key=lambda s: (s.grows, order.index(s.axis) * (1 - 2 * s.grows))):
+        x = _turned(x, each)
         x = _along_pixels(x, each) or _in_one_pass(x, [each])
     return x

@@ -172,7 +172,6 @@ def _sized(method: Method, x: Tensor) -> Method:
     if rank == 1 and 0 < (longest := _bound(length, *limits, room)) <= room:
         return replace(method, longest=longest, fits=target.vector_bytes > 0)
     tasks = product(x.shape[: -rank - 1]) * ceil_div(x.shape[-rank - 1], height)
-    # Few lengths ever cross this bound, so it is worth a guard even in a model.
     least = _SHARED_STRIP if method.across else _SHARED_ROW
     if not current().specialise:  # both methods take any size, so a model needs no guard
         length, tasks = hint(length), hint(tasks)

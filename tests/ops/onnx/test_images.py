@@ -207,6 +207,12 @@ def test_suppression_of_few_candidates_among_many_boxes(rng, candidates):
     agree("NonMaxSuppression", random_boxes(rng, 1, 500), scores, *limits)
 
 
+def test_suppression_that_needs_several_rounds_of_candidates(rng):
+    boxes = random_boxes(rng, 1, 40)[:, rng.integers(40, size=3000)]  # most repeat a better one
+    limits = np.array([39]), np.float32([0.9]), np.float32([-9])
+    agree("NonMaxSuppression", boxes, normal(rng, 1, 2, 3000), *limits)
+
+
 IMAGE = np.zeros((1, 1, 4, 4), np.float32)
 
 

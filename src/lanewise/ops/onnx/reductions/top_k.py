@@ -54,7 +54,7 @@ def _suits_lanes(x: Tensor, axis: int) -> bool:
     assert isinstance(rows, Tensor)
     target, length = current().target, rows.shape[-1]
     lanes, is_short = target.lanes(INT32), at_most(length, _SHORT) and target.vector_bytes > 0
-    return lanes > 1 and at_least(rows.shape[-2], lanes) and (is_short or lies_across(rows))
+    return lanes > 1 and at_least(rows.shape[-2], lanes // 2) and (is_short or lies_across(rows))
 
 
 def _few(x: Tensor, axis: int, count: int, largest: bool) -> tuple[Tensor, Tensor]:
