@@ -18,10 +18,11 @@ import numpy as np
 from benchmarks import harness
 from benchmarks.decoder_exports import RECIPES, exported
 from benchmarks.decoders import Case, greedy_tokens
-from lanewise.profiling.contestant import new_process, peak_memory
+from lanewise.profiling.contestant import Call, new_process, peak_memory
 from lanewise.profiling.report import duration
 
 RUNTIMES = "lanewise", "onnxruntime"
+FLOOR = f"{harness.OURS} reading"
 CAPACITY = 4096
 _SMOLLM_WEIGHTS = 134_479_872  # of its products, the tied head among them
 # The weights that a step reads, at the narrowest width that loses nothing. SmolLM2's are exact in
@@ -46,10 +47,20 @@ def steps_of(model: str) -> list[Case]:
     return [Case(model, 0, *sizes) for sizes in (_OPTIMUM if "optimum" in model else _ENCODED)]
 
 
-def _reading(threads: int) -> float:
-    from lanewise.profiling.peak import bytes_per_second
+def _reading(size: int, threads: int) -> Call:
+    """A call that reads this many bytes, and does next to nothing with them."""
+    import onnx.parser
 
-    return bytes_per_second(threads)
+    import lanewise as lw
+
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 13]>
+        g (int32[R, 16384] x) => (y) { y = ReduceMax<axes = [1]>(x) }""")
+    options = lw.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = lw.InferenceSession(model.SerializeToString(), options)
+    feeds = {"x": np.ones((size // (4 * 16384), 16384), np.int32)}
+    return lambda: session.run(None, feeds)
 
 
 def _resident(runtime: str, model: str) -> list[float]:
@@ -84,18 +95,19 @@ def main(only: str) -> None:
     smollms = [model for model in models if model.startswith("smollm")]
     for model in models:
         exported(model)
-    steps, prompts, capacities, floors = [], [], [], []
-    with harness.Race(seconds=0.3) as race:
+    steps, prompts, capacities = [], [], []
+    with harness.Race(seconds=0.24) as race:
 
-        def run(case: Case, threads: int) -> harness.Result:
+        def run(case: Case, threads: int, *, with_floor: bool = False) -> harness.Result:
             calls = {runtime: functools.partial(case.call, runtime) for runtime in RUNTIMES}
+            if with_floor:
+                calls[FLOOR] = functools.partial(
+                    _reading, WEIGHT_BYTES[case.model] + case.cache_bytes
+                )
             return race.run(str(case), threads, calls)
 
         for model, threads in itertools.product(models, (1, 2)):
-            speed = _apart(_reading, threads)
-            for case in steps_of(model):
-                steps.append(run(case, threads))
-                floors.append((WEIGHT_BYTES[model] + case.cache_bytes) / speed)
+            steps += [run(case, threads, with_floor=True) for case in steps_of(model)]
             if model in smollms:
                 prompts += [run(Case(model, 0, 1, 0, length), threads) for length in (32, 256)]
             if model == "smollm-genai-int4":
@@ -109,6 +121,7 @@ def main(only: str) -> None:
 
     memory = []
     for model in smollms:
+        _apart(_resident, harness.OURS, model)  # which leaves its plans in the cache
         sizes = (size for runtime in RUNTIMES for size in _apart(_resident, runtime, model))
         memory.append([model, *(f"{size:.0f}" for size in sizes)])
     greedy = []
@@ -128,19 +141,19 @@ def main(only: str) -> None:
         f"The geometric mean of {len(steps)} cases is {_speedups(steps)}.",
         harness.markdown(["Model", "Speed-up"], by_model),
         "A shared cache is one buffer that is bound as past and present. A growing one is fed back "
-        "from each step to the next. The floor is the time to read the weights, at their narrowest "
-        "exact width, and the cache once. It leaves out arithmetic, and the writing of a "
-        "growing cache.",
+        "from each step to the next. The floor, timed in turns with the others, reads as many "
+        "bytes as the cache and the weights have, at their narrowest exact width. It leaves out "
+        "arithmetic, and the writing of a growing cache.",
         harness.markdown(
             [*header, "Floor"],
-            [[*times(r), duration(f)] for r, f in zip(steps, floors, strict=True)],
+            [[*times(r), duration(r.seconds[FLOOR])] for r in steps],
         ),
     ]
     for title, table, rows in [
         ("A shared buffer's capacity", header, list(map(times, capacities))),
         ("Prompts", header, list(map(times, prompts))),
         (
-            "Resident memory, in MB",
+            "Resident memory in MB, with the plans in the cache",
             ["Model", *(f"{r}, {s}" for r in RUNTIMES for s in stages)],
             memory,
         ),
