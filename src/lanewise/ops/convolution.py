@@ -61,7 +61,7 @@ def _layer(
     padded = tuple(max(size, (n - 1) * s + (k - 1) * d + 1) for size, n, s, k, d in reaches)
     return Layer(
         *(hint(x.shape[0]), group, hint(w.shape[1]), hint(w.shape[0]) // group),
-        *(given, kernel, window.strides, output, padded),
+        *(given, kernel, window.strides, window.dilations, output, padded),
         from_planes=same(x.strides[-1], 1),
         from_pixels=same(x.strides[1], 1) or same(x.shape[1], 1),
         to_planes=hints.to_planes,

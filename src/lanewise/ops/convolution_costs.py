@@ -52,6 +52,7 @@ class Layer:
     input: tuple[int, ...]
     kernel: tuple[int, ...]
     strides: tuple[int, ...]
+    dilations: tuple[int, ...]
     output: tuple[int, ...]
     padded: tuple[int, ...]  # the input with its borders
     from_planes: bool  # whether the input has the pixels of a row side by side
@@ -84,7 +85,8 @@ class Layer:
 
     @property
     def suits_winograd(self) -> bool:
-        sides = [side for side, taps in zip(self.output, self.kernel, strict=True) if taps > 1]
+        axes = zip(self.output, self.kernel, self.dilations, strict=True)
+        sides = [side // dilation for side, taps, dilation in axes if taps > 1]
         is_plain = self.groups == max(self.strides) == 1 and self.product_dot.total.is_float
         is_deep = min(self.channels, self.maps) >= _LEAST_WINOGRAD_CHANNELS
         return is_plain and is_deep and len(sides) == 2 and min(sides) >= _LEAST_WINOGRAD_SIDE
@@ -188,5 +190,5 @@ def cheapest(layer: Layer, piece: Layer | None = None, count: int = 1) -> Choice
 def cost_of_joining(layer: Layer, count: int, summed: int, weights: float) -> float:
     """Of pieces that hold `weights` times the layer's. Each result is a sum of `summed` of them."""
     all_weights = layer.groups * layer.maps * layer.channels * math.prod(layer.kernel) / layer.lanes
-    passes = layer.results * _COPY * (summed + 1) * (count > 1)
+    passes = layer.results * _COPY * (2 * summed) * (count > 1)
     return (count - 1) * _STEP + passes + all_weights * _READ * max(weights - 1, 0)

@@ -15,13 +15,13 @@ from typing import NamedTuple
 import numpy as np
 
 from lanewise.dtypes import Array
-from lanewise.graph.compute import concatenate, elementwise, pad
+from lanewise.graph.compute import copy, elementwise, pad
 from lanewise.graph.dims import Size, ceil_div, hint, larger, same, smaller
 from lanewise.graph.known import constant, is_constant, verdict
-from lanewise.graph.plan import current
+from lanewise.graph.plan import current, empty
 from lanewise.graph.tensor import Tensor
 from lanewise.ops.convolution_costs import Choice, Layer, Method, cheapest, cost_of_joining
-from lanewise.ops.windows import Window
+from lanewise.ops.windows import Window, channels_last
 
 Convolve = Callable[[Tensor, Tensor, Window, Method], Tensor]
 
@@ -41,6 +41,7 @@ class _Piece(NamedTuple):
     taps: int
     first: Size
     length: Size
+    is_inside: bool = True  # whether it reads no padding
 
 
 def _by_taps(x: Tensor, window: Window, axis: int, of: Callable[[Size], Size]) -> list[_Piece]:
@@ -61,7 +62,7 @@ def _apart(taps: Sequence[_Piece], length: Size) -> list[_Piece]:
 
 def _whole(taps: Sequence[_Piece], length: Size) -> list[_Piece]:
     """Without the outer taps that only ever see padding."""
-    return [_Piece(taps[0].tap, taps[-1].tap + 1 - taps[0].tap, 0, length)]
+    return [_Piece(taps[0].tap, taps[-1].tap + 1 - taps[0].tap, 0, length, False)]
 
 
 def _by_outputs(taps: Sequence[_Piece], length: Size) -> list[_Piece]:
@@ -70,8 +71,10 @@ def _by_outputs(taps: Sequence[_Piece], length: Size) -> list[_Piece]:
     pieces = []
     for first, stop in itertools.pairwise(ends):
         if stop > first:
-            live = [t.tap for t in taps if t.first <= first < t.first + t.length] or [taps[0].tap]
-            pieces.append(_Piece(live[0], len(live), first, stop - first))
+            live = [t.tap for t in taps if t.first <= first < t.first + t.length]
+            pieces.append(
+                _Piece(min(live, default=0), len(live) or 1, first, stop - first, bool(live))
+            )
     return pieces
 
 
@@ -133,17 +136,20 @@ def _part(
     stride, dilation, size = window.strides[axis], window.dilations[axis], x.shape[axis + 2]
     start = piece.first * stride + piece.tap * dilation - window.pads[axis][0]
     stop = start + (piece.length - 1) * stride + (piece.taps - 1) * dilation + 1
-    inside = smaller(larger(start, 0), size)
-    x = x.slice(axis + 2, inside, larger(smaller(stop, size) - inside, 0))
-    w = w.slice(axis + 2, piece.tap, piece.taps)
+    before: Size = 0  # `Window.padded` finds the border after
+    if not piece.is_inside:
+        before = larger(smaller(stop, 0) - start, 0)
+        start = smaller(larger(start, 0), size)
+        stop = larger(smaller(stop, size), start)
+    x, w = x.slice(axis + 2, start, stop - start), w.slice(axis + 2, piece.tap, piece.taps)
     pads, output = list(window.pads), list(window.output)
-    # `Window.padded` finds the border after.
-    pads[axis], output[axis] = (larger(smaller(stop, 0) - start, 0), 0), piece.length
+    pads[axis], output[axis] = (before, 0), piece.length
     return x, w, replace(window, kernel=w.shape[2:], pads=tuple(pads), output=tuple(output))
 
 
 def _joined(
     convolve: Callable[[Tensor, Tensor, Window], Tensor],
+    order: Sequence[int],
     axes: Sequence[tuple[int, _Cut, Sequence[_Piece]]],
     x: Tensor,
     w: Tensor,
@@ -152,14 +158,21 @@ def _joined(
     if not axes:
         return convolve(x, w, window)
     (axis, cut, pieces), *others = axes
-    parts = [_joined(convolve, others, *_part(x, w, window, axis, piece)) for piece in pieces]
+    parts = [
+        _joined(convolve, order, others, *_part(x, w, window, axis, piece)) for piece in pieces
+    ]
     if cut is _by_outputs:
-        return concatenate(parts, axis + 2)
+        shape = list(parts[0].shape)
+        shape[axis + 2] = window.output[axis]
+        out = empty(parts[0].dtype, shape, order)
+        for part, piece in zip(parts, pieces, strict=True):
+            copy(part, out.slice(axis + 2, piece.first, piece.length))
+        return out
     borders: list[tuple[Size, Size]] = [(0, 0)] * x.rank
     for number, piece in enumerate(pieces):
         borders[axis + 2] = piece.first, window.output[axis] - piece.first - piece.length
         if not same(sum(borders[axis + 2]), 0):
-            parts[number] = pad(parts[number], borders, constant(0, parts[number].dtype))
+            parts[number] = pad(parts[number], borders, constant(0, parts[number].dtype), order)
     return functools.reduce(functools.partial(elementwise, lambda a, b: a + b), parts)
 
 
@@ -188,4 +201,5 @@ def by_live_taps(
         x = padded(x, border, whole)
         pads = ((0, 0) if axis in whole else pair for axis, pair in enumerate(window.pads))
         window = replace(window, pads=tuple(pads))
-    return _joined(lambda x, w, part: convolve(x, w, part, method), axes, x, w, window)
+    order = range(x.rank) if method is Method.PLANAR else channels_last(x.rank)
+    return _joined(lambda x, w, part: convolve(x, w, part, method), order, axes, x, w, window)

@@ -10,6 +10,7 @@ from lanewise.rewrites import (
     joining,
     meanings,
     normalisation,
+    passes,
     products,
     quantized,
     requantization,
@@ -72,6 +73,8 @@ RULES = [
     hints.enlarged_in_planes,
     hints.rectified_input,
     hints.rectified_rows,
+    passes.growing_concatenation,
+    passes.gated_weights,
     quantized.dequantized_for_each_reader,
 ]
 
