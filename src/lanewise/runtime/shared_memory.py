@@ -26,6 +26,7 @@ import numpy as np
 from lanewise import cache
 from lanewise.dtypes import Array
 from lanewise.errors import logger
+from lanewise.jit import helpers
 
 HUGE_PAGE = 1 << 21
 
@@ -46,6 +47,7 @@ else:
     _DESCRIPTORS = 1 << 32  # an offset is a process times this, plus a descriptor
     _OFFSETS = 1 << 62
     _MOST_LOOKUPS = 256
+    _PIECE_BYTES = 2 * HUGE_PAGE
     # Another process is waited for as long as a slow disk would take over the block.
     _LEAST_WAIT_SECONDS, _SLOW_BYTES_A_SECOND, _POLL_SECONDS = 1, 50e6, 0.001
 
@@ -68,8 +70,11 @@ else:
         unmap = weakref.finalize(pages, _call, "munmap", start, room)
         unmap.atexit = False  # a thread may be reading them
         _call("mmap", address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0)
-        # Shared memory seldom gets huge pages unasked. Before Linux 6.1 this does nothing.
-        _libc("madvise", 3)(address, size - size % HUGE_PAGE, _MADV_COLLAPSE)
+        with helpers.sharing() as later:  # a virtual machine can be slow to find new pages
+            for at in range(0, size - size % HUGE_PAGE, _PIECE_BYTES):
+                # Shared memory seldom gets huge pages unasked. Before Linux 6.1 this does nothing.
+                piece = address + at, min(_PIECE_BYTES, size - at) & -HUGE_PAGE, _MADV_COLLAPSE
+                later(functools.partial(_libc("madvise", 3), *piece))
         return np.ndarray(size, np.uint8, pages), unmap
 
     def _lock(board: int, command: int, kind: int, start: int, length: int) -> tuple[int, ...]:
