@@ -15,6 +15,9 @@ from lanewise.graph.tensor import COUNTER, Buffer, Tensor
 from lanewise.jit.module import Source
 from lanewise.model.constants import Constant
 
+# In bytes. Smaller arenas are for steps that one thread takes, and larger ones leave the caches.
+_CENTRED_ARENAS = range(1 << 18, 1 << 25)
+_MOST_CENTRED_GROWTH = 1.4
 _ARITHMETIC = {
     Opcode.ADD: int.__add__,
     Opcode.MULTIPLY: int.__mul__,
@@ -128,7 +131,14 @@ def _plan_arena(code: _Code, uses: dict[Buffer, list[int]]) -> tuple[dict[Buffer
     for number, below in arena.stack(lives):
         offsets[buffers[number]] = start = code.largest([ends[other] for other in below])
         ends[number] = code.apply(Opcode.ADD, start, code.size(sizes[number]))
-    return offsets, code.largest(list(ends.values()))
+    total = code.largest(list(ends.values()))
+    is_shared = current().target.threaded and code.slots[total] in _CENTRED_ARENAS
+    centred = is_shared and all(isinstance(size, int) for size in sizes) and arena.centred(lives)
+    if centred and centred[1] <= _MOST_CENTRED_GROWTH * code.slots[total]:
+        return dict(zip(buffers, map(code.number, centred[0]), strict=True)), code.number(
+            centred[1]
+        )
+    return offsets, total
 
 
 def _bytes_moved(step: Step) -> Size:

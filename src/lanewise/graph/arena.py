@@ -6,6 +6,7 @@ from typing import NamedTuple
 # With more alive at once, those that live longest get places of their own, which keeps the time to
 # plan in proportion to the number of buffers.
 _MOST_ALIVE = 128
+_LINE = 64  # bytes; no buffer needs more alignment
 
 
 class Lifetime(NamedTuple):
@@ -51,3 +52,23 @@ def stack(lifetimes: Sequence[Lifetime]) -> list[tuple[int, list[int]]]:
     bottom = [(buffer, apart[max(n - 1, 0) : n]) for n, buffer in enumerate(apart)]
     below = {i: [other for other in neighbours[i] if rank[other] < rank[i]] for i in rank}
     return bottom + [(i, below[i] or apart[-1:]) for i in rank]
+
+
+def centred(lifetimes: Sequence[Lifetime]) -> tuple[list[int], int] | None:
+    """Each buffer's offset, and the size of all, where buffers that share memory share a middle.
+
+    Threads take the halves of a tensor. So a cache line stays with one thread, and need not be
+    taken from another's cache to be written. This takes more memory than `stack` does.
+    """
+    neighbours, apart = _overlaps(lifetimes)
+    if apart:
+        return None
+    slot_of: dict[int, int] = {}
+    bounds, offsets = [0], [0] * len(lifetimes)
+    for new in sorted(neighbours, key=lambda i: (-lifetimes[i].size, i)):
+        taken, size = {slot_of.get(other) for other in neighbours[new]}, lifetimes[new].size
+        slot = slot_of[new] = next(n for n in range(len(bounds)) if n not in taken)
+        if slot == len(bounds) - 1:
+            bounds.append(bounds[-1] + size + -size % _LINE)
+        offsets[new] = (bounds[slot] + bounds[slot + 1] - size) // (2 * _LINE) * _LINE
+    return offsets, bounds[-1]

@@ -7,13 +7,14 @@ passes each slice of the panel by all of the block's tiles while the cache holds
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lanewise.jit import (
     Int,
     Pointer,
     Span,
+    Value,
     as_value,
     ceil_div,
     either,
@@ -26,6 +27,7 @@ from lanewise.jit import (
     target,
     volume,
     when,
+    where,
     worker,
 )
 from lanewise.jit.pool import MOST_THREADS
@@ -56,6 +58,7 @@ class Blocks:
     tile: Tile
     tiles: Int
     even: bool  # all blocks are about as tall; otherwise all but the last are full
+    in_halves: Value | bool = False  # their number is even, if there are tiles enough
 
     @classmethod
     def of(cls, rows: Int, tile: Tile, large_right: bool) -> "Blocks":
@@ -64,9 +67,24 @@ class Blocks:
         few = max(1, _SMALL_STACK_SUMS // (tile.rows * tile.width))
         return cls(rows, tile, min(few, -(-rows // tile.rows)) if type(rows) is int else few, False)
 
+    def shared_by_rows(self, depth: Int, columns: Int) -> "Blocks":
+        """Where the weights are small beside the rows, two threads each take half of those.
+
+        Each then finds in its own cache what it wrote in the layer before.
+        """
+        if not target().threaded:
+            return self
+        return replace(
+            self, even=True, in_halves=depth * columns <= 2 * self.rows * (depth + columns)
+        )
+
     @property
     def count(self) -> Int:
-        return ceil_div(ceil_div(self.rows, self.tile.rows), self.tiles)
+        tiles = ceil_div(self.rows, self.tile.rows)
+        count = ceil_div(tiles, self.tiles)
+        if isinstance(self.in_halves, bool):
+            return minimum(count + count % 2, tiles) if self.in_halves else count
+        return where(self.in_halves, minimum(count + count % 2, tiles), count)
 
     @property
     def most_rows(self) -> int:
@@ -182,6 +200,7 @@ def product(
     blocks = Blocks.of(volume(layout.shape), tile, streamed or right_varies or unpacked)
     is_fixed = isinstance(blocks.rows, int)
     steps, panels = volume(depth.shape), tile.panels(out.shape[-1])
+    blocks = blocks.shared_by_rows(steps * tile.dot.depth, out.shape[-1])
     cost = blocks.cost(steps, streamed=streamed)
     is_large = outgrows_cache(volume(out.shape[batch_rank:]))
     for *batch, block, panel in parallel([*out.shape[:batch_rank], blocks.count, panels], cost):

@@ -52,6 +52,7 @@ def recoded_product(
     tile, columns, terms = slicing.form.tile, out.shape[-1], volume(depth.shape)
     runs = (1, terms) if slicing.joins else (volume(depth.shape[:-1]), depth.shape[-1])
     blocks = Blocks(volume(rows.shape), tile, workspace.shape[2], even=True)
+    blocks = blocks.shared_by_rows(terms, columns)
     held, cost = HeldBlocks(workspace.shape[0]), blocks.cost(terms, streamed=True)
     for number, panel in parallel([blocks.count, tile.panels(columns)], cost):
         first, stop = blocks.bounds(number)
