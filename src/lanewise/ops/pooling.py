@@ -18,7 +18,6 @@ from lanewise.ops.onnx.reductions.reduce import (
 )
 from lanewise.ops.windows import Window, channels_last
 
-_LIGHT_TAPS = 4  # pooling so few costs less than transposing
 _FEW_TAPS = 9  # of a window that is pooled in one unrolled pass
 _MOST_IN_ONE_PASS = 25  # taps; larger windows are pooled one axis at a time
 _MOST_FLAT = 1 << 26  # elements in a period, or between taps, so that 32 bits hold their sums
@@ -138,8 +137,8 @@ def _lower_rows(out: Operand, x: Tensor, *how: Any, lanes: int) -> None:
 def _is_worth_transposing(x: Tensor, window: Window) -> bool:
     """Whether the channels would fill the lanes much better than the rows of the output do."""
     lanes, row = current().target.lanes(INT32), window.output[x.memory_order[-1] - 2]
-    is_busy = product(window.kernel) > _LIGHT_TAPS and not x.is_empty
-    return is_busy and hint(x.shape[1]) >= lanes > 2 * hint(row) > 0
+    overlap = product(window.kernel) > product(window.strides)  # else transposing costs the most
+    return overlap and not x.is_empty and hint(x.shape[1]) >= lanes > 2 * hint(row) > 0
 
 
 def _passes(axes: list[int], window: Window, most_taps: int) -> list[list[int]]:

@@ -84,7 +84,7 @@ def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     )
     expect(fits, f"indices {indices} must have the rank of {data}, and fit it off axis {axis}")
     strides = [0 if other == axis else stride for other, stride in enumerate(data.strides)]
-    return gathered(data, {axis: indices}, indices.shape, strides)
+    return gathered(data, {axis: indices}, indices.shape, strides, layout_of(indices))
 
 
 @operator("GatherND")

@@ -19,6 +19,7 @@ from lanewise.ops.rows import at_least, at_most, lies_across, line_up, over_rows
 _SHARED_LENGTH = 1 << 16  # from here, threads share a row if there are few
 _FEW_ROWS = 4
 _FEW = 8  # so many of the best fit in registers
+_FEW_EXCHANGES = 320  # or more of them do, if k times the row's length is no more than this
 _SHORT = 128  # rows up to this long are transposed for that
 
 
@@ -48,17 +49,21 @@ def _lower(x: Operand, values: Operand, indices: Operand, *, largest: bool) -> N
     _launch(best, origins, values, indices, largest)
 
 
-def _suits_lanes(x: Tensor, axis: int) -> bool:
+def _suits_lanes(x: Tensor, axis: int, is_few: bool) -> bool:
     """Whether each row will have a lane of its own."""
     (rows,), _ = line_up([x], [axis])
     assert isinstance(rows, Tensor)
     target, length = current().target, rows.shape[-1]
     lanes, is_short = target.lanes(INT32), at_most(length, _SHORT) and target.vector_bytes > 0
-    return lanes > 1 and at_least(rows.shape[-2], lanes // 2) and (is_short or lies_across(rows))
+    least = lanes // 2 if is_few else 2 * lanes  # a narrow strip merges its lanes, in k * k steps
+    return lanes > 1 and at_least(rows.shape[-2], least) and (is_short or lies_across(rows))
 
 
 def _few(x: Tensor, axis: int, count: int, largest: bool) -> tuple[Tensor, Tensor]:
-    indices = empty(INT64, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    # Neighbouring rows' results lie side by side, as their lanes do.
+    order = x.memory_order
+    order = [axis, *order[:-1]] if order[-1] == axis else order
+    indices = empty(INT64, (*x.shape[:axis], count, *x.shape[axis + 1 :]), order)
     places = (result(indices.slice(axis, place, 1)) for place in range(count))
     how: dict[str, Any] = {"works_in": INT64, "cost": 4, "prefers_across": True}
     over_rows(kernels.few, [axis], source(x), *places, largest=largest, **how)
@@ -77,11 +82,12 @@ def top_k(
     numeric(x)
     if length > kernels.MOST_LENGTH:
         raise LimitError(f"axis {axis} of {x} is longer than {kernels.MOST_LENGTH:,}")
-    if not x.is_empty and at_most(count, _FEW) and count > 0:
-        if count == 1 and largest:
-            indices = arg_max(x, axis=axis)
-            return gather_elements(x, indices, axis=axis), indices
-        if x.dtype.bits <= 32 and length < 1 << 31 and _suits_lanes(x, axis):
+    if not x.is_empty and (is_few := at_most(count, _FEW)) and count == 1 and largest:
+        indices = arg_max(x, axis=axis)
+        return gather_elements(x, indices, axis=axis), indices
+    if not x.is_empty and x.dtype.bits <= 32 and length < 1 << 31:
+        is_small = isinstance(count, int) and at_most(count * length, _FEW_EXCHANGES)
+        if (is_few or is_small) and count > 0 and _suits_lanes(x, axis, is_few):
             return _few(x, axis, int(count), bool(largest))
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
     values, indices = empty(x.dtype, shape), empty(INT64, shape)
