@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import sys
 
@@ -23,3 +24,12 @@ def programs(monkeypatch):
     monkeypatch.setattr(runner, "_plan", lambda *given: made.append(plan(*given)) or made[-1])
     monkeypatch.setattr(runner.PlanCache, "take", lambda *_: None)
     return made
+
+
+@pytest.fixture
+def unpaired(monkeypatch):
+    """For tests of what pairing would take the place of, or add its corrections to."""
+    from lanewise.jit.tuning import MEASURED
+
+    for name, tuning in MEASURED.items():
+        monkeypatch.setitem(MEASURED, name, dataclasses.replace(tuning, paired_tile=None))

@@ -162,6 +162,7 @@ def test_transposed_convolution(seed):
     ],
 )
 @pytest.mark.parametrize(("dtype", "error"), [(np.float32, 1e-5), (np.float16, 5e-4)])
+@pytest.mark.usefixtures("unpaired")
 def test_winograd_at_any_size(kernel, dilations, channels, maps, dtype, error, rng):
     w = draw(rng, (maps, channels, *kernel), dtype)
     attributes = {"group": 1, "strides": [1] * len(kernel), "dilations": dilations}

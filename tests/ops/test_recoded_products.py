@@ -158,8 +158,15 @@ def test_a_paired_convolution(pairing, rng):
 
 
 @in_int16
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(13, 385, 130), (1, 64, 128)])
-@pytest.mark.parametrize("paired", [True, False])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "paired"),
+    [
+        (13, 385, 130, True),
+        (1, 64, 128, False),
+        pytest.param(13, 385, 130, False, marks=pytest.mark.slow),
+        pytest.param(29, 64, 70, True, marks=pytest.mark.slow),
+    ],
+)
 def test_fast_products_are_as_exact_as_float16(rows, depth, columns, paired, monkeypatch, rng):
     tune(monkeypatch, paired_tile=MEASURED["znver5"].paired_tile if paired else None)
     taken = set()

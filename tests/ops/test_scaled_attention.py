@@ -82,7 +82,8 @@ def test_paired_scores_keep_the_rule(monkeypatch, rng):
     q[:, :40, 0], q[:, 50], q[:, 100, 3] = 0, 0, np.nan  # one loud channel of the keys is unread
     for keys in (np.array(kinds[:12]), np.array(kinds[-12:])):
         (got,), exact = compiled.call(q, keys, v), softmax_product(q, keys, v)
-        terms = (abs(q.astype(float)) @ abs(keys).swapaxes(-1, -2) / 8).max(-1, keepdims=True)
+        with np.errstate(invalid="ignore"):
+            terms = (abs(q.astype(float)) @ abs(keys).swapaxes(-1, -2) / 8).max(-1, keepdims=True)
         is_judged = np.broadcast_to(terms < 1e3, got.shape)
         np.testing.assert_array_equal(np.isnan(got), np.isnan(exact))
         assert (abs(got - exact) <= 2e-6 * (1 + terms))[is_judged].all()

@@ -49,6 +49,7 @@ def check_winograd(x_shape, w_shape, attributes, seed):
 
 
 @pytest.mark.parametrize("case", WINOGRAD)
+@pytest.mark.usefixtures("unpaired")
 def test_winograd_keeps_the_rule(case):
     taken = check_winograd(*case, seed=0)
     assert {"normal", "alike", "zero map", "uneven maps", "uneven channels"} <= taken
@@ -65,11 +66,13 @@ def test_winograd_keeps_the_rule(case):
         ((1, 128, 3, 40), (96, 128, 1, 3), {}),
     ],
 )
+@pytest.mark.usefixtures("unpaired")
 def test_winograd_keeps_the_rule_for_many_seeds(case):
     for seed in range(1, 6):
         assert "normal" in check_winograd(*case, seed)
 
 
+@pytest.mark.usefixtures("unpaired")
 def test_an_outlier_in_all_windows_of_a_tile(rng):
     """It outweighs the whole tile in each of them, but may meet a weak weight."""
     w = rng.uniform(0.5, 1, (64, 64, 5)).astype(np.float32)

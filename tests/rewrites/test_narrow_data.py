@@ -231,6 +231,7 @@ def test_filters_take_no_more_memory_than_in_the_file(dtype, rng):
         ("DequantizeLinear(w, step)", _rng.integers(-127, 128, (256, 128)).astype(np.int8)),
     ],
 )
+@pytest.mark.usefixtures("unpaired")
 def test_weights_take_no_more_memory_than_in_the_file(widening, weights):
     text = f"g (float[N, 256] x) => (float[] y) {{ wide = {widening} y = MatMul(x, wide) }}"
     content = model(text, 21, w=weights, step=CONSTANTS["step"])

@@ -47,8 +47,8 @@ _LEAST_GAIN = 2.0**-40
 _MOST_ZEROS, _MOST_FAINT = 1 / 4, 1 / 16
 _FAINT = 2.0**-12  # of the usual weight
 _DEAD = 2.0**-16  # of the usual column: training leaves such columns, and their weights are noise
-# The time of a coded product over that of a plain one, with its pass over the rows.
-_PAIRED_TIME, _INT16_TIME, _PAIRED_INT16_TIME = 0.8, 0.6, 0.45
+# The time of a coded product over a plain one's, and the plain columns that its pass over rows costs
+_PAIRED_TIME, _INT16_TIME, _PAIRED_INT16_TIME, _CODING_COLUMNS = 0.74, 0.53, 0.4, 9
 
 
 @dataclass(frozen=True)
@@ -211,11 +211,10 @@ def allows_int16() -> bool:
 def time_over_plain(columns: int) -> float:
     """Of a product with dense, constant weights."""
     pairs = current().target.tuning.paired_tile is not None
-    if columns < _LEAST_COLUMNS:
+    if columns < _LEAST_COLUMNS or not (pairs or allows_int16()):
         return 1
-    if allows_int16():
-        return _PAIRED_INT16_TIME if pairs else _INT16_TIME
-    return _PAIRED_TIME if pairs else 1
+    in_int16 = _PAIRED_INT16_TIME if pairs else _INT16_TIME
+    return (in_int16 if allows_int16() else _PAIRED_TIME) + _CODING_COLUMNS / columns
 
 
 def as_coarse(weights: Tensor, run: int) -> Recoding | None:
