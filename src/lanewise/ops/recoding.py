@@ -47,7 +47,7 @@ _LEAST_GAIN = 2.0**-40
 _MOST_ZEROS, _MOST_FAINT = 1 / 4, 1 / 16
 _FAINT = 2.0**-12  # of the usual weight
 _DEAD = 2.0**-16  # of the usual column: training leaves such columns, and their weights are noise
-# The time of a coded product over a plain one's, and the plain columns that its pass over rows costs
+# A coded product's time over a plain one's, and its pass over the rows in plain columns
 _PAIRED_TIME, _INT16_TIME, _PAIRED_INT16_TIME, _CODING_COLUMNS = 0.74, 0.53, 0.4, 9
 
 

@@ -46,6 +46,7 @@ TERMS = 192  # of a slice. The error grows with the root of this.
 _NORM = 46_300  # with what rounding adds to it, under the root of 2**31
 LEAST_PEAK = 2.0**-110  # its scale is still finite
 _ROUNDER = 1.5 * 2.0**23  # adding this leaves the nearest integer in the low bits
+_LEAST_PAIRED_NORM = 1.15  # of a row, in peaks
 _SQUARABLE = 2.0**50  # peaks within this factor of 1 have squares that float32 can sum
 
 
@@ -118,6 +119,12 @@ def encode(source: Source, into: Coded, gains: Pointer | None = None) -> None:
         unit = 1 / peak
         norm.set(measure([unit[number] for number in range(tile.rows)])[1])
     scale = scale_for(peak, norm, into.form.pairs)
+    if into.form.pairs:  # a row that one term dominates needs every bit, and so the plain step
+        is_peaked = (norm > 0) & (norm < _LEAST_PAIRED_NORM)
+        scale = where(is_peaked, scale_for(peak, norm, False), scale)
+        into.note(Note.EVENNESS)[0] = -any_lane(is_peaked).astype(FLOAT32)
+    else:
+        into.note(Note.EVENNESS)[0] = 0
     into.note(Note.FACTOR)[each] = where(peak < math.inf, 1 / scale, peak)
     for span in spans(0, source.terms, 2 * lanes):
         for number, row in enumerate(rows):
@@ -127,7 +134,6 @@ def encode(source: Source, into: Coded, gains: Pointer | None = None) -> None:
         for place in loop(tile.rows):
             with when(~(peak[place] < math.inf)):
                 _note_infinities(source.start + source.offsets[place], source, into.row(place))
-    into.note(Note.EVENNESS)[0] = 0
     if into.form.pairs:
         into.note_corrections(source.terms)
 
@@ -181,5 +187,5 @@ class Quantizing(NamedTuple):
     def encode(self, source: Source, number: Int, into: Coded) -> None:
         shared(encode)(source, into, self.gains.at(number))
 
-    def suits(self, rows: Coded, number: Int, panel: Int) -> bool:
-        return True
+    def suits(self, rows: Coded, number: Int, panel: Int) -> Value:
+        return rows.note(Note.EVENNESS)[0] >= 0

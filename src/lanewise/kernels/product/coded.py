@@ -253,7 +253,7 @@ class Coding(Protocol):
     def encode(self, source: Source, number: Int, into: Coded) -> None:
         """Slice `number` of a tile's rows."""
 
-    def suits(self, rows: Coded, number: Int, panel: Int) -> Value | bool:
+    def suits(self, rows: Coded, number: Int, panel: Int) -> Value:
         """Whether the whole tile may take its fastest step."""
 
     @property
