@@ -28,10 +28,10 @@ def slides_of(window: Window, x: Tensor | None = None) -> dict[int, kernels.Slid
     geometry = zip(window.kernel, window.strides, window.dilations, window.pads, strict=True)
     slides = {}
     for axis, (size, stride, dilation, (before, _)) in enumerate(geometry, 2):
-        fitting = x and (x.shape[axis] - (size - 1) * dilation - 1) // stride + 1
-        is_inside = (
-            fitting is not None and same(before, 0) and same(window.output[axis - 2], fitting)
-        )
+        is_inside = False
+        if x is not None and same(before, 0):
+            fitting = (x.shape[axis] - (size - 1) * dilation - 1) // stride + 1
+            is_inside = same(window.output[axis - 2], fitting)
         slides[axis] = kernels.Slide(int(size), stride, dilation, before, not is_inside)
     return slides
 

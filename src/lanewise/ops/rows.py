@@ -11,6 +11,7 @@ from lanewise.graph.operands import Operand, merged, tensors_of, viewed
 from lanewise.graph.plan import current, defer, empty, launch
 from lanewise.graph.tensor import COUNTER, Tensor
 from lanewise.kernels.rows.passes import BLOCK_STEPS, MOST_SIDE, UNROLL, Method
+from lanewise.kernels.rows.transposed import LEAST_SIDE
 from lanewise.kernels.rows.traverse import traverse
 
 RowOperand: TypeAlias = Operand | Tensor | None
@@ -150,7 +151,9 @@ def _along_or_transposed(method: Method, x: Tensor, needs_transposing: bool) -> 
     if rank == 1 and at_most(length, short) and not at_most(count, too_few):
         across = replace(method, across=True, height=side, depth=1)
         if is_dense:
-            return replace(across, transposed=True, longest=_bound(length, side, short), fits=True)
+            ends = [end for end in (LEAST_SIDE, 2 * LEAST_SIDE) if end < side]
+            bounds = *ends, side, *(side + end for end in ends), short
+            return replace(across, transposed=True, longest=_bound(length, *bounds), fits=True)
         if length <= side // 2:
             return across
     # Rows side by side hide each other's latencies. Long ones need not, and would crowd the cache.

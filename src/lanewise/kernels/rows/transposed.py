@@ -19,6 +19,8 @@ from lanewise.kernels.rows.lanes import Across, Segment
 from lanewise.kernels.rows.passes import MOST_SIDE, Passes
 from lanewise.kernels.views import Fused, View
 
+LEAST_SIDE = 4  # columns of the rectangle in which a row ends
+
 
 class Stash:
     """Room on the stack for `length` positions of the rows, with each segment's lanes together."""
@@ -62,6 +64,12 @@ def _at(position: Int) -> Segment:
 
 def _columns(passes: Passes) -> Iterator[Span]:
     (length,), side = passes.shape, _side(passes)
+    whole, rest = passes.method.longest // side * side, passes.method.longest % side
+    if 0 < rest <= side // 2 and side >= 2 * LEAST_SIDE:  # the row is longer than `whole`
+        narrow = max(1 << (rest - 1).bit_length(), LEAST_SIDE)
+        yield from spans(0, whole, side)
+        yield Span(whole, narrow, None if is_static(length - whole, narrow) else length - whole)
+        return
     if isinstance(length, int) and not target().masks(INT32):  # a fixed tail needs no branches
         yield from spans(0, length, side)
         return
@@ -70,10 +78,10 @@ def _columns(passes: Passes) -> Iterator[Span]:
         yield Span(start, side, None if is_whole else minimum(length - start, side))
 
 
-def _places(lanes: Across, first: Int, columns: Span) -> Iterator[Sequence[Int | Span]]:
+def _places(lanes: Across, first: Int, side: int, columns: Span) -> Iterator[Sequence[Int | Span]]:
     """A square's rows, from the strip's `first` on. A tail repeats its last row."""
     strip = lanes.strip
-    for row in (first + i for i in range(columns.width)):
+    for row in (first + i for i in range(side)):
         limited = row if strip.count is None else minimum(row, strip.count - 1)
         yield *lanes.index, strip.start + limited, columns
 
@@ -83,7 +91,9 @@ def load(passes: Passes, operand: Fused | View) -> Stash:
     assert isinstance(passes.lanes, Across)
     stash = Stash(passes, operand.dtype.compute, passes.method.longest)
     for columns in _columns(passes):
-        square = transpose([operand[place] for place in _places(passes.lanes, 0, columns)])
+        square = transpose(
+            [operand[place] for place in _places(passes.lanes, 0, _side(passes), columns)]
+        )
         for column, vector in enumerate(square):
             stash.write(_at(columns.start + column), vector)
     return stash
@@ -96,12 +106,11 @@ def store(passes: Passes, out: Fused, dtype: DType, read: Callable[[Segment], Va
     side, strip = _side(passes), passes.lanes.strip
     stash = Stash(passes, dtype, side)
     for columns in _columns(passes):
-        for column in loop(side if columns.count is None else columns.count):
+        for column in loop(columns.width if columns.count is None else columns.count):
             stash.write(_at(column), read(_at(columns.start + column)))
         for first in loop(0, strip.width if strip.count is None else strip.count, side):
-            square = transpose([stash.part(column, Span(first, side)) for column in range(side)])
+            parts = [stash.part(column, Span(first, side)) for column in range(columns.width)]
+            places = _places(passes.lanes, first, side, columns)
             # Backwards, so that a tail's last row is left with its own values.
-            for place, row in [*zip(_places(passes.lanes, first, columns), square, strict=True)][
-                ::-1
-            ]:
+            for place, row in [*zip(places, transpose(parts), strict=True)][::-1]:
                 out[place] = row
