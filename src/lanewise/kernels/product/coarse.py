@@ -128,6 +128,7 @@ def encode(source: Source, into: Coded, gains: Pointer | None = None) -> None:
     into.note(Note.FACTOR)[each] = where(peak < math.inf, 1 / scale, peak)
     for span in spans(0, source.terms, 2 * lanes):
         for number, row in enumerate(rows):
+            source.prefetch(row, span)
             halves = codes(read(row, span), scale[number]).view(INT16)
             into.row(number)[Span(span.start, 2 * lanes)] = halves[::2]
     with when(is_odd):

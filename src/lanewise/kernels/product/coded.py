@@ -25,6 +25,7 @@ from lanewise.jit import (
     spans,
     split,
     table,
+    target,
 )
 from lanewise.jit.module import Arithmetic
 from lanewise.kernels.product.dots import Dot
@@ -244,6 +245,13 @@ class Source(NamedTuple):
     start: Pointer
     offsets: Pointer  # [row]
     terms: Int
+    ahead: Int | None = None  # how far on the next tile's rows are likely to be
+
+    def prefetch(self, row: Pointer, span: Span) -> None:
+        caches = target().caches
+        if self.ahead is not None and caches is not None:
+            for line in range(0, span.width, caches.line // FLOAT32.itemsize):
+                (row + (self.ahead + span.start + line)).prefetch(level=2)
 
     def rows(self, count: int) -> list[Pointer]:
         return [self.start + self.offsets[number] for number in range(count)]

@@ -115,7 +115,9 @@ class CodedBlock:
             for number, run, start, terms in self._slices():
                 if not self.slicing.joins:
                     start += depth.locate(unravel(run, depth.shape[:-1]))[0]
-                source = Source(rows_start + start, offsets, terms)
+                source = Source(
+                    rows_start + start, offsets, terms, as_value(height * rows.strides[-1])
+                )
                 self.coding.encode(source, number, self._tile(number, top))
 
     def _joined(self, left: Pointer, depth: Strided, offsets: Pointer) -> Pointer:

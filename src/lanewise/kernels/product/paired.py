@@ -136,6 +136,7 @@ def encode(source: Source, into: Coded, norm: Value | float = _LEVEL) -> None:
     into.note(Note.EVENNESS)[0] = fold_lanes(evenness, minimum)
     for span in spans(0, source.terms, lanes):
         for number, row in enumerate(rows):
+            source.prefetch(row, span)
             into.row(number)[Span(span.start, lanes)] = row[span] * scale[number]
     into.note_corrections(source.terms)
 
