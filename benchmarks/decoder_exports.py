@@ -8,12 +8,13 @@ its own, which sees the active one and its torch.
 
 import functools
 import os
-import site
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import venv
+import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
@@ -23,22 +24,34 @@ _TOOLS = {"optimum": "optimum-onnx==0.1.0", "onnxruntime_genai": "onnxruntime-ge
 _NO_REPORTS = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
-def _home() -> Path:
-    return platformdirs.user_cache_path("lanewise-zoo", ensure_exists=True)
+def _made(name: str, make: Callable[[Path], None]) -> Path:
+    """A folder that is filled on first use. It appears whole, even if two processes make it."""
+    folder = platformdirs.user_cache_path("lanewise-zoo", ensure_exists=True) / name
+    if not folder.exists():
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            (partial := Path(scratch) / name).mkdir()
+            make(partial)
+            if not folder.exists():
+                partial.rename(folder)
+    return folder
 
 
-@functools.cache
+def _place(environment: Path, kind: str) -> Path:
+    return Path(sysconfig.get_path(kind, "venv", {"base": environment, "platbase": environment}))
+
+
+def _install(tool: str, folder: Path) -> None:
+    venv.create(folder, symlinks=os.name != "nt")
+    outer = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
+    (_place(folder, "purelib") / "outer.pth").write_text(outer, "utf-8")
+    install = "-m", "pip", "install", "-q", "--no-compile", "--no-warn-conflicts"
+    subprocess.run([_place(folder, "scripts") / "python", *install, _TOOLS[tool]], check=True)
+
+
 def _python(tool: str) -> Path:
-    folder = _home() / f"environment-{tool}"
-    places = sysconfig.get_paths("venv", {"base": folder, "platbase": folder})
-    python = Path(places["scripts"], "python")
-    if not Path(places["purelib"], tool).exists():
-        venv.create(folder, symlinks=os.name != "nt")
-        outer = f"import site; site.addsitedir({site.getsitepackages()[-1]!r})"
-        Path(places["purelib"], "outer.pth").write_text(outer, "utf-8")
-        install = "-m", "pip", "install", "-q", "--no-compile", "--no-warn-conflicts"
-        subprocess.run([python, *install, _TOOLS[tool]], check=True)
-    return python
+    """Each active environment has its own, since they see its packages."""
+    name = f"{tool}-{zlib.crc32(os.fsencode(sys.prefix)):08x}"
+    return _place(_made(name, functools.partial(_install, tool)), "scripts") / "python"
 
 
 def _run(tool: str, folder: Path, *arguments: str | Path) -> None:
@@ -75,6 +88,7 @@ def _genai(precision: str, folder: Path) -> None:
 
 def _four_bits(name: str, folder: Path) -> None:
     """onnxruntime's quantizer, with the settings of the `model_q4.onnx` files on Hugging Face."""
+    os.environ.update(_NO_REPORTS)
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
     quantizer = MatMulNBitsQuantizer(str(exported(name)), block_size=32, is_symmetric=True)
@@ -105,16 +119,10 @@ RECIPES = {
 
 def exported(name: str) -> Path:
     """Exports the model on first use."""
-    (export, decoder), folder = RECIPES[name], _home() / name
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            (partial := Path(scratch) / name).mkdir()
-            export(partial)
-            partial.rename(folder)
-    return folder / decoder
+    export, decoder = RECIPES[name]
+    return _made(name, export) / decoder
 
 
 if __name__ == "__main__":
-    os.environ.update(_NO_REPORTS)
     for name in sys.argv[1:] or RECIPES:
         print(exported(name))

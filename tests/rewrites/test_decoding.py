@@ -13,16 +13,18 @@ REPEATS = {
 }
 
 
-def layer(keys="expanded", values="expanded", early=""):
+def layer(keys="expanded", values="expanded", early="", operator=""):
     constants = {"one": [1], "two": [2], "six": [0, 6, -1, 8]}
     constants |= {"thrice": [1, 1, 3, 1, 1], "turns": [1, 3, 1, 1, 1]}
+    spelled = """kt = Transpose<perm = [0, 1, 3, 2]>(kr) s = MatMul(q, kt) t = Add(s, bias)
+        p = Softmax(t) y = MatMul(p, vr)"""
     text = f"""g (float[B,6,N,8] q, float[B,2,N,8] nk, float[B,2,N,8] nv, float[B,2,P,8] pk,
                   float[B,2,P,8] pv, float[B,1,N,1] bias) => (y, k, v, other) {{
         k = Concat<axis = 2>(pk, nk) v = Concat<axis = -2>(pv, nv)
         {early and "other = Neg(k)"}
         {REPEATS[keys].format(x="k")} {REPEATS[values].format(x="v")}
-        kt = Transpose<perm = [0, 1, 3, 2]>(kr) s = MatMul(q, kt) t = Add(s, bias)
-        p = Softmax(t) y = MatMul(p, vr) {"" if early else "other = Neg(k)"} }}"""
+        {f"y = {operator}(q, kr, vr)" if operator else spelled}
+        {"" if early else "other = Neg(k)"} }}"""
     return model(text, **{name: np.int64(value) for name, value in constants.items()})
 
 
@@ -39,6 +41,9 @@ def layer_feeds(rng, batch=2, new=3):
         ("grouped_heads", {"keys": "tiled", "values": "tiled"}, True),
         ("grouped_heads", {"keys": "in turn", "values": "in turn"}, True),
         ("grouped_heads", {"keys": "in turn"}, False),
+        ("grouped_heads_of_operator", {"operator": "Attention", "keys": "in turn"}, False),
+        ("growing_cache", {"operator": "Attention"}, True),
+        ("growing_cache", {"operator": "Attention<is_causal = 1>"}, False),
         ("growing_cache", {}, True),
         ("growing_cache", {"early": "yes"}, False),
     ],

@@ -8,7 +8,7 @@ import numpy as np
 
 from lanewise.dtypes import UINT8, Array
 from lanewise.graph import known
-from lanewise.graph.dims import Size, same
+from lanewise.graph.dims import Size, product, same
 from lanewise.graph.tensor import Tensor
 from lanewise.ops.axes import RESHAPES
 from lanewise.ops.microsoft.block_quantized import gather_tied_blocks, matmul_n_bits
@@ -114,7 +114,33 @@ def attention_with_past(
     return fused_attention(q, k, v, *others, past=past, **how), k, v
 
 
-@rule(op(fused_attention, tensor("q"), tensor("k"), tensor("v")))
+_ATTENTION = op(
+    "Attention", tensor("q").such_that(lambda q: q.tensor.rank == 4), tensor("k"), tensor("v")
+)
+
+
+def _is_bare(attention: Operation) -> bool:
+    """Whether an Attention node has neither a cache of its own nor further outputs."""
+    return len(attention.outputs) == 1 and not any(x.item for x in attention.inputs[4:])
+
+
+@rule(_ATTENTION)
+def grouped_heads_of_operator(root: Operation, q: Edge, k: Edge, v: Edge) -> Edge | None:
+    """The same before an Attention node, whose groups are runs of heads."""
+    cached = []
+    for x in k, v:
+        if not (_is_bare(root) and (origin := _Origin.of(x)) and origin.repeats):
+            return None
+        batch, heads, *matrix = origin.axes
+        if finest(*origin.factors) != finest(batch, heads[:-1], *matrix) or not heads:
+            return None
+        count = product([factor.size for factor in heads[:-1]])
+        cached.append(reshaped(origin.source, [x.tensor.shape[0], count, *x.tensor.shape[2:]]))
+    agree = same(cached[0].tensor.shape[1], cached[1].tensor.shape[1])
+    return reapply(root, q, *cached) if agree else None
+
+
+@rule(op(fused_attention, tensor("q"), tensor("k"), tensor("v")) | _ATTENTION)
 def growing_cache(root: Operation, q: Edge, k: Edge, v: Edge) -> Edge | None:
     """The past is copied into the present by the pass that attends to it."""
     origins, parts = [_Origin.of(k), _Origin.of(v)], list[Edge]()
@@ -122,9 +148,16 @@ def growing_cache(root: Operation, q: Edge, k: Edge, v: Edge) -> Edge | None:
         if not (origin and not origin.repeats and (halves := origin.halves(root))):
             return None
         parts += [reshaped(y, [*x.tensor.shape[:-2], *y.tensor.shape[-2:]]) for y in halves]
-    out, *presents = apply_for(
-        3, attention_with_past, q, *parts, *root.inputs[3:], **root.attributes
-    )
+    given = root.attributes
+    if root.operator is fused_attention:
+        out, *presents = apply_for(3, attention_with_past, q, *parts, *root.inputs[3:], **given)
+    else:
+        # A past of its own would move a causal mask or a window.
+        window = max(given.get(f"{side}_window_size", -1) for side in ("left", "right"))
+        if not _is_bare(root) or given.get("is_causal") or window >= 0:
+            return None
+        mask = root.inputs[3] if root.inputs[3:] else None
+        out, *presents = apply_for(3, "Attention", q, *parts[1::2], mask, *parts[::2], **given)
     for origin, present in zip(origins, presents, strict=True):
         assert origin
         present = reshaped(present, origin.source.tensor.shape)
@@ -154,19 +187,19 @@ def joined_packed_product(
     return matmul_n_bits(x, codes, scales, *others, **{**how, "N": sum(widths)})
 
 
-def _weights(product: Operation) -> list[Tensor | None]:
-    given = [edge.tensor if edge.item else None for edge in product.inputs[1:]]
+def _weights(node: Operation) -> list[Tensor | None]:
+    given = [edge.tensor if edge.item else None for edge in node.inputs[1:]]
     return given + [None] * (5 - len(given))
 
 
-def _form(product: Operation) -> object:
+def _form(node: Operation) -> object:
     """What products must have in common to be joined; None for one that cannot be."""
-    weights = _weights(product)
-    is_fixed = all(edge.is_constant for edge in product.inputs[1:] if edge.item)
-    width = product.attributes["N"]
+    weights = _weights(node)
+    is_fixed = all(edge.is_constant for edge in node.inputs[1:] if edge.item)
+    width = node.attributes["N"]
     if not is_fixed or weights[3] or any(x.is_empty or x.size % width for x in weights if x):
         return None
-    return {**product.attributes, "N": 0}, [x and (x.dtype, x.size // width) for x in weights]
+    return {**node.attributes, "N": 0}, [x and (x.dtype, x.size // width) for x in weights]
 
 
 @rule(op(_PACKED_PRODUCT, tensor("x").such_that(lambda x: 1 < len(x.readers) <= _MOST_READERS)))
@@ -202,9 +235,9 @@ def tied_packed_table(root: Operation, table: Edge, indices: Edge, scales: Edge)
     bits, size = root.attributes.get("bits", 4), root.attributes.get("block_size", 128)
     rows, depth = table.tensor.shape[0], table.tensor.shape[1] * 8 // bits
     is_tied = any(
-        product.inputs[1].tensor.buffer is table.tensor.buffer
-        and (product.attributes["N"], product.attributes["block_size"]) == (rows, size)
-        for product in current_graph().operations([_PACKED_PRODUCT])
+        node.inputs[1].tensor.buffer is table.tensor.buffer
+        and (node.attributes["N"], node.attributes["block_size"]) == (rows, size)
+        for node in current_graph().operations([_PACKED_PRODUCT])
     )
     has_zeros = any(edge.item for edge in root.inputs[3:])
     if not is_tied or has_zeros or depth % size or scales.tensor.shape != (rows, depth // size):

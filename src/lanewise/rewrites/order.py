@@ -63,6 +63,7 @@ RULES = [
     selection.selected_earlier,
     selection.selected_queries,
     decoding.grouped_heads,
+    decoding.grouped_heads_of_operator,
     decoding.growing_cache,
     decoding.tied_packed_table,
     decoding.packed_products_of_one_input,

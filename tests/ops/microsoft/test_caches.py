@@ -125,3 +125,12 @@ def test_a_float16_cache_is_updated_in_place(new, rng):
     np.testing.assert_allclose(out, wanted[0], atol=4e-3)
     np.testing.assert_allclose(caches[..., :80, :], np.stack(wanted[1:])[..., :80, :], atol=8e-3)
     assert np.array_equal(caches[..., 80:, :], before[..., 80:, :])  # a copy would have zeros
+
+
+def test_attention_does_not_read_the_unused_part_of_a_cache(rng):
+    q, (k, v), counts = normal(rng, 2, 2, 1, 8), normal(rng, 2, 2, 1, 300, 8), np.int64([5, 260])
+    content, feeds = one_node("Attention", [q, k, v, None, None, None, counts], opset=24)
+    (wanted,) = peer(content).run(None, feeds)
+    for cache in k, v:
+        cache[0, :, 5:] = cache[1, :, 260:] = np.nan
+    close(lw.InferenceSession(content).run(None, feeds)[0], wanted)

@@ -193,7 +193,10 @@ def attention(
         offset = elementwise(Value.__sub__, counts, queries)
     left, right = left_window_size, 0 if is_causal else right_window_size
     banded = [*masks, band(queries, keys, offset, left, right)] if max(left, right) >= 0 else masks
-    out = heads.attend(masks, offset, left + 1) if right == 0 else heads.attend(banded)
+    if right == 0:
+        out = heads.attend(masks, offset, left + 1)
+    else:  # the offset only keeps the kernel from the unused part of a cache
+        out = heads.attend(banded, key_counts and elementwise(lambda n: n - 1, counts))
     results = [cast(join_heads(out) if joined else out, q.dtype), k, v]
     if outputs > 3:
         stages = heads.scores(banded)
