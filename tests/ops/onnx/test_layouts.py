@@ -13,7 +13,7 @@ from lanewise.ops.onnx.images.resize import resize
 from lanewise.ops.onnx.images.warping import grid_sample
 from lanewise.ops.onnx.layers.pooling import average_pool, max_pool
 
-SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in (*range(4, 10), 43))]
+SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in (*range(3, 10), 43))]
 
 
 def computed(rng, body, x):
