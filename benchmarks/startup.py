@@ -28,12 +28,11 @@ def memory(field):
     return int(re.findall(field + r":\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 runtime, path, threads = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
-contestants.module_of(runtime, path)
 first, *others = pickle.load(sys.stdin.buffer)
-imported = memory("VmRSS")
+before = memory("VmRSS")
 run = contestants.open_model(runtime, path, threads)
 run(first)
-print(time.time(), memory("VmHWM") - imported)
+print(time.time(), memory("VmHWM") - before)
 for feeds in others:
     once, again = timeit.repeat(lambda: run(feeds), "import gc; gc.enable()", repeat=2, number=1)
     print(once - again)
@@ -48,7 +47,7 @@ def more_classes(name: str) -> list[zoo.Feeds]:
 
 class Start(NamedTuple):
     seconds: float  # from the start of the process to the first answer
-    memory: float  # the peak bytes above their level after the import
+    memory: float  # the peak bytes above their level before the runtime is imported
     stalls: list[float]  # how much longer each later call takes than its repetition
 
 

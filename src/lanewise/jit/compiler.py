@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import functools
+import hashlib
 import json
 import re
 import time
@@ -38,11 +40,16 @@ class Compiled(Source):
         return cls(source.entry, "", source.target, *lists, source.arithmetic, key_of(source))
 
 
+@functools.cache
+def _machine_key(target: Target) -> str:
+    return cache.digest(target.machine, llvm.RECIPE)
+
+
 def key_of(source: Source) -> str:
     """The IR holds all that Lanewise's own source contributes, so equal kernels share a key."""
     if isinstance(source, Compiled):
         return source.key
-    return cache.digest(source.text, source.target.machine, llvm.RECIPE)
+    return cache.digest(hashlib.sha256(source.text.encode()).digest(), _machine_key(source.target))
 
 
 def target_key(target: Target) -> str:

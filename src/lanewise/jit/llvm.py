@@ -4,14 +4,17 @@ import contextlib
 import ctypes
 import itertools
 import os
+import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
 import llvmlite
+import numpy as np
 from llvmlite.utils import get_library_name
 
+from lanewise import cache as disk
 from lanewise.jit import elf, forks
 
 Machine: TypeAlias = tuple[str, str, str, str, str]  # triple, CPU, features, ABI, relocation
@@ -33,6 +36,9 @@ RECIPE = (
     _PASSES_OFF,
 )
 
+_FIRST_PROCESSOR_BYTES = 4096
+_LASTING_FACTS = b"vendor_id", b"cpu family", b"model", b"stepping", b"flags"
+
 _gate = forks.Gate()
 _library_numbers = itertools.count()
 _idle_machines: dict[tuple[Machine, str], list[Any]] = {}
@@ -48,19 +54,41 @@ def _binding() -> Any:
     return binding
 
 
-def host() -> tuple[str, str, frozenset[str], frozenset[str]]:
-    """This machine's triple and CPU name, the features it has, and those it lacks."""
+def _kind_of_machine() -> str:
+    """A key for this model of x86 processor and what it may do. Empty where that is not known."""
+    try:
+        with open("/proc/cpuinfo", "rb", buffering=0) as file:
+            lines = file.read(_FIRST_PROCESSOR_BYTES).partition(b"\n\n")[0].splitlines()
+    except OSError:
+        return ""
+    facts = [line for line in lines[:-1] if line.startswith(_LASTING_FACTS)]
+    # NumPy asks the processor itself, which under an emulator is not the one in that file.
+    asked = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+    is_x86 = any(line.startswith(b"flags") for line in facts)
+    return disk.digest("machine", facts, asked, sys.version, RECIPE) if is_x86 else ""
+
+
+def _described() -> list[str]:
     path = os.path.join(os.path.dirname(llvmlite.__file__), "binding", get_library_name())
+    library, answers = ctypes.PyDLL(path), []
+    for question in ("ProcessTriple", "HostCPUName", "HostCPUFeatures"):
+        getattr(library, f"LLVMPY_Get{question}")(ctypes.byref(text := ctypes.c_char_p()))
+        answers.append((text.value or b"").decode())
+    return answers
 
-    def ask(question: str) -> str:
-        getattr(ctypes.PyDLL(path), f"LLVMPY_Get{question}")(
-            ctypes.byref(text := ctypes.c_char_p())
-        )
-        return (text.value or b"").decode()
 
-    flags = ask("HostCPUFeatures").split(",")
-    present, absent = (frozenset(f[1:] for f in flags if f[:1] == sign) for sign in "+-")
-    return ask("ProcessTriple"), ask("HostCPUName"), present, absent
+def host() -> tuple[str, str, frozenset[str], frozenset[str]]:
+    """This machine's triple and CPU name, the features it has, and those it lacks.
+
+    The cache has them for a kind of machine that it has seen, so LLVM need not even be loaded.
+    """
+    key = _kind_of_machine()
+    stored = disk.read(key) if key else None
+    triple, cpu, flags = answers = stored.decode().split("\n") if stored else _described()
+    if key and not stored:
+        disk.write(key, "\n".join(answers).encode())
+    present, absent = (frozenset(f[1:] for f in flags.split(",") if f[:1] == s) for s in "+-")
+    return triple, cpu, present, absent
 
 
 def _unlocked(name: str) -> Any:

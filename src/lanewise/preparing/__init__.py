@@ -27,7 +27,7 @@ from lanewise.errors import (
     quote,
 )
 from lanewise.formats import files
-from lanewise.jit import compiler, float_modes, helpers, pool, stacks, targets
+from lanewise.jit import compiler, float_modes, helpers, llvm, pool, stacks, targets
 from lanewise.jit.targets import Target
 from lanewise.model.graph import Graph, Model, Port
 from lanewise.preparing import inputs
@@ -238,6 +238,7 @@ def prepare(
             with _about(path):
                 opened[path] = _entries(path)
         _check_names([*itertools.chain(*opened.values())], wishes.dimensions, wishes.outputs)
+        llvm.host()  # leaves the description of this kind of machine
         for trace in _RUNTIME:
             stacks.with_large_stack(functools.partial(compiler.stored_fixed, trace))
 
