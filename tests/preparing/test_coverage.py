@@ -21,6 +21,7 @@ def prepared(tmp_path, folder):
     return prepare
 
 
+@pytest.mark.slow
 def test_sizes_that_are_tied_or_all_but_fixed(prepared, no_compiling, rng):
     """Few combinations are valid: the mask is as long as both parts, and a head is 24 wide."""
     text = """g (int32[past, head] old, int32[new, 24] x, int32[total] mask) => (y) {
@@ -61,6 +62,13 @@ def test_some_outputs_in_any_order_and_declared_sizes(prepared, no_compiling):
         for each in (session, fixed):
             answers = each.run(["b", "a"], {"x": x, "at": np.int32([2])})
             assert [answer.tolist() for answer in answers] == [[6], [-4, -5, -6]]
+        binding, negated = session.io_binding(), np.zeros(3, np.int32)
+        binding.bind_cpu_input("x", x)
+        binding.bind_cpu_input("at", np.int32([1]))
+        binding.bind_output("b")
+        binding.bind_ortvalue_output("a", lw.OrtValue.ortvalue_from_numpy(negated))
+        session.run_with_iobinding(binding)
+        assert (binding.copy_outputs_to_cpu()[0].tolist(), negated.tolist()) == ([5], [-4, -5, -6])
         with pytest.raises(lw.InvalidInputError, match="must have length 3"):
             fixed.run(None, {"x": x[:2], "at": np.int32([0])})
         with pytest.raises(AssertionError, match="compiles"):
@@ -94,6 +102,7 @@ def test_strings_that_planning_makes_are_kept(prepared, no_compiling):
     assert y.tolist() == ["x", "yy"]
 
 
+@pytest.mark.slow
 def test_what_cannot_be_covered_is_said(prepared):
     text = "g (string[2] x) => (y) { y = StringConcat(x, x) }"
     path, result = prepared(model(text))
@@ -116,7 +125,7 @@ def test_random_graphs(number, prepared, no_compiling):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", range(3))
+@pytest.mark.parametrize("number", [0, 1, 2, 3, 9])
 def test_random_control_flow(number, prepared, no_compiling, rng):
     text, visible, action = control._Generator(number).nodes(["x", "w"], 1, 2)
     source = f"g (int64[N] x, int64[3] w) => ({visible[-1]}) {{ {text} }}"

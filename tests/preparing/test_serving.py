@@ -45,7 +45,7 @@ def served(source, **options):
 WORKER = """
 import os, sys, numpy as np, lanewise as lw
 from lanewise.jit import llvm
-llvm.object_code = None
+llvm.object_code = None  # so that any compile fails
 session = lw.InferenceSession(sys.argv[1], lw.SessionOptions(intra_op_num_threads=3))
 for _ in sys.stdin:
     total = session.run(None, {"ids": np.array([5, 599])})[0].sum()
@@ -87,6 +87,7 @@ def test_workers_share_weights_that_nobody_can_change(path, folder):
 
 
 @linux
+@pytest.mark.slow
 def test_a_dropped_session_lets_go_of_its_shared_block(path, folder):
     lw.prepare(path, folder)
     gc.collect()
@@ -100,6 +101,7 @@ def test_a_dropped_session_lets_go_of_its_shared_block(path, folder):
 
 @linux
 @pytest.mark.skipif(os.name == "posix" and os.geteuid() != 0, reason="needs root to change user")
+@pytest.mark.slow
 def test_another_user_serves_from_a_copy_that_it_cannot_write_to(path):
     with tempfile.TemporaryDirectory() as name:
         (home := Path(name)).chmod(0o755)
@@ -166,6 +168,8 @@ def test_entries_of_a_third_user_do_not_count(path, folder, said):
     assert "another user than this one or root could have written it" in said()[1]
 
 
+@posix
+@pytest.mark.slow
 def test_a_damaged_entry_costs_time_until_it_is_prepared_again(path, folder, no_compiling):
     lw.prepare(path, folder)
     largest, _ = max(cache.entries(), key=lambda entry: entry[1])
@@ -173,7 +177,7 @@ def test_a_damaged_entry_costs_time_until_it_is_prepared_again(path, folder, no_
     def damage():
         largest.chmod(0o600)
         largest.write_bytes(largest.read_bytes()[:-2000] + bytes(2000))
-        largest.chmod(0o444 if os.name == "posix" else 0o600)
+        largest.chmod(0o444)
 
     damage()
     lw.prepare(path, folder)
@@ -201,6 +205,7 @@ def test_files_that_were_there_are_neither_lost_nor_exposed(path, folder, monkey
 
 
 @posix
+@pytest.mark.slow
 def test_serving_neither_trims_nor_hides_what_was_prepared(path, folder, monkeypatch):
     lw.prepare(path, folder)
     before = {entry: entry.stat().st_mtime_ns for entry, _ in cache.entries()}

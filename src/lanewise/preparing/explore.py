@@ -41,6 +41,7 @@ _MOST_PINNED = 6  # after so many programs that each fit one value of a size, mo
 _MOST_LAPS = 8  # of a loop, whose tensors may grow for ever
 _FARTHEST_RUN = 3  # doublings of the inputs' usual bytes, beyond which the model is not run
 _MOST_INPUT_BYTES = 1 << 32
+_TOO_MANY = "it has too many classes of shapes, so only the most usual were prepared"
 _PINNED = "each value of some size needs its own program, and only a few were prepared"
 
 
@@ -167,9 +168,7 @@ class Explorer:
         attempts = self._attempts[block]
         programs = sum(attempt.program is not None for attempt in attempts)
         if is_full := programs >= MOST_PROGRAMS or len(attempts) >= _MOST_ATTEMPTS:
-            self.gaps["it has too many classes of shapes, so only the most usual were prepared"] = (
-                None
-            )
+            self.gaps[_TOO_MANY] = None
         return is_full
 
     def _visit(self, arrival: Arrival) -> list[Arrival]:
@@ -181,10 +180,8 @@ class Explorer:
         def draw(register: int, offset: int, planned: int) -> Quantity:
             dtype, example = (value := arrival.state[register]).dtype, known().get(register)
             if example is not None and value.is_contiguous and offset < example.nbytes:
-                planned = int(
-                    example.reshape(-1).view(f"i{dtype.itemsize}")[offset // dtype.itemsize]
-                )
-            if dtype.is_float or dtype.bits < 8:
+                planned = example.view(f"i{dtype.itemsize}").item(offset // dtype.itemsize)
+            if dtype.is_float:
                 self.gaps["a shape depends on floats, of which one value was prepared"] = None
                 return planned
             limits = dtype.lowest, dtype.largest

@@ -48,6 +48,10 @@ def run_bound(
         run_options._check()
         with interrupts.checking(run_options._check):
             return run_bound(loaded, inputs, names, buffers, None)
+    if order := loaded.prepared_order(names):
+        by_name = dict(zip(names, buffers, strict=True))
+        results = run_bound(loaded, inputs, order, [*map(by_name.__getitem__, order)], None)
+        return [*map(dict(zip(order, results, strict=True)).__getitem__, names)]
     arrays, limit = [*map(_array_of, inputs.values())], loaded.settings.memory_limit
     call = loaded.call_for(names, inputs)
     return BoundCall(arrays, [*map(_array_of, buffers)], limit).run(call, labels(names, inputs))

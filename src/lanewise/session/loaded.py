@@ -67,6 +67,12 @@ class LoadedModel:
                 call = self.calls.setdefault(signature, call)
         return call
 
+    def prepared_order(self, names: Collection[str]) -> list[str]:
+        """The outputs of a prepared model, if `names` has them all in another order."""
+        order = [port.name for port in self.model.graph.outputs] if self._resources.build else []
+        is_permuted = len(names) == len(order) and [*names] != order and {*names} == {*order}
+        return order if is_permuted else []
+
     def tensor_names(self) -> list[str]:
         """The tensors that nodes compute, in order."""
         return [name for node in self.model.graph.nodes for name in node.outputs if name]
