@@ -331,3 +331,21 @@ def test_random_loops_and_branches_write_over_their_inputs(seed):
         np.testing.assert_equal(feeds, given)
         run_bound(runtime, feeds, buffers)
         np.testing.assert_equal(buffers, {name: values[name] for name in names})
+
+
+def test_an_interpreter_reuses_its_outputs_until_one_is_seen_without_a_copy():
+    x, y, found = T("float32", (6,)), T("float32", (6,)), T("int64", (0, 1))
+    nodes = [op("NEG", [x], [y]), op("WHERE", [x], [found])]
+    interpreter = lw.Interpreter(model_content=content(Graph(nodes, [x], [y, found, x])))
+    (given,), outputs = interpreter.get_input_details(), interpreter.get_output_details()
+    negated, positions, same = (each["index"] for each in outputs)
+    kept = []
+    for count in (3, 3, 5, 3, 0, 2, 3):
+        value = np.float32(np.arange(6) < count)
+        interpreter.set_tensor(given["index"], value)
+        interpreter.invoke()
+        y = interpreter.tensor(negated)() if count < 3 else interpreter.get_tensor(negated)
+        kept.append((y, -value))
+        assert interpreter.get_tensor(positions).ravel().tolist() == [*range(count)]
+        np.testing.assert_array_equal(interpreter.get_tensor(same), value)
+    np.testing.assert_array_equal(*zip(*kept, strict=True))

@@ -172,10 +172,10 @@ class Interpreter:
 
     def invoke(self) -> None:
         main = self._main
-        if main.variables:
-            main.step()
+        if main.repeated:
+            main.results = main.run(*main.repeated)
         else:
-            main.results = main.run(*main.arguments)
+            main.invoke()
 
     def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Array:
         """A copy of any tensor. One that is no input or output is computed on demand."""
@@ -188,7 +188,7 @@ class Interpreter:
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
         """A function that gives the tensor without a copy. Writing to an input's array sets it."""
         index = self._main.checked(tensor_index)
-        return lambda: self._main.array(index).view()
+        return lambda: self._main.view(index)
 
     def resize_tensor_input(
         self, input_index: int, tensor_size: Sequence[int], strict: bool = False

@@ -21,7 +21,7 @@ from lanewise.model import strings
 from lanewise.model.constants import aligned_zeros
 from lanewise.model.graph import Model, Port
 from lanewise.model.tensor_spec import TensorSpec
-from lanewise.runtime.bound import Label
+from lanewise.runtime.bound import Label, plain_loan
 from lanewise.runtime.function import MOST_PROGRAMS
 from lanewise.runtime.resources import Resources
 from lanewise.runtime.runner import Runner
@@ -87,6 +87,8 @@ class Entry:
         self.slots: dict[int, tuple[Array, object, object]] = {}  # also the dtype and the shape
         self.arguments: list[Array] = []  # the inputs, and then the variables before the last run
         self.results: list[Array] = []  # the outputs, and then the variables after it
+        self.repeated: list[Any] = []  # all that `run` needs in the next invoke, if that is known
+        self._has_views = False
         self._runs: dict[tuple[_Shape, ...], Callable[..., list[Array]]] = {}
         self.places = {index: place for place, index in enumerate(source.outputs)}
         self.resize({index: source.tensors[index].spec.shape for index in source.inputs})
@@ -147,7 +149,7 @@ class Entry:
         self.slots.update({index: (a, a.dtype, a.shape) for index, a in self.inputs.items()})
         inputs = (self.inputs[index] for index in self.source.inputs)
         self.arguments[:] = [*inputs, *self._carrier.before()]
-        self.results = []
+        self.results, self.repeated = [], []
         self._carrier.forget()
         self.run: Callable[..., list[Array]] = self._run_after_resize
 
@@ -169,6 +171,19 @@ class Entry:
         source, carrier = self.source, self._carrier
         self.arguments[len(source.inputs) :] = carrier.before()
         self.results = carrier.step(self.run, self.arguments, len(source.outputs))
+
+    def invoke(self) -> None:
+        """A `step`. Without variables, later ones write into its outputs."""
+        self.step()
+        if not self.variables:
+            loan = [] if self._has_views else [plain_loan(self.results)]
+            self.repeated = [*self.arguments, *loan]
+
+    def view(self, index: int) -> Array:
+        """A tensor without a copy. No later run changes an output that was seen so."""
+        if index in self.places and not self._has_views:
+            self._has_views, self.repeated = True, []
+        return self.array(index).view()
 
     def step_into(
         self, inputs: dict[int, Array], buffers: dict[int, Array], label: Label

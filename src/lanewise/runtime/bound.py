@@ -11,7 +11,7 @@ import numpy as np
 
 from lanewise.errors import InvalidInputError, quote
 from lanewise.runtime import cpython, journal
-from lanewise.runtime.loans import Loan, LoanWord
+from lanewise.runtime.loans import Loan, LoanWord, Use
 
 Label = Callable[[int], str]  # names each of a call's buffers, and then each of its inputs
 
@@ -23,6 +23,13 @@ _MEMORY, _LIMIT, _USES = int(LoanWord.MEMORY), int(LoanWord.LIMIT), int(LoanWord
 @functools.cache
 def _survey() -> Callable[..., bool]:
     return cpython.builtin(journal.trace, ())
+
+
+def plain_loan(buffers: list[Any]) -> Loan:
+    """Of dense, aligned arrays that overlap nothing. It serves any number of calls."""
+    words = np.zeros(_USES + 2 * len(buffers), np.int64)
+    words[LoanWord.COUNT], words[_USES : _USES + len(buffers)] = len(buffers), Use.WRITE
+    return Loan(words, buffers)
 
 
 def labels(outputs: Iterable[str], inputs: Iterable[str]) -> Label:

@@ -7,7 +7,7 @@ from lanewise.dtypes import Array
 
 
 class Loan(NamedTuple):
-    """A call's last argument, after its inputs. `bound.BoundCall` makes one."""
+    """A call's last argument, after its inputs. See `bound`."""
 
     words: Array
     buffers: list[Array | None]  # one for each output
