@@ -20,6 +20,7 @@ import lanewise as lw
 from benchmarks.decoder_exports import SMOLLM, exported
 from lanewise.errors import printable
 
+MODEL = "smollm-genai-int4"  # or "smollm-genai-float32"
 CAPACITY = 4096  # tokens of a whole conversation
 LONGEST_ANSWER = 512
 CHOICES = 40  # the likeliest tokens, among which the next is drawn
@@ -35,7 +36,7 @@ class Chat:
         self.tokenizer = Tokenizer.from_file(hf_hub_download(SMOLLM, "tokenizer.json"))
         self.tokenizer.encode_special_tokens = True  # what a user types stays text
         self.start, self.end = map(self.tokenizer.token_to_id, ("<|im_start|>", "<|im_end|>"))
-        self.session = lw.InferenceSession(exported("smollm-genai-int4"))
+        self.session = lw.InferenceSession(exported(MODEL))
         self.binding = self.session.io_binding()
         self.binding.bind_output("logits")
         for port in self.session.get_inputs():

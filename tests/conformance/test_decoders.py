@@ -28,6 +28,7 @@ def test_the_chat_answers_and_remembers(capsys, monkeypatch):
     from examples import chat
 
     monkeypatch.setattr(chat, "LONGEST_ANSWER", 40)
+    monkeypatch.setattr(chat, "MODEL", "smollm-genai-float32")  # which saves a second export
     monkeypatch.setattr(chat, "TEMPERATURE", 0)
     questions = "What is the capital of France?", "word " * 5000, "Which city did you just name?"
     chat.main(questions)

@@ -35,7 +35,7 @@ def packed_model(rng, bits, size, level, has_zeros, density=1):
         (4, 32, 4, False),
         (4, 16, 4, True),
         (8, 32, 4, False),
-        (2, 48, 0, True),
+        pytest.param(2, 48, 0, True, marks=pytest.mark.slow),
         (4, 32, 0, "fractions"),
     ],
 )

@@ -83,6 +83,7 @@ def test_packed_products_of_one_input(level, applies, rng):
     )
 
 
+@pytest.mark.slow
 def test_a_packed_table_that_embeds_and_scores_is_held_once(rng):
     text = """g (int64[B,N] ids) => (x, y) {
         rows = Reshape(table, flat)

@@ -40,7 +40,9 @@ def close(got, wanted):
     np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("window", "capacity"), [(4, 4), (3, 7)])
+@pytest.mark.parametrize(
+    ("window", "capacity"), [(3, 7), pytest.param(4, 4, marks=pytest.mark.slow)]
+)
 def test_a_sliding_cache_keeps_what_onnxruntime_keeps(window, capacity, rng):
     caches, length = normal(rng, 2, 1, 2, capacity, 16), 0
     for new in 3, 2, 9, 2, 3:
@@ -114,7 +116,7 @@ def test_attention_on_a_shared_buffer_is_attention_on_its_used_part(rng):
         run("com.microsoft.Attention", *inputs, cache, None, np.int32([7]), **settings)
 
 
-@pytest.mark.parametrize("new", [1, 66])
+@pytest.mark.parametrize("new", [1, pytest.param(66, marks=pytest.mark.slow)])
 def test_a_float16_cache_is_updated_in_place(new, rng):
     caches = np.float16(normal(rng, 2, 1, 2, 90, 16))
     inputs = step_inputs(rng, caches, [80], new)
