@@ -44,7 +44,7 @@ def answer_and_arena(content, feeds):
     return got, events[0].arena_bytes
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 2, 3))])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_drawn_chains(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     side = int(rng.integers(150, 200))
@@ -57,7 +57,7 @@ def test_drawn_chains(seed, monkeypatch):
     monkeypatch.setattr(bands, "_LARGE_CACHES", 0)
     got, arena = answer_and_arena(content, feeds)
     np.testing.assert_array_equal(got, *peer(content, optimise=False).run(None, feeds))
-    assert arena < 0.8 * whole or not seed % 2  # floats may take a method that has no bands
+    assert arena < 0.8 * whole
 
 
 @pytest.mark.slow

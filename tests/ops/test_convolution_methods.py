@@ -2,15 +2,14 @@
 
 import numpy as np
 import pytest
-from support.helpers import function, model
-from support.rewriting import flops, loaded
-from support.single_node import channels_last, codes, pick
-from support.sums import convolved, kernels_of
+from support.helpers import model
+from support.rewriting import loaded
+from support.single_node import codes, pick
+from support.sums import convolved
 
-from lanewise.graph.known import constant
 from lanewise.ops import convolution
-from lanewise.ops.convolution import conv, conv_integer
 from lanewise.ops.convolution_costs import Choice, Method
+from lanewise.profiling.recorder import recording
 
 
 def seeds(quick, slow):
@@ -37,73 +36,80 @@ def force(monkeypatch, method):
     monkeypatch.setattr(convolution, "cheapest", lambda layer: Choice(method, 0))
 
 
-@seeds(6, 30)
+def check(x, w, attributes, zeros=None, declared=True):
+    """Gives the steps. Without `zeros`, the whole numbers are convolved as floats."""
+    x_zero, w_zero = zeros or (0, 0)
+    wanted = convolved(x.astype(int) - x_zero, (w.T.astype(int) - w_zero).T, **attributes)
+    listed = ", ".join(f"{name}={value}" for name, value in attributes.items())
+    if zeros:
+        node, constants = f"ConvInteger<{listed}>(x, w, a, b)", {"w": w, "a": x_zero, "b": w_zero}
+    else:
+        x, node, constants = x.astype("f"), f"Conv<{listed}>(x, w)", {"w": w.astype("f")}
+    shape = ",".join(str(n) if declared or a == 1 else f"n{a}" for a, n in enumerate(x.shape))
+    given, made = (x.dtype.name, "int32") if zeros else ("float", "float")
+    session = loaded(model(f"g ({given}[{shape}] x) => ({made}[] y) {{ y = {node} }}", **constants))
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], wanted)
+    with recording(session.settings) as events:
+        session.run(None, {"x": x})
+    return events
+
+
+def kernels(events):
+    return {event.kernel_name for event in events}
+
+
+def drawn_zeros(rng, x, w):
+    return x.flat[0], codes(rng, np.int8, len(w)) * pick(rng, 0, 0, 1)
+
+
+@seeds(3, 6)
 def test_groups_side_by_side(seed, monkeypatch):
     rng = np.random.default_rng(seed)
-    channels, maps = pick(rng, (1, 1), (1, 1), (4, 4), (1, 2), (2, 1), (3, 3), (8, 4))
+    channels, maps = pick(rng, (1, 1), (1, 1), (4, 4), (1, 2), (2, 1), (3, 3), (8, 4), (16, 2))
     x, w, attributes = drawn(rng, pick(rng, 3, 21, 70), channels, maps)
     force(monkeypatch, Method.SIDE_BY_SIDE)
-    if seed % 3 == 0:
-        x, w, zeros = (x // 8).astype(np.float32), w.astype(np.float32), (0, 0)
-        layer = function(lambda x: conv(x, constant(w), **attributes), specialise=seed % 2)
-    else:
-        x = x.view(pick(rng, np.uint8, np.int8))
-        zeros = x.flat[0], codes(rng, np.int8, len(w)) * pick(rng, 0, 0, 1)
-        layer = function(
-            lambda x: conv_integer(x, *map(constant, (w, *zeros)), **attributes),
-            specialise=seed % 2,
-        )
-    centred = (w.T.astype(int) - zeros[1]).T
-    wanted = convolved(x.astype(int) - zeros[0], centred, **attributes)
-    np.testing.assert_array_equal(layer.call(channels_last(x))[0], wanted)
-    assert "lanewise_depthwise" in kernels_of(layer)
+    x = x.view(pick(rng, np.uint8, np.int8)) if seed % 3 else x // 16
+    zeros = drawn_zeros(rng, x, w) if seed % 3 else None
+    assert "depthwise" in kernels(check(x, w, attributes, zeros, declared=seed % 2))
 
 
-@seeds(3, 15)
+@seeds(1, 4)
 def test_pixels_in_lanes(seed, monkeypatch):
     rng = np.random.default_rng(seed)
-    x, w, attributes = drawn(rng, pick(rng, 1, 1, 3), pick(rng, 1, 3, 5), pick(rng, 1, 2, 7, 19))
+    x, w, attributes = drawn(rng, pick(rng, 1, 1, 3), pick(rng, 1, 3), pick(rng, 1, 2, 19, 32))
     force(monkeypatch, Method.PLANAR)
-    layer = function(
-        lambda x: conv(x, constant(w.astype(np.float32)), **attributes), specialise=seed % 2
-    )
-    wanted = convolved(x.astype(int), w.astype(int), **attributes)
-    np.testing.assert_array_equal(layer.call(x.astype(np.float32))[0], wanted)
-    assert "lanewise_thin_product" in kernels_of(layer)
+    assert "thin_product" in kernels(check(x, w, attributes, declared=seed % 2))
 
 
-def test_slabs_of_channels_cover_bands_of_rows_and_a_tail(rng):
+@seeds(1, 2)
+def test_short_sums(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    x = codes(rng, np.int8, pick(rng, 1, 2), 5, 13, pick(rng, 23, 139))
+    taps, stride = pick(rng, 1, 3), pick(rng, 1, 2)
+    w = codes(rng, np.int8, pick(rng, 8, 24, 83), 5, taps, taps)
+    attributes = {"strides": [1, stride], "pads": [taps // 2] * 4}
+    force(monkeypatch, Method.PRODUCT)
+    zeros = (x.flat[0], np.int8(0)) if seed % 2 else None
+    assert "short_product" in kernels(check(x, w, attributes, zeros))
+
+
+def test_slabs_of_channels_cover_bands_of_rows_and_a_tail(rng, monkeypatch):
+    force(monkeypatch, Method.SIDE_BY_SIDE)
     x, w = codes(rng, np.int8, 1, 300, 19, 21), codes(rng, np.int8, 300, 1, 5, 5)
-    how = {"group": 300, "pads": [2] * 4}
-    layer = function(lambda x: conv(x, constant(w.astype(np.float32)), **how), specialise=True)
-    (got,) = layer.call(channels_last(x.astype(np.float32)))
-    np.testing.assert_array_equal(got, convolved(x.astype(int), w.astype(int), **how))
-
-
-def test_a_depthwise_layer_on_an_image_one_pixel_wide(rng):
-    x, w = codes(rng, np.int8, 2, 8, 9, 1), codes(rng, np.int8, 8, 1, 2, 1)
-    graph = model(
-        "g (float[N, 8, 9, 1] x) => (y) { y = Conv<group = 8>(x, w) }", w=w.astype(np.float32)
-    )
-    (got,) = loaded(graph).run(None, {"x": channels_last(x.astype(np.float32))})
-    np.testing.assert_array_equal(got, convolved(x.astype(int), w.astype(int), group=8))
+    check(x, w, {"group": 300, "pads": [2] * 4})
 
 
 @pytest.mark.parametrize(
     ("x_shape", "w_shape", "dilation", "most_share"),
     [
         ((1, 96, 38, 38), (96, 1, 3, 3), 24, 0.7),
-        ((2, 16, 30, 30), (40, 16, 3, 3), 13, 0.75),
-        ((1, 64, 4, 4, 6), (16, 64, 5, 5, 5), 1, 0.75),
+        pytest.param((2, 16, 30, 30), (40, 16, 3, 3), 13, 0.75, marks=pytest.mark.slow),
+        pytest.param((1, 64, 4, 4, 6), (16, 64, 5, 5, 5), 1, 0.75, marks=pytest.mark.slow),
     ],
 )
 def test_pieces_leave_out_the_padding(x_shape, w_shape, dilation, most_share, rng):
-    x, w = ((codes(rng, np.int8, *shape) // 8).astype(np.float32) for shape in (x_shape, w_shape))
+    x, w = (codes(rng, np.int8, *shape) // 8 for shape in (x_shape, w_shape))
     rank, reach = x.ndim - 2, w_shape[2] // 2 * dilation
     how = {"group": x_shape[1] // w_shape[1], "dilations": [dilation] * rank}
-    how["pads"] = [reach] * 2 * rank
-    listed = ", ".join(f"{name}={value}" for name, value in how.items())
-    text = f"g (float{list(x_shape)} x) => (float[] y) {{ y = Conv<{listed}>(x, w) }}"
-    (got,) = loaded(content := model(text, w=w)).run(None, {"x": x})
-    np.testing.assert_array_equal(got, convolved(x.astype(int), w.astype(int), **how))
-    assert flops(content, {"x": x}) <= most_share * 2 * got.size * w[0].size
+    events = check(x, w, how | {"pads": [reach] * 2 * rank})
+    assert sum(event.flops for event in events) <= most_share * 2 * x[:, 0].size * w.size

@@ -15,16 +15,19 @@ from lanewise.graph.bands import Rows, by_rows
 from lanewise.graph.compute import cast, copy, elementwise, reshape
 from lanewise.graph.dims import Dim, Size, ceil_div, product, same
 from lanewise.graph.known import array, constant, derive, is_constant
-from lanewise.graph.operands import Operand, merged, result
+from lanewise.graph.operands import Operand, Term, merged, ordered, result
 from lanewise.graph.plan import current, defer, empty, launch
 from lanewise.graph.tensor import Shape, Tensor, merge_axes
 from lanewise.kernels.product import blocked, dots
 from lanewise.kernels.product.recoded import recoded_product
+from lanewise.kernels.product.short import short_product
 from lanewise.kernels.product.slices import MOST_FLOAT32_TERMS
 from lanewise.kernels.product.tile import Tile
 from lanewise.ops.onnx.reductions.reduce import reduce_sum
 from lanewise.ops.panels import Packing, is_streamed, narrowest, packed, packed_in_each_call
 from lanewise.ops.recoding import recoding
+
+_SHORT_SUM, _MANY_ROWS, _LIGHT_EPILOGUE = 64, 128, 6  # in steps of the dot, rows and operations
 
 
 def dot_for(left: DType, right: Tensor, total: DType) -> dots.Dot:
@@ -56,6 +59,16 @@ def plain_packing(right: Tensor, run: int, dot: dots.Dot, rows: Size) -> tuple[T
     return tile, Packing.of(tile, run, streamed=is_streamed(right, dot.right))
 
 
+def _is_short(left: Tensor, out: Operand, batch_rank: int) -> bool:
+    """Whether `short_product` suits. Its code has the epilogue once for each sum of a tile."""
+    lead = len(out.shape) - 1
+    if not (current().target.threaded and all(t.is_static for t in (left, *out.tensors))):
+        return False
+    is_light = sum(isinstance(part, Term) for part in ordered(out.expression)) <= _LIGHT_EPILOGUE
+    is_tall = product(out.shape[:batch_rank]) == 1 and product(out.shape[:lead]) >= _MANY_ROWS
+    return is_light and is_tall and product(left.shape[lead:]) <= _SHORT_SUM
+
+
 @by_rows(lambda _, left, right, out, batch: Rows([1, 3], range(batch, len(out.shape) - 1)))
 def _lower(
     kernel: Callable[..., None],
@@ -69,6 +82,11 @@ def _lower(
     lead = len(out.shape) - 1
     depth = left.shape[lead:], left.strides[lead:]
     rows = left.restride(out.shape, (*left.strides[:lead], 0))
+    if kernel is blocked.product and not how["streamed"] and _is_short(left, out, batch_rank):
+        rows, out = merged((rows, out), 0, lead)
+        left = rows.restride((*rows.shape[:-1], *depth[0]), (*rows.strides[:-1], *depth[1]))
+        launch(short_product, left, right, out, depth_rank=len(depth[0]), tile=how["tile"])
+        return
     panels = right.restride(
         out.shape, (*right.strides[:batch_rank], *[0] * (lead + 1 - batch_rank))
     )

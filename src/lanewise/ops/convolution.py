@@ -32,6 +32,7 @@ from lanewise.ops.windows import Window, channels_last
 
 Ints = Sequence[int] | None
 
+_MAPS_AT_ONCE = 8
 _LONG_ROW = 512  # pixels; longer rows all take the same kernel
 
 
@@ -92,8 +93,13 @@ def _planar(x: Tensor, w: Tensor, window: Window, group: int, total: DType) -> T
         (*outer, w.shape[0], width), (*rows.strides[:-1], out.strides[1], rows.strides[-1])
     ).split_axis(len(outer), (group, maps))
     left, right, grouped = (t.move_axis(len(outer), 1) for t in (left, right, grouped))
+    if len(outer) > 1 and maps > _MAPS_AT_ONCE * w.shape[1] and maps % _MAPS_AT_ONCE == 0:
+        # Planes are written a few at a time, from top to bottom; the input stays in the cache.
+        parts, axis = (maps // _MAPS_AT_ONCE, _MAPS_AT_ONCE), len(outer) + 1
+        left, grouped = (t.split_axis(axis, parts).move_axis(axis, 2) for t in (left, grouped))
+        right = right.unsqueeze(2).broadcast_to((*left.shape[: axis + 1], *right.shape[axis:]))
     usual = min(hint(width), _LONG_ROW) if isinstance(width, Dim) else 0
-    launch(thin_product, left, right, result(grouped), usual, flops=2 * right.size * maps)
+    launch(thin_product, left, right, result(grouped), usual, flops=2 * windows.size * maps)
     return out
 
 

@@ -25,6 +25,7 @@ _RESULT = 2  # a vector through the epilogue
 _PRODUCT_ROW = 3  # a row's address, and its sums' way through memory
 _SHORT_LOOP = 4  # entering the innermost loop of a tile
 _COPY, _TURN = 2.5, 7  # a vector, copied or moved between planes and pixels
+_CACHED_VECTORS, _UNCACHED_TURN = 1 << 13, 14  # where both layouts outgrow the second level
 _DETOUR = 2  # the factor for turning to planes and back, where all other layers keep to pixels
 _READ = 4  # a vector of weights that no other rows share
 _STEP = 1500  # a further step; its time in a run is less, but it has to be compiled too
@@ -121,7 +122,7 @@ def _sparse(layer: Layer) -> float | None:
 def _side_by_side(layer: Layer) -> float | None:
     dot, per_vector = layer.groups_dot, layer.lanes // max(layer.maps, 1)
     is_depthwise = layer.channels == layer.maps == 1
-    loads = per_vector * layer.channels / layer.lanes
+    loads = per_vector * layer.channels / (layer.lanes * dot.depth)
     fits = layer.fixed_weights and per_vector > 1 and layer.channels <= MOST_CHANNELS and loads <= 4
     fits = fits and (layer.masks or layer.lanes % layer.maps == 0)
     if layer.groups == 1 or not (fits or (is_depthwise and layer.fixed_weights)):
@@ -148,17 +149,22 @@ def _planar(layer: Layer) -> float | None:
     return layer.pixels / width * layer.groups * tiles * tile
 
 
+def _turning(vectors: float, is_detour: bool) -> float:
+    cost = vectors * (_TURN if vectors <= _CACHED_VECTORS else _UNCACHED_TURN)
+    return cost * _DETOUR if is_detour else cost
+
+
 def _layouts(layer: Layer, method: Method) -> float:
     """Of bringing the input to where the method reads it, and the result to where it is wanted."""
     in_planes = method is Method.PLANAR
     planes = layer.batch * layer.groups * layer.channels / layer.lanes
-    turn = _TURN * (_DETOUR if in_planes else 1)
     cost = planes * math.prod(layer.padded) * _COPY * (layer.padded != layer.input)
     if not (layer.from_planes if in_planes else layer.from_pixels):
-        cost += planes * math.prod(layer.input) * turn
+        cost += _turning(planes * math.prod(layer.input), in_planes)
     # So few maps may as well stay in planes, since the next layer can read them there.
     is_indifferent = layer.groups * layer.maps <= (SMALL_STRIDE if in_planes else 1)
-    return cost + layer.results * turn * (in_planes != layer.to_planes and not is_indifferent)
+    is_turned = in_planes != layer.to_planes and not is_indifferent
+    return cost + _turning(layer.results, in_planes) * is_turned
 
 
 _ARITHMETIC = {
