@@ -125,7 +125,7 @@ def _side_by_side(layer: Layer) -> float | None:
     loads = per_vector * layer.channels / (layer.lanes * dot.depth)
     fits = layer.fixed_weights and per_vector > 1 and layer.channels <= MOST_CHANNELS and loads <= 4
     fits = fits and (layer.masks or layer.lanes % layer.maps == 0)
-    if layer.groups == 1 or not (fits or (is_depthwise and layer.fixed_weights)):
+    if layer.groups == 1 or not (fits or is_depthwise):
         return None
     *outer, rows, taps = 1, *layer.kernel
     by_rows = layer.channels * math.ceil(rows / dot.depth)
