@@ -84,11 +84,13 @@ def transposing(out: Fused, most_rows: int, most_columns: int) -> None:
     wide = min(lanes, most_columns)  # a line that is written in parts may be evicted between them
     tall = min(lanes, most_rows, MOST_SIDE if wide > MOST_SIDE else 2 * MOST_SIDE)
     band = max(_BAND_BYTES // out.target.dtype.itemsize, 2 * MOST_SIDE)
-    bands = [ceil_div(height, band), ceil_div(width, band)]
-    cost = minimum(height, band) * minimum(width, band) * _cost(out)
+    # A band of a few rows is longer to match, and so is one of a few columns.
+    high, long = (band * max(2 * MOST_SIDE // most, 1) for most in (most_columns, most_rows))
+    bands = [ceil_div(height, high), ceil_div(width, long)]
+    cost = minimum(height, high) * minimum(width, long) * _cost(out)
     for *index, down, across in parallel([*outer, *bands], cost):
-        for rows in spans(down * band, minimum(down * band + band, height), tall):
-            for columns in spans(across * band, minimum(across * band + band, width), wide):
+        for rows in spans(down * high, minimum(down * high + high, height), tall):
+            for columns in spans(across * long, minimum(across * long + long, width), wide):
                 _rectangle(out, out.target, index, rows, columns)
 
 

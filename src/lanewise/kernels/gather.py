@@ -39,9 +39,14 @@ def _checked(index: Value, length: Int, span: Span) -> Value:
     return position.astype(target().index)
 
 
-@open_sizes(lambda out, *_: dict.fromkeys(range(3), range(len(out.shape) - 1)))
+@open_sizes(lambda out, *_, **__: dict.fromkeys(range(3), range(len(out.shape) - 1)))
 def gather(
-    out: Fused, data: View, indices: Sequence[Fused], axes: Sequence[tuple[Int, Int]]
+    out: Fused,
+    data: View,
+    indices: Sequence[Fused],
+    axes: Sequence[tuple[Int, Int]],
+    *,
+    singly: bool,
 ) -> None:
     """Each element comes from its place in `data`, moved by each index along its axis.
 
@@ -51,7 +56,7 @@ def gather(
     leaves = [leaf for index in indices for leaf in index.leaves]
     whole_rows = all(is_static(leaf.strides[-1], 0) for leaf in leaves)
     width = min(target().lanes(view.dtype) for view in (data, *out.views))
-    width = width if whole_rows else min(width, 2 * target().lanes(INT64))
+    width = width if whole_rows else min(width, 1 if singly else 2 * target().lanes(INT64))
 
     def moved(row: Sequence[Int], span: Span) -> Value:
         offset = as_value(0)

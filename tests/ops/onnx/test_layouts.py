@@ -115,6 +115,12 @@ def test_threads_list_taps_of_their_own(rng):
         assert (shared.call(x, grid)[0] == alone).all()
 
 
+def test_the_best_few_of_wide_integers(rng):
+    x = rng.choice([-(2**63), 2**63 - 1, 2**40, 2**40 + 1, 0], (6, 40))
+    _, indices = lw.top_k(x, 3, 0, largest=False)
+    np.testing.assert_array_equal(indices, x.argsort(0, kind="stable")[:3])
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_sorting_many(dtype, rng):
     for x in (rng.standard_normal(5000), rng.integers(-3, 3, 5000), np.arange(5000) % 700):

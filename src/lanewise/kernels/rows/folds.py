@@ -100,20 +100,26 @@ def best_position(*, largest: bool, last: bool) -> Fold:
     )
 
 
-def leaders(count: int) -> Fold:
-    """The `count` largest of distinct integers, in order. Only an element's first value counts."""
+def leaders(count: int, parts: int = 1) -> Fold:
+    """The `count` largest of distinct integers, in order. Only an element's first value counts.
+
+    With two `parts`, each is a pair of integers, and the second one breaks ties.
+    """
 
     def insert(state: State, element: State) -> State:
-        new, ranked = element[0], []
-        for old in state:
-            ranked.append(maximum(old, new))
-            new = minimum(old, new)
+        new, ranked = element[:parts], list[Value]()
+        for old in (state[place : place + parts] for place in range(0, len(state), parts)):
+            wins = new[0] > old[0]
+            if parts == 2:
+                wins |= (new[0] == old[0]) & (new[1] > old[1])
+            ranked += (where(wins, a, b) for a, b in zip(new, old, strict=True))
+            new = tuple(where(wins, b, a) for a, b in zip(new, old, strict=True))
         return tuple(ranked)
 
     def merge(a: State, b: State) -> State:
-        return functools.reduce(insert, ((value,) for value in b), a)
+        return functools.reduce(insert, (b[place:] for place in range(0, len(b), parts)), a)
 
-    return Fold(lambda dtype, *_: [dtype.lowest] * count, merge, insert)
+    return Fold(lambda dtype, *_: [dtype.lowest] * (count * parts), merge, insert)
 
 
 class Accumulator:

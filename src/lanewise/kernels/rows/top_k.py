@@ -90,10 +90,13 @@ def word_of(key: Value, position: Value, mask: Int = MOST_LENGTH) -> Value:
 
 def few(x: Row, *places: Row, largest: bool) -> None:
     """The indices of the few best, each kept in a register."""
-    words = x.map(
-        lambda v, at: word_of(key_of(v, largest=largest), at), x.positions(INT32), dtype=INT64
-    )
-    best = words.fold_with(leaders(len(places)), *[words] * (len(places) - 1))
+    keys = x.map(lambda v: key_of(v, largest=largest), dtype=_key_dtype(x.dtype))
+    if keys.dtype is INT64:  # it leaves no room in its word
+        parts = [keys, x.positions(INT64).map(Value.__invert__)]
+    else:
+        parts = [keys.map(word_of, x.positions(INT32), dtype=INT64)]
+    first, *others = parts * len(places)
+    best = first.fold_with(leaders(len(places), len(parts)), *others)[len(parts) - 1 :: len(parts)]
     for place, word in zip(places, best, strict=True):
         place.put(~word & MOST_LENGTH)
 

@@ -8,7 +8,7 @@ import numpy as np
 from lanewise.dtypes import INT64, UINT64, Array
 from lanewise.graph import known
 from lanewise.graph.compute import elementwise, iota, layout_of
-from lanewise.graph.dims import LARGEST_SIZE, Size
+from lanewise.graph.dims import LARGEST_SIZE, Size, same
 from lanewise.graph.operands import Operand, merged, result, source, viewed
 from lanewise.graph.plan import defer, empty, launch
 from lanewise.graph.tensor import Tensor
@@ -17,6 +17,9 @@ from lanewise.kernels import gather as kernels
 from lanewise.kernels.views import SpanAware
 from lanewise.ops.checks import expect, numeric
 from lanewise.ops.registry import operator
+from lanewise.ops.rows import at_most
+
+_SHORT_ROW = 8
 
 
 def _lower(
@@ -24,7 +27,11 @@ def _lower(
 ) -> None:
     assert out.target is not None
     order = out.target.memory_order
-    launch(kernels.gather, *merged(viewed((out, data, indices), lambda t: t.permute(order))), axes)
+    out, data, indices = merged(viewed((out, data, indices), lambda t: t.permute(order)))
+    # A gather takes as long with few of its lanes in use, so a short row is better read singly.
+    varies = any(not same(t.strides[-1], 0) for index in indices for t in index.leaves)
+    singly = varies and at_most(out.shape[-1], _SHORT_ROW)
+    launch(kernels.gather, out, data, indices, axes, singly=singly)
 
 
 def gathered(

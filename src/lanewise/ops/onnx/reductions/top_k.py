@@ -19,7 +19,8 @@ from lanewise.ops.rows import at_least, at_most, lies_across, line_up, over_rows
 _SHARED_LENGTH = 1 << 16  # from here, threads share a row if there are few
 _FEW_ROWS = 4
 _FEW = 8  # so many of the best fit in registers
-_FEW_EXCHANGES = 320  # or more of them do, if k times the row's length is no more than this
+_FEW_WIDE = 5  # the same for 64-bit keys, which take two registers with their positions
+_FEW_EXCHANGES = 320  # k times the row's length, up to which a larger k is treated so too
 _SHORT = 128  # rows up to this long are transposed for that
 
 
@@ -85,8 +86,10 @@ def top_k(
     if not x.is_empty and (is_few := at_most(count, _FEW)) and count == 1 and largest:
         indices = arg_max(x, axis=axis)
         return gather_elements(x, indices, axis=axis), indices
-    if not x.is_empty and x.dtype.bits <= 32 and length < 1 << 31:
+    if not x.is_empty and length < 1 << 31:
         is_small = isinstance(count, int) and at_most(count * length, _FEW_EXCHANGES)
+        if x.dtype.bits == 64:
+            is_few, is_small = is_few and count <= _FEW_WIDE, False
         if (is_few or is_small) and count > 0 and _suits_lanes(x, axis, is_few):
             return _few(x, axis, int(count), bool(largest))
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
