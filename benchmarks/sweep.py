@@ -50,10 +50,11 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", choices=kinds, default=kinds)
     parser.add_argument("--without", nargs="+", choices=kinds, default=[], help="kinds to skip")
     parser.add_argument("-t", "--threads", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=0.012, help="for each runtime and layer")
     parser.add_argument("--out", type=Path, help="a Markdown file for the results")
     options = parser.parse_args()
     differences, kinds = [], [kind for kind in options.kinds if kind not in options.without]
-    with harness.Race(seconds=0.012, turns=2) as race:
+    with harness.Race(options.seconds, turns=2) as race:
         for number in options.only or range(options.count):
             layer = drawn_layers.draw(options.seed, number, kinds)
             with tempfile.TemporaryDirectory() as folder:
@@ -70,7 +71,9 @@ def main() -> None:
                     differences.append(f"{layer.name} differs from {runtimes[1]}: {how}.")
                     print("   ", differences[-1], flush=True)
     worst = sorted(race.results, key=lambda result: result.speedup or 0)
-    verdict = "\n".join([harness.summary(worst), *differences])
+    verdict = "\n".join(
+        [f"Seed {options.seed}. {harness.summary(worst)}", *(differences or ["All answers agree."])]
+    )
     slower = [result for result in worst if (result.speedup or 0) < 1]
     print(harness.table(slower), verdict, sep="\n\n")
     if options.out:

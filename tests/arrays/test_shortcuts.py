@@ -73,6 +73,18 @@ def test_calls_that_differ_a_little(rng):
     agrees_with_python(lw.reduce_max, np.ma.masked_less(x, 0), 0)
 
 
+@pytest.mark.slow
+def test_tensors_of_each_kind():
+    torch = pytest.importorskip("torch")
+    x = torch.tensor([1.0, 3.0, 2.0])
+    for tensor in (x, x.double(), x.bfloat16(), x.clone().requires_grad_(), x._neg_view(), x):
+        agrees_with_python(lw.reduce_max, tensor)
+    for dtype in (torch.int8, torch.uint8):
+        agrees_with_python(lw.quantized_softmax, x.to(dtype), 0.1)
+    agrees_with_python(lw.scatter_nd, x, torch.tensor([[5]]), x[:1])
+    assert python_calls(lw.argmax, x) == 1  # the one that reads its memory
+
+
 def test_a_result_leaks_no_reference():
     x = np.zeros(3, np.float32)
     counts = [(sys.getrefcount(lw.argmax(x)), sys.getrefcount(x)) for _ in range(3)]

@@ -23,7 +23,8 @@ from lanewise.jit.foreign import evaluate, invoke, parameter, word_of
 from lanewise.jit.module import Source, tracing
 from lanewise.jit.targets import portable
 from lanewise.runtime import layouts
-from lanewise.runtime.cpython import is_null, python, whole_number
+from lanewise.runtime.cpython import call_python, is_null, python, whole_number
+from lanewise.runtime.running import null_pointer
 
 MOST_PASSED = 16
 CONSTANT = -1  # in the place of an argument's position
@@ -44,7 +45,7 @@ class Field(IntEnum):
 
 
 class RouteWord(IntEnum):
-    """`ArgumentWord`s follow, and then a position and an object for each passed argument."""
+    """`ArgumentWord`s follow, and then `PassedWord`s."""
 
     LENGTH = 0
     POSITIONALS = 1
@@ -59,6 +60,14 @@ class ArgumentWord(IntEnum):
     TYPE = 1
     OBJECT = 2
     KEYWORD = 3
+    SIZE = 4
+
+
+class PassedWord(IntEnum):
+    POSITION = 0
+    OBJECT = 1  # the constant, or the class of the dtype that a conversion must give
+    CONVERT = 2  # null, or a function that gives an array or None
+    TYPE = 3  # of an array
     SIZE = 4
 
 
@@ -86,17 +95,43 @@ def _passes(given: Pointer, wanted: Pointer) -> Value:
 
 
 def _follow(routes: Pointer, route: Pointer, arguments: Pointer, count: Value) -> None:
-    """Return the native function's only result, or a tuple of them."""
-    passed, pairs = scratch(INT64, MOST_PASSED), route + RouteWord.ARGUMENTS
-    pairs += count * ArgumentWord.SIZE
-    for number in loop(route[RouteWord.PASSED]):
-        position = pairs[2 * number]
-        for is_constant in either(position == CONSTANT):
-            passed[number] = pairs[2 * number + 1] if is_constant else arguments[position]
+    """Return the native function's only result, or a tuple of them, unless a conversion fails."""
     invoke("Py_IncRef", routes)  # another thread may replace them meanwhile
-    native = route.follow(RouteWord.NATIVE, INT64)
-    outputs = python("PyObject_Vectorcall", native, passed, route[RouteWord.PASSED], 0)
+    passed, ready = scratch(INT64, MOST_PASSED), Variable(0)
+    records = route + (RouteWord.ARGUMENTS + count * ArgumentWord.SIZE)
+    with repeat(lambda: ready < route[RouteWord.PASSED]) as give_up:
+        record = records + ready * PassedWord.SIZE
+        position, known = record[PassedWord.POSITION], record[PassedWord.OBJECT]
+        for is_constant in either(position == CONSTANT):
+            passed[ready.get()] = known if is_constant else arguments[position]
+        with when(record[PassedWord.CONVERT] != 0):
+            convert = record.follow(PassedWord.CONVERT, INT64)
+            array = call_python(convert, arguments.follow(position, INT64))
+            with when(is_null(array)):
+                give_up()
+            with when(array[layouts.TYPE] != record[PassedWord.TYPE]):
+                invoke("Py_DecRef", array)
+                give_up()
+            with when(array.follow(layouts.DTYPE, INT64)[layouts.TYPE] != known):
+                invoke("Py_DecRef", array)
+                give_up()
+            passed[ready.get()] = word_of(array)
+        ready += 1
+    (made, outputs), is_ready = null_pointer(), ready == route[RouteWord.PASSED]
+    with when(is_ready):
+        native = route.follow(RouteWord.NATIVE, INT64)
+        made.set(python("PyObject_Vectorcall", native, passed, ready.get(), 0).address)
+    for number in loop(ready.get()):
+        with when(records[number * PassedWord.SIZE + PassedWord.CONVERT] != 0):
+            invoke("Py_DecRef", passed.follow(number, INT64))
     invoke("Py_DecRef", routes)
+    with when(is_ready):
+        _leave_with(outputs)
+    with when(~is_null(python("PyErr_Occurred"))):
+        leave(outputs.address)
+
+
+def _leave_with(outputs: Pointer) -> None:
     with when(is_null(outputs)):
         leave(outputs.address)
     for is_single in either(evaluate(INT64, "PyList_Size", outputs) == 1):
@@ -142,6 +177,10 @@ def trace() -> Source:
                             with when(word_of(name) != wanted[ArgumentWord.KEYWORD]):
                                 reject()
                     _follow(routes, route, arguments, positionals + keywords)
+                    function = this.follow(Field.FUNCTION, INT64)
+                    leave(
+                        python("PyObject_Vectorcall", function, arguments, flagged, names).address
+                    )
             this[Field.PATIENCE] = patience = this[Field.PATIENCE] - 1
             slow = this.follow(where(patience < 0, Field.LEARN, Field.FUNCTION), INT64)
             leave(python("PyObject_Vectorcall", slow, arguments, flagged, names).address)

@@ -51,11 +51,25 @@ def run(native: Native, *arguments: Any) -> Array:
     return run_all(native, *arguments)[0]
 
 
+def _is_tensor(value: Any) -> bool:
+    return type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
+
+
+def _tensor_memory(tensor: Any) -> Array | None:
+    """That of an ordinary tensor from torch. Others need `as_array`."""
+    try:
+        return None if tensor.requires_grad else tensor.numpy()
+    except (TypeError, RuntimeError):
+        return None
+
+
 def _test(value: Any, is_passed: bool) -> tuple[Test, object] | None:
     """How to know that an argument leads where this one did."""
     kind = type(value)
     if is_passed and kind is np.ndarray:
         return Test.DTYPE, type(value.dtype)
+    if is_passed and _is_tensor(value):
+        return Test.NOTHING, None
     # A subclass could change its value, and a comparison with it could run any code.
     is_number = issubclass(kind, _NUMBERS) and kind.__module__ in ("builtins", "numpy")
     if is_number and is_passed:
@@ -71,12 +85,11 @@ def _route(
     given: Mapping[str, Any], positionals: int, passed: Sequence[str], last: _Run
 ) -> _Route | None:
     names = list(given)
-    sources = [
-        names.index(name) if name in given and given[name] is argument else routing.CONSTANT
-        for name, argument in zip(
-            [*passed, *[""] * len(last.arguments)], last.arguments, strict=False
-        )
-    ]
+    sources = [routing.CONSTANT] * len(last.arguments)
+    for number, (name, argument) in enumerate(zip(passed, last.arguments, strict=False)):
+        is_read = _is_tensor(given.get(name)) and type(argument) is np.ndarray
+        if given.get(name) is argument or (is_read and _tensor_memory(given[name]) is not None):
+            sources[number] = names.index(name)
     words = [0, positionals, len(names) - positionals, id(last.native), len(sources)]
     named: list[object] = [last.native]
     for position, (name, value) in enumerate(given.items()):
@@ -87,8 +100,10 @@ def _route(
     for source, argument in zip(sources, last.arguments, strict=True):
         if source == routing.CONSTANT and not isinstance(argument, _NUMBERS):
             return None
-        named.append(argument if source == routing.CONSTANT else None)
-        words += [source, id(named[-1])]
+        converts = source != routing.CONSTANT and _is_tensor(given[names[source]])
+        known = type(argument.dtype) if converts else argument
+        named.append(known if converts or source == routing.CONSTANT else None)
+        words += [source, id(named[-1]), id(_tensor_memory) if converts else 0, id(np.ndarray)]
     words[RouteWord.LENGTH] = len(words)
     return _Route(words, named) if len(sources) <= routing.MOST_PASSED else None
 

@@ -54,6 +54,9 @@ def fill(out: Operand) -> None:
     for leaf in out.leaves:
         unit = [axis for axis, stride in enumerate(leaf.strides[:-1]) if same(stride, 1)]
         near = isinstance(leaf.strides[-1], int) and abs(leaf.strides[-1]) <= SMALL_STRIDE
+        if near and unit and leaf is out.expression and leaf.dtype.itemsize >= 4:
+            # Three or four planes of words are sooner split in one pass than picked in several.
+            near = not same(leaf.shape[unit[0]], leaf.strides[-1]) or same(leaf.strides[-1], 2)
         # A small constant is turned once, in less time than it takes to compile a better way.
         is_folded = not target.buffer.varies and hint(target.size) < _SMALL_CONSTANT
         if unit and leaf.buffer is not COUNTER and not near and not is_folded:

@@ -8,7 +8,7 @@ from lanewise.graph import known
 from lanewise.graph.compute import cast, elementwise, iota
 from lanewise.graph.dims import LARGEST_SIZE, Size, ceil_div, larger
 from lanewise.graph.tensor import Tensor
-from lanewise.jit import Value, clamp, maths, where
+from lanewise.jit import Value, clamp, maths, target, where
 from lanewise.ops.checks import expect, numeric
 from lanewise.ops.registry import operator
 
@@ -43,7 +43,9 @@ def sequence(
     def element(position: Value, first: Value, step: Value) -> Value:
         if not dtype.is_float:
             return first.astype(dtype) + position.astype(dtype) * step.astype(dtype)
-        real = (position | _TWO_52).view(FLOAT64) - 2.0**52  # few processors convert int64 lanes
+        real = position.astype(FLOAT64)
+        if not target().has("avx512dq"):  # few other processors convert int64 lanes
+            real = (position | _TWO_52).view(FLOAT64) - 2.0**52
         return first.astype(works_in) + real.astype(works_in) * step.astype(works_in)
 
     return elementwise(element, iota(length), start, delta, dtype=dtype)
