@@ -86,7 +86,9 @@ def serve(
 def _prepare(python: str, path: Path, home: Path) -> dict[str, Any]:
     """The model is served from a copy, under another name."""
     command = [python, "-m", "lanewise", "prepare", path, "-o", home / "prepared", "--json"]
+    before = sum(os.times()[2:4])
     (report,) = json.loads(subprocess.check_output(command))["prepared"]
+    report["seconds"] = sum(os.times()[2:4]) - before
     (home / "model").mkdir()
     shutil.copyfile(path, home / "model" / "model.onnx")
     for data in path.parent.glob(f"{path.name}?data"):
@@ -133,7 +135,7 @@ def _tables(options: argparse.Namespace) -> list[str]:
             + [f"{_median(runs, 'memory') / 1e6:.0f} MB" for runs in crowds]
         )
         print(*firsts[-len(cases) :], others[-1], sep="\n", flush=True)
-    header = ["Preparing", "Programs", "Time", "Folder", "Longest later stall", "onnxruntime"]
+    header = ["Preparing", "Programs", "CPU time", "Folder", "Longest later stall", "onnxruntime"]
     return [
         f"Medians of {options.turns} processes of `nobody`, with {options.threads} threads.",
         harness.markdown(
