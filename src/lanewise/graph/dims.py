@@ -353,4 +353,5 @@ def settled(size: Size) -> Size:
     if size >= 2:
         size.is_plural = True
         return size
-    return int(size)
+    # Any negative one is refused alike, so one guard stands for them all.
+    return size.hint if size.hint < 0 and size < 0 else int(size)

@@ -25,7 +25,7 @@ from lanewise.compiler.program import (
 )
 from lanewise.compiler.trace import BlockTracer
 from lanewise.dtypes import BY_NAME, UNROUNDED, Array, DType, integer
-from lanewise.errors import InvalidInputError, LanewiseError
+from lanewise.errors import LanewiseError
 from lanewise.graph import known
 from lanewise.graph.dims import Dim, Size, Terms
 from lanewise.graph.tensor import Tensor
@@ -122,10 +122,6 @@ class Attempt:
                 self.program = tracer.plan()
         except LanewiseError as error:
             self.error = type(error)(str(error))  # without the plan that its traceback holds
-        except AssertionError:
-            if not flow.has_sequences:
-                raise
-            self.error = InvalidInputError("no run makes a sequence like the made-up one")
         self.tables = set(flow.tables.values()) if flow.has_sequences else set()
         self.symbols, self.inputs = planner.plan.symbols, planner.declared
         self.results = [(result.tensor.shape, result.tensor.strides) for result in planner.results]
