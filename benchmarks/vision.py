@@ -41,7 +41,7 @@ def _chosen(patterns: Sequence[str]) -> Iterator[tuple[str, Path, zoo.Feeds]]:
 
 
 def _setup(runtime: str, path: Path, feeds: zoo.Feeds, folder: str, threads: int) -> harness.Call:
-    """It leaves all its answers in `folder`, as one vector."""
+    """It leaves its answers in `folder` as one vector: all of them, or a TFLite model's last."""
     # Pickling made copies of the dtypes. Ordinary arrays have NumPy's own.
     feeds = {name: array.view(array.dtype.name) for name, array in feeds.items()}
     run = contestants.open_model(runtime, path, threads)
