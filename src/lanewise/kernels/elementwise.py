@@ -10,6 +10,8 @@ from lanewise.jit import (
     as_value,
     ceil_div,
     concat,
+    copy_elements,
+    either,
     is_static,
     loop,
     minimum,
@@ -25,6 +27,8 @@ from lanewise.kernels.sizes import OpenAxes, open_sizes
 from lanewise.kernels.views import Fused, View
 
 _CHUNK = 4096  # elements of a long row that one task takes
+COPIED = 1 << 15  # the same, of a plain copy
+_LONG_RUN = 1 << 13  # bytes
 _SHORT_ROW = 64
 _BAND_BYTES = 64  # at least, each way, are transposed together: cache lines are then used whole
 MOST_SIDE = 16  # the shorter one, of a rectangle that is transposed in registers
@@ -37,6 +41,18 @@ def _lanes(out: Fused) -> int:
 
 def _cost(out: Fused) -> int:
     return len(out.leaves) + len(out.instructions)
+
+
+def suits_memcpy(into: View, given: View, count: Int) -> Value | bool:
+    """On x86, the C library replaces whole lines of a long run without reading them first."""
+    is_run = all(is_static(view.strides[-1], 1) for view in (into, given))
+    is_hosted = target().threaded and target().triple.startswith("x86")
+    return (
+        is_run
+        and is_hosted
+        and into.dtype is given.dtype
+        and count * into.dtype.itemsize >= _LONG_RUN
+    )
 
 
 def _open_axes(out: Any) -> OpenAxes:
@@ -52,9 +68,17 @@ def elementwise(out: Fused) -> None:
     """Fill `out`'s target from its leaves."""
     assert out.target is not None
     *outer, length = out.shape
-    for row, start, stop in row_chunks(outer, length, _CHUNK, _cost(out)):
-        for span in spans(start, stop, _lanes(out), unroll=2 if _cost(out) <= 4 else 1):
-            out.target[*row, span] = out[*row, span]
+    is_copy = not out.instructions and len(out.views) == 2
+    chunk = COPIED if is_copy else _CHUNK
+    for row, start, stop in row_chunks(outer, length, chunk, _cost(out)):
+        for by_library in either(is_copy and suits_memcpy(out.target, out.views[1], stop - start)):
+            if by_library:
+                copy_elements(
+                    out.target.at([*row, start]), out.views[1].at([*row, start]), stop - start
+                )
+                continue
+            for span in spans(start, stop, _lanes(out), unroll=2 if _cost(out) <= 4 else 1):
+                out.target[*row, span] = out[*row, span]
 
 
 @open_sizes(lambda out, group: {0: range(len(out.shape) - 1)})

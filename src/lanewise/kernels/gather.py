@@ -9,6 +9,8 @@ from lanewise.jit import (
     Value,
     any_lane,
     as_value,
+    copy_elements,
+    either,
     fold_lanes,
     iota,
     is_static,
@@ -19,6 +21,7 @@ from lanewise.jit import (
     where,
 )
 from lanewise.kernels.chunks import row_chunks
+from lanewise.kernels.elementwise import COPIED, suits_memcpy
 from lanewise.kernels.sizes import open_sizes
 from lanewise.kernels.views import Fused, View
 
@@ -64,11 +67,18 @@ def gather(
             offset = offset + _checked(index[*row, span], size, span) * stride
         return offset
 
-    for row, start, stop in row_chunks(outer, length, _CHUNK, 2 if whole_rows else 8):
+    for row, start, stop in row_chunks(
+        outer, length, COPIED if whole_rows else _CHUNK, 2 if whole_rows else 8
+    ):
         if whole_rows:
             found = View(data.shape, data.strides, data.pointer + moved(row, Span(0, 1)))
-            for span in spans(start, stop, width):
-                out[*row, span] = found[*row, span]
+            into, count = out.views[0], stop - start
+            for by_library in either(not out.instructions and suits_memcpy(into, found, count)):
+                if by_library:
+                    copy_elements(into.at([*row, start]), found.at([*row, start]), count)
+                    continue
+                for span in spans(start, stop, width):
+                    out[*row, span] = found[*row, span]
         else:
             for span in spans(start, stop, width):
                 lanes = span.keep(iota(span.width, target().index), 0) * data.strides[-1]

@@ -12,6 +12,7 @@ from lanewise.graph.tensor import dense_strides
 from lanewise.ops.onnx.images.resize import resize
 from lanewise.ops.onnx.images.warping import grid_sample
 from lanewise.ops.onnx.layers.pooling import average_pool, max_pool
+from lanewise.ops.onnx.movement.gathers import gather
 
 SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in (*range(3, 10), 43))]
 
@@ -100,6 +101,12 @@ def test_transposing(seed):
     np.testing.assert_array_equal(computed(rng, lambda t: copy(t.permute([0, 2, 1])), x), x.mT)
 
 
+def test_long_rows_are_copied_whole(rng):
+    x, rows = normal(rng, 3, 70001), np.array([2, 0, -1])
+    np.testing.assert_array_equal(evaluate(copy, x[:, 1:]), x[:, 1:])
+    np.testing.assert_array_equal(evaluate(gather, x, rows), x[rows])
+
+
 @pytest.mark.parametrize("channels", [1, 21])
 def test_grid_sample_of_more_points_than_are_listed_at_once(channels, rng):
     agree("GridSample", normal(rng, 2, channels, 9, 8), normal(rng, 2, 30, 37, 2), tolerance=1e-4)
@@ -113,6 +120,13 @@ def test_threads_list_taps_of_their_own(rng):
     )
     for _ in range(20):
         assert (shared.call(x, grid)[0] == alone).all()
+
+
+@pytest.mark.parametrize("shape", [(2, 13, 15), (1, 20, 40)])
+def test_sorting_short_rows_in_registers(shape, rng):
+    agree(
+        "TopK", rng.integers(0, 9, shape).astype("f"), np.array([12]), fixed=[1], outputs=2, axis=1
+    )
 
 
 def test_the_best_few_of_wide_integers(rng):

@@ -10,6 +10,7 @@ from lanewise.graph.operands import Operand, merged, mutable, result, source, vi
 from lanewise.graph.plan import current, defer, empty, launch, threads
 from lanewise.graph.tensor import Tensor
 from lanewise.kernels.rows import top_k as kernels
+from lanewise.kernels.rows.passes import MOST_SIDE
 from lanewise.ops.checks import expect, numeric
 from lanewise.ops.onnx.movement.gathers import gather_elements
 from lanewise.ops.onnx.reductions.reduce import arg_max
@@ -20,7 +21,7 @@ _SHARED_LENGTH = 1 << 16  # from here, threads share a row if there are few
 _FEW_ROWS = 4
 _FEW = 8  # so many of the best fit in registers
 _FEW_WIDE = 5  # the same for 64-bit keys, which take two registers with their positions
-_FEW_EXCHANGES = 320  # k times the row's length, up to which a larger k is treated so too
+_FEW_EXCHANGES = 1024  # k times the row's length, up to which a larger k is treated so too
 _SHORT = 128  # rows up to this long are transposed for that
 
 
@@ -56,7 +57,8 @@ def _suits_lanes(x: Tensor, axis: int, is_few: bool) -> bool:
     assert isinstance(rows, Tensor)
     target, length = current().target, rows.shape[-1]
     lanes, is_short = target.lanes(INT32), at_most(length, _SHORT) and target.vector_bytes > 0
-    least = lanes // 2 if is_few else 2 * lanes  # a narrow strip merges its lanes, in k * k steps
+    # A narrow strip of longer rows would merge its lanes, in k * k steps.
+    least = lanes // 2 if is_few or at_most(length, MOST_SIDE - 1) else 2 * lanes
     return lanes > 1 and at_least(rows.shape[-2], least) and (is_short or lies_across(rows))
 
 
