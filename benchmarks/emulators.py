@@ -143,7 +143,7 @@ def missing(target):
     if target in BOARDS:
         tools = ["arm-none-eabi-gcc", "qemu-system-arm"]
     elif target == "wasm32":
-        tools = ["node"]
+        return "" if node.is_installed() else "Node 20.16 or later"
     elif target in _LINUX:
         tools = ["ld.lld", _LINUX[target][0][0]]
     else:

@@ -18,10 +18,7 @@ from pathlib import Path
 from benchmarks import exports, harness, models
 
 LEVELS = "aarch64", "aarch64-dotprod", "aarch64-i8mm"
-MODELS = (
-    *("kws_ref_model", "vww_96_int8", "pretrainedResnet_quant", "ad01_int8", "vww_96_float"),
-    *("minilm-int8:1x5", "ocr-direction:1x48x192"),
-)
+MODELS = "kws_ref_model", "pretrainedResnet_quant", "pretrainedResnet", "minilm-int8:1x5"
 # Prints the count so far whenever the guest asks for its parent's number.
 _PLUGIN = r"""
 #include <stdio.h>

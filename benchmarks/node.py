@@ -1,7 +1,9 @@
 """Runs a WebAssembly export, or onnxruntime-web, in a process of Node."""
 
 import base64
+import functools
 import json
+import shutil
 import subprocess
 import weakref
 from pathlib import Path
@@ -9,6 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from lanewise.export import web
+
+
+@functools.cache
+def is_installed():
+    """In a version in which the loader can read a file."""
+    command = "node", "-e", "process.getBuiltinModule('node:fs')"
+    return (
+        bool(shutil.which("node")) and not subprocess.run(command, capture_output=True).returncode
+    )
 
 
 class ScriptError(Exception):

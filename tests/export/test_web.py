@@ -21,7 +21,7 @@ from lanewise.export import export_model
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not shutil.which("node"), reason="needs node"),
+    pytest.mark.skipif(bool(emulators.missing("wasm32")), reason="needs Node 20.16 or later"),
 ]
 
 PICK = model(

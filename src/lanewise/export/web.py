@@ -10,7 +10,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lanewise.dtypes import FLOAT32, FLOAT64, INT64, DType
+from lanewise.dtypes import INT64, DType
 from lanewise.export.linking import Linked
 from lanewise.export.objects import Compiled
 from lanewise.export.planning import Parameter, Planned
@@ -21,7 +21,7 @@ _LINE = 64
 
 def array_type(dtype: DType) -> str:
     """Floats that JavaScript lacks are passed as their bits."""
-    if dtype in (FLOAT32, FLOAT64):
+    if dtype.is_float and dtype.bits >= 32:
         return f"Float{dtype.bits}Array"
     kind = "Int" if dtype.kind == "int" else "Uint"
     return f"{'Big' * (dtype.bits == 64)}{kind}{8 * dtype.itemsize}Array"
