@@ -5,6 +5,7 @@ import ctypes
 import itertools
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
@@ -39,19 +40,24 @@ RECIPE = (
 _FIRST_PROCESSOR_BYTES = 4096
 _LASTING_FACTS = b"vendor_id", b"cpu family", b"model", b"stepping", b"flags"
 
-_gate = forks.Gate()
+_gate, _importing = forks.Gate(), threading.Lock()
 _library_numbers = itertools.count()
 _idle_machines: dict[tuple[Machine, str], list[Any]] = {}
 
 
 @cache
-def _binding() -> Any:
-    """Slow to import, and a start from the cache can do without."""
+def _import_binding() -> Any:
     from llvmlite import binding
 
     for option in _OPTIONS:
         binding.set_option("lanewise", option)
     return binding
+
+
+def _binding() -> Any:
+    """Slow to import, and a start from the cache can do without."""
+    with _gate.inside(), _importing:  # no thread may set an option while another compiles
+        return _import_binding()
 
 
 def _kind_of_machine() -> str:
