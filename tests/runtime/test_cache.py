@@ -315,3 +315,18 @@ def test_sessions_and_shapes_share_one_packed_copy(layer):
         homes = {c.home.ctypes.data: c.nbytes for c in placed if c.home is not None}
         assert layer.w.nbytes <= 2 * sum(homes.values()) < 1.2 * layer.w.nbytes  # as bfloat16
         del sessions, placed
+
+
+def test_plans_that_fold_other_constants_share_the_large_ones(rng):
+    """With one row the positions are a constant too, and with several they are not."""
+    text = """g (float[n, 300000] x) => (y) <int64 zero = {0}, int64 one = {1}> {
+        shape = Shape(x) rows = Gather(shape, zero) at = Range(zero, rows, one)
+        f = Cast <to = 1> (at) g = Cos(f) axes = Constant <value_ints = [1]> ()
+        column = Unsqueeze(g, axes) big = Neg(w) moved = Add(x, big) y = Mul(moved, column) }"""
+    w = np.float32(rng.integers(-9, 9, 300000))
+    session = lw.InferenceSession(model(text, w=w))
+    for rows in (1, 3):
+        (y,) = session.run(None, {"x": np.ones((rows, 300000), np.float32)})
+        np.testing.assert_allclose(y, (1 - w) * np.cos(np.arange(rows))[:, None], 1e-6)
+    held = [c.nbytes for c in session._loaded._resources.derived.values() if c.home is not None]
+    assert w.nbytes <= sum(held) < 1.1 * w.nbytes

@@ -11,6 +11,7 @@ from lanewise.graph.tensor import Buffer
 
 # A constant is recomputed in each call if it is larger than this, and than what it is made from.
 _FOLDED_BYTES = 1 << 24
+_FOLDED_APART_BYTES = 1 << 14  # a copy of less for each plan costs less than a program of its own
 
 
 def _live(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
@@ -40,6 +41,28 @@ def _bytes(buffer: Buffer) -> int:
     return hint(buffer.size) * buffer.dtype.itemsize
 
 
+def _batches(buffers: Sequence[Buffer]) -> list[list[Buffer]]:
+    """Those to fold together. A constant is known by the program that makes it, and plans share
+    what has one name. So a large one only goes with those that it has steps in common with."""
+    parents: dict[Buffer, Buffer] = {}
+
+    def root(buffer: Buffer) -> Buffer:
+        while (parent := parents.get(buffer, buffer)) is not buffer:
+            parents[buffer] = parents.get(parent, parent)
+            buffer = parent
+        return buffer
+
+    for step in producers(buffers):
+        first, *others = (t.buffer for t in (*step.writes, *step.reads) if t.buffer.writers)
+        for other in (buffer for buffer in others if buffer.constant is None):
+            parents[root(other)] = root(first)
+    large = {root(buffer) for buffer in buffers if _bytes(buffer) >= _FOLDED_APART_BYTES}
+    batches: dict[Buffer | None, list[Buffer]] = {}
+    for buffer in buffers:
+        batches.setdefault(root(buffer) if root(buffer) in large else None, []).append(buffer)
+    return [*batches.values()]
+
+
 def _fold(steps: Sequence[Step], outputs: Collection[Buffer]) -> None:
     """Turn the buffers that never vary, and that varying steps read, into constants."""
     for buffer in outputs:
@@ -55,8 +78,8 @@ def _fold(steps: Sequence[Step], outputs: Collection[Buffer]) -> None:
                     tensor.buffer.varies = True
     reads = (t.buffer for step in steps if step.varies or not step.writes for t in step.reads)
     foldable = [b for b in dict.fromkeys(reads) if b.writers and not b.varies and not b.constant]
-    if foldable:
-        for buffer, value in zip(foldable, current().compiler.evaluate(foldable), strict=True):
+    for batch in _batches(foldable):
+        for buffer, value in zip(batch, current().compiler.evaluate(batch), strict=True):
             buffer.constant = current().constants.setdefault(value.key, value)
 
 
