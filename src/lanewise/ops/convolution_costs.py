@@ -26,6 +26,7 @@ _PRODUCT_ROW = 3  # a row's address, and its sums' way through memory
 _SHORT_LOOP = 4  # entering the innermost loop of a tile
 _COPY, _TURN = 2.5, 7  # a vector, copied or moved between planes and pixels
 _CACHED_VECTORS, _UNCACHED_TURN = 1 << 13, 14  # where both layouts outgrow the second level
+_PADDED_ROW = 12  # the ends of a row of a plane, which fill no vector
 _DETOUR = 2  # the factor for turning to planes and back, where all other layers keep to pixels
 _READ = 4  # a vector of weights that no other rows share
 _STEP = 1500  # a further step; its time in a run is less, but it has to be compiled too
@@ -158,9 +159,12 @@ def _layouts(layer: Layer, method: Method) -> float:
     """Of bringing the input to where the method reads it, and the result to where it is wanted."""
     in_planes = method is Method.PLANAR
     planes = layer.batch * layer.groups * layer.channels / layer.lanes
-    cost = planes * math.prod(layer.padded) * _COPY * (layer.padded != layer.input)
+    inside, bordered = (planes * math.prod(shape) for shape in (layer.input, layer.padded))
+    cost = (bordered - inside) * _COPY
     if not (layer.from_planes if in_planes else layer.from_pixels):
-        cost += _turning(planes * math.prod(layer.input), in_planes)
+        cost += _turning(inside, in_planes)
+    elif bordered > inside:
+        cost += inside * (_COPY + in_planes * _PADDED_ROW * layer.lanes / max(layer.input[-1], 1))
     # So few maps may as well stay in planes, since the next layer can read them there.
     is_indifferent = layer.groups * layer.maps <= (SMALL_STRIDE if in_planes else 1)
     is_turned = in_planes != layer.to_planes and not is_indifferent
