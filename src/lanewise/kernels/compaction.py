@@ -23,12 +23,18 @@ from lanewise.jit import (
 )
 
 
+def take_lowest_bit(bits: Variable) -> Value:
+    """Clear the lowest one of a uint64 that has some, and give its position."""
+    position = call("llvm.cttz", UINT64, 1, bits, as_value(True)).astype(target().index)
+    bits.set(bits & (bits - 1))
+    return position
+
+
 def set_bits(bits: Value) -> Iterator[Value]:
     """A loop over the positions of the ones in a uint64, from the lowest."""
     left = Variable(bits)
     with repeat(lambda: left != 0):
-        yield call("llvm.cttz", UINT64, 1, left, as_value(True)).astype(target().index)
-        left.set(left & (left - 1))
+        yield take_lowest_bit(left)
 
 
 def can_compress() -> bool:

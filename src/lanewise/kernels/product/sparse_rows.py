@@ -7,7 +7,7 @@ the first-level cache while a block of rows passes by.
 from collections.abc import Sequence
 from typing import Any
 
-from lanewise.dtypes import BOOL, FLOAT32, UINT64
+from lanewise.dtypes import FLOAT32, UINT64
 from lanewise.jit import (
     Int,
     Odometer,
@@ -16,9 +16,7 @@ from lanewise.jit import (
     Value,
     Variable,
     as_value,
-    call,
     ceil_div,
-    constant,
     either,
     fma,
     grid,
@@ -35,6 +33,7 @@ from lanewise.jit import (
     when,
     where,
 )
+from lanewise.kernels.compaction import take_lowest_bit
 from lanewise.kernels.product.tile import PRODUCTS_PER_OPERATION, Tile
 from lanewise.kernels.sizes import OpenAxes, open_sizes
 from lanewise.kernels.views import Fused, View
@@ -121,9 +120,7 @@ def _sums(terms: Pointer, live: Value, weights: Pointer, tile: Tile) -> list[Val
         for totals in sets:
             with when(rest == 0):
                 leave()
-            lowest = call("llvm.cttz", UINT64, 1, rest.get(), constant(True, BOOL))
-            term = lowest.astype(target().index)
-            rest.set(rest & (rest - 1))
+            term = take_lowest_bit(rest)
             value, line = terms[term], weights + term * tile.width
             for total, span in zip(totals, tile.spans(), strict=True):
                 total.set(fma(value, dot.load_right(line + span.start), total))
