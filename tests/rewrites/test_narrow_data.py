@@ -49,6 +49,8 @@ CASES = {
             f"{REAL} y = MaxPool<kernel_shape=[2,2], pads=[1,1,1,1]>(r)",
             f'{REAL} y = Resize(r, "", twice)',
             f"{REAL} y = Pad(r, border)",
+            f"{REAL} y = ReduceMin(r)",
+            f"{REAL} y = GlobalMaxPool(r)",
             f"{REAL} y, z = Split<axis=1, num_outputs=2>(r)",
         ],
         [

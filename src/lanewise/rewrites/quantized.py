@@ -18,6 +18,7 @@ from lanewise.rewrites.matcher import op, rule
 
 _DEEPEST = (1 << 31) // 255**2  # more products than this could overflow an int32
 _MOST_NESTED = 32  # concatenations
+_EXTREMES = "ReduceMax", "ReduceMin", "GlobalMaxPool"
 DEQUANTIZE = "DequantizeLinear", "com.microsoft.DequantizeLinear"
 QUANTIZE = "QuantizeLinear", "com.microsoft.QuantizeLinear"
 DEQUANTIZED = op(DEQUANTIZE).such_that(
@@ -79,13 +80,15 @@ def _only_chooses(root: Operation) -> bool:
         is_dense = max(given.get("dilations", ()), default=1) == 1
         reaches = reaches and not root.inputs[0].tensor.is_empty
         return reaches and is_dense and len(root.outputs) == 1
+    if root.operator in _EXTREMES:
+        return not root.inputs[0].tensor.is_empty
     if root.operator in ("Resize", "Upsample"):
         crops = given.get("coordinate_transformation_mode") == "tf_crop_and_resize"
         return given.get("mode", "nearest") == "nearest" and not crops
     return True
 
 
-@rule(op((*MOVES, "MaxPool", "Resize", "Upsample", "Pad"), DEQUANTIZED.named("real")))
+@rule(op((*MOVES, *_EXTREMES, "MaxPool", "Resize", "Upsample", "Pad"), DEQUANTIZED.named("real")))
 def moved_codes(root: Operation, real: Edge) -> list[Edge] | None:
     """What only moves or chooses elements does that to their codes."""
     codes, rest, given = Codes.of(real), root.inputs[1:], dict(root.attributes)
