@@ -49,6 +49,7 @@ _LARGEST_SCALE = _LARGEST_NORM = 2.0**20
 _ERROR_PER_NORMS = 0.005
 _MOST_MISMATCH = 6  # how much a column's error may grow because its norm is not the usual one
 WEAK = 1 / 16  # of a column's usual weight. Any value is safe; this one asks least of real rows.
+_SCANNED_AT_ONCE = 256  # columns, which stay in the cache
 _LEVEL = 2.0**-5  # with columns of this norm, no finite row can overflow
 _LEVELLED_MISMATCH = 1.07  # of norms within a factor of the root of 2
 _LEAST_LEVELLING, _MOST_LEVELLING = 2.0**-13, 2.0**64
@@ -63,10 +64,6 @@ def need(shortfall: Sizes, terms: int, mismatch: Sizes | float) -> Sizes:
     norm of what the weights lack of `WEAK`.
     """
     return (shortfall + _ERROR_PER_NORMS * math.sqrt(terms) * mismatch) / WEAK
-
-
-def _norms(weights: Array) -> Array:
-    return np.asarray(np.sqrt(np.einsum("kn,kn->n", weights, weights, dtype=np.float64)))
 
 
 def _levelling(weights: Array, norms: Array) -> Array:
@@ -86,20 +83,30 @@ class Measures(NamedTuple):
     factors: Array
 
 
+def _scan(weights: Array, levels: bool) -> tuple[Array, Array, Array, Array]:
+    """Each column's norm, scale, correction and shortfall."""
+    count, sizes = len(weights), abs(weights)
+    # Levelling also takes columns whose squares float32 cannot hold.
+    norms = np.sqrt(np.einsum("kn,kn->n", sizes, sizes, dtype=np.float64 if levels else None))
+    scales = _levelling(weights, norms) if levels else np.ones(len(norms), np.float32)
+    firsts, seconds = (weights[n : count - count % PERIOD : PERIOD] for n in (0, 1))
+    corrections = (firsts * scales * (seconds * scales) if levels else firsts * seconds).sum(
+        0, float
+    )
+    if not sizes.max() < 1:
+        sizes[sizes == np.rint(sizes)] = 0
+    sizes *= (math.sqrt(count) / norms).astype(np.float32)
+    lacking = np.minimum(np.subtract(sizes, WEAK, out=sizes), 0, out=sizes)
+    return norms, scales, corrections, np.sqrt(np.einsum("kn,kn->n", lacking, lacking))
+
+
 def measure(weights: Array, levels: bool) -> Measures:
     """`weights` is [term, column]. With `levels`, its columns will be scaled to like norms."""
-    count = len(weights)
+    count, starts = len(weights), range(0, weights.shape[1], _SCANNED_AT_ONCE)
     with np.errstate(all="ignore"):
-        norms = _norms(weights)
-        scales = _levelling(weights, norms) if levels else np.ones(len(norms), np.float32)
+        scans = (_scan(weights[:, start : start + _SCANNED_AT_ONCE], levels) for start in starts)
+        norms, scales, corrections, shortfall = map(np.concatenate, zip(*scans, strict=True))
         usual = _LEVEL if levels else float(np.median(norms))
-        firsts, seconds = (weights[n : count - count % PERIOD : PERIOD] for n in (0, 1))
-        corrections = np.einsum("kn,kn->n", firsts, seconds, dtype=np.float64) * scales * scales
-        sizes = abs(weights)
-        sizes[sizes == np.rint(sizes)] = 0
-        sizes *= (math.sqrt(count) / norms).astype(np.float32)
-        lacking = np.maximum(WEAK - sizes, 0, out=sizes)
-        shortfall = np.sqrt(np.einsum("kn,kn->n", lacking, lacking))
         mismatch = (norms * scales / usual + usual / (norms * scales)) / 2
         is_usual = 1 / _LARGEST_NORM < usual < _LARGEST_NORM
         fits = (mismatch <= _MOST_MISMATCH) & is_usual
