@@ -75,7 +75,7 @@ CASES = {
         ],
     ),
     "dequantized_for_each_reader": (
-        [f"{REAL} a = Relu(r) b = ReduceMax(r) y = Add(a, b)"],
+        [f"{REAL} a = Relu(r) b = ReduceMean(r) y = Add(a, b)"],
         [f"{REAL} y = Mul(r, r)"],
     ),
     "integer_convolution": (
