@@ -22,6 +22,7 @@ from lanewise.jit import compiler, helpers, when
 from lanewise.jit.foreign import evaluate, word_of
 from lanewise.runtime import cpython, heap, linking, running
 from lanewise.runtime.heap import Cell
+from lanewise.runtime.plan_cache import PlanCache
 
 PAGE = mmap.PAGESIZE
 ROOM, ROOMS = 1 << 18, 256  # in the arena, each buffer has a room of its own, after a guard page
@@ -146,7 +147,9 @@ def _guard_arena():
 
 def install():
     """For the rest of this process, which must run one model at a time."""
-    files._LEAST_CACHED_BYTES = math.inf  # these programs hold addresses
+    # These programs hold addresses, so none may be stored, even for a model that the cache knows.
+    PlanCache.can_store = lambda *_: False
+    files._LEAST_CACHED_BYTES = math.inf
     _guard_outputs()
     _guard_weights()
     _guard_arena()
