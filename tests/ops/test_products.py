@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.helpers import evaluate, function
+from support.helpers import evaluate, function, model
 from support.sums import convolved, kernels_of, scattered
 
 import lanewise as lw
@@ -184,3 +184,11 @@ def test_same_padding_with_a_kernel_shorter_than_the_stride():
     np.testing.assert_array_equal(run(conv, x, w, True, **attributes), x[..., ::5])
     spread = np.kron(x, [1, 0, 0, 0, 0])
     np.testing.assert_array_equal(run(conv_transpose, x, w, True, **attributes), spread)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(144, 2, 2), (300, 40, 70)])
+def test_short_sums_of_fixed_sizes_with_a_fed_right_operand(rows, depth, columns, rng):
+    a, b = (draw(rng, shape, np.float32) for shape in ((rows, depth), (depth, columns)))
+    graph = f"g (float[{rows}, {depth}] a, float[{depth}, {columns}] b) => (float[] y)"
+    session = lw.InferenceSession(model(graph + "{ y = MatMul(a, b) }"))
+    assert_close(*session.run(None, {"a": a, "b": b}), a.astype(float) @ b)

@@ -82,7 +82,8 @@ def _lower(
     lead = len(out.shape) - 1
     depth = left.shape[lead:], left.strides[lead:]
     rows = left.restride(out.shape, (*left.strides[:lead], 0))
-    if kernel is blocked.product and not how["streamed"] and _is_short(left, out, batch_rank):
+    in_panels = kernel is blocked.product and not how["streamed"] and right.rank == batch_rank + 1
+    if in_panels and _is_short(left, out, batch_rank):
         rows, out = merged((rows, out), 0, lead)
         left = rows.restride((*rows.shape[:-1], *depth[0]), (*rows.strides[:-1], *depth[1]))
         launch(short_product, left, right, out, depth_rank=len(depth[0]), tile=how["tile"])

@@ -13,6 +13,7 @@ from support.single_node import agree, one_node
 
 import lanewise as lw
 from lanewise.ops.ml import forest
+from lanewise.runtime.plan_cache import PlanCache
 
 REGRESSOR, CLASSIFIER, ENSEMBLE = (
     f"ai.onnx.ml.TreeEnsemble{kind}" for kind in ("Regressor", "Classifier", "")
@@ -25,6 +26,7 @@ EDGES = np.float32([0, -0.0, np.inf, -np.inf, np.nan, 1e-45, -1e-45, 3.4028235e3
 def scans(monkeypatch):
     """Scans whatever can be, and lists each forest that could."""
     seen = []
+    monkeypatch.setattr(PlanCache, "can_store", lambda *_: False)
     monkeypatch.setattr(forest, "_pays", lambda scan, _: seen.append(scan) or True)
     return seen
 
