@@ -15,6 +15,7 @@ from lanewise.kernels.product.depthwise import MOST_CHANNELS
 from lanewise.kernels.product.dots import Dot
 from lanewise.kernels.product.sparse_rows import SLICE, panel_vectors
 from lanewise.kernels.product.thin import thin_tile
+from lanewise.ops.recoding import LEAST_PAIRED_RUN
 
 _MULTIPLY_ADD = 0.5
 _LATENCY = 4  # of a multiply-add, which a tile with few sums waits for
@@ -32,7 +33,6 @@ _READ = 4  # a vector of weights that no other rows share
 _STEP = 1500  # a further step; its time in a run is less, but it has to be compiled too
 _SPARSE_SLICE = 30  # staging a slice of a row, and leaving its loop at a place not foreseen
 _WINOGRAD = 0.5  # of the plain product, where it applies
-_LEAST_RECODED_RUN = 64
 _LEAST_WINOGRAD_CHANNELS, _LEAST_WINOGRAD_SIDE = 32, 8
 
 
@@ -101,7 +101,7 @@ def _product(layer: Layer) -> float:
     if layer.groups == 1:
         run, runs = run * taps, math.prod(outer)
     step = _MULTIPLY_ADD * (_NARROW_TILE if vectors == 1 else 1)
-    is_paired = layer.recoded_time < 1 and run >= _LEAST_RECODED_RUN
+    is_paired = layer.recoded_time < 1 and run >= LEAST_PAIRED_RUN
     step *= _WINOGRAD if layer.suits_winograd else layer.recoded_time if is_paired else 1
     steps = runs * math.ceil(run / dot.depth)
     row = vectors * (steps * step + _RESULT) + _PRODUCT_ROW + runs * _SHORT_LOOP / layer.registers

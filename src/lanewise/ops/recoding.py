@@ -28,7 +28,7 @@ from lanewise.kernels.product.tile import Tile
 from lanewise.ops.panels import Packing, in_panels, packed
 
 # With fewer columns or a shorter run of depth, coding the rows takes what the step gains.
-_LEAST_COLUMNS, _LEAST_RUN, _LEAST_PAIRED_RUN = 64, 48, 64
+_LEAST_COLUMNS, _LEAST_RUN, LEAST_PAIRED_RUN = 64, 48, 64
 _LEAST_HEAD, _LEAST_PAIRED_HEAD = 32, 48
 LEAST_PAIRED_ROWS = 7  # fewer fit one plain tile, which waits only for the weights
 _LEAST_BLOCK_ROWS = 48
@@ -144,7 +144,7 @@ def _pairing(weights: Tensor, cuts: _Cuts, levels: bool) -> tuple[paired.Pairing
 
 def _as_paired(weights: Tensor, run: int, dot: dots.Dot, rows: Size) -> Recoding | None:
     """Unless too many of the weights would need rows more even than real ones are."""
-    fits = int(weights.shape[-1]) >= _LEAST_COLUMNS and run >= _LEAST_PAIRED_RUN
+    fits = int(weights.shape[-1]) >= _LEAST_COLUMNS and run >= LEAST_PAIRED_RUN
     are_few = isinstance(rows, int) and rows < LEAST_PAIRED_ROWS
     if not (fits and current().target.tuning.paired_tile) or are_few:
         return None

@@ -29,7 +29,7 @@ from lanewise.jit.tuning import Caches
 from lanewise.kernels.product.tile import Tile
 from lanewise.kernels.views import Fused, Strided, View
 
-MANY_TILES = 4  # enough to share out the prefetching, and to share one widened copy of a slice
+_MANY_TILES = 4  # enough to share out the prefetching, and to share one widened copy of a slice
 
 
 def _caches() -> Caches:
@@ -66,7 +66,7 @@ class Streamed:
 
     @property
     def many(self) -> Value | bool:
-        return self.rows >= MANY_TILES * self.tile.rows
+        return self.rows >= _MANY_TILES * self.tile.rows
 
     def widened(self, most_steps: int) -> "Streamed":
         """With a copy of narrow floats, for tiles that have no port to spare for widening them."""
@@ -87,16 +87,13 @@ class Streamed:
         row: Int,
         rows: Sequence[Pointer],
         depth: Strided,
-        initial: Sequence[Sequence[Value]] | None = None,
         *,
         among_many: bool = False,
     ) -> list[list[Value]]:
         """The tile whose first row is number `row`. `among_many` promises that `many` holds."""
         copy, fetch = self.copy if among_many else None, self._fetcher(row, among_many)
         start, stride = (copy.pointer, copy.strides[0]) if copy else (self.start, self.stride)
-        return self.tile.multiply(
-            rows, depth, start, initial, stream_stride=stride, each_step=fetch
-        )
+        return self.tile.multiply(rows, depth, start, stream_stride=stride, each_step=fetch)
 
     def _fetcher(self, row: Int, among_many: bool) -> Callable[[], None]:
         """Emits the prefetches of one step of the tile at `row`."""

@@ -11,19 +11,18 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from lanewise.dtypes import BOOL, INT32, Array, DType
+from lanewise.dtypes import INT32, DType
 from lanewise.errors import LimitError
 from lanewise.graph.compute import copy, elementwise, pad, reshape
 from lanewise.graph.dims import Size, ceil_div, hint, product, same
-from lanewise.graph.known import array, constant, derive, is_constant
+from lanewise.graph.known import constant, is_constant, verdict
 from lanewise.graph.plan import current, empty
 from lanewise.graph.tensor import Tensor
 from lanewise.jit import Value
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.contraction import ZeroPoints
 from lanewise.ops.convolution import Ints, check_kernel, convolve, with_bias, zero_points
+from lanewise.ops.live_taps import all_finite
 from lanewise.ops.registry import operator
 from lanewise.ops.rows import at_most
 from lanewise.ops.windows import Window, channels_last, check_auto_pad, per_axis
@@ -177,10 +176,6 @@ def _transposed(
     return out
 
 
-def _all_finite(w: Array) -> Array:
-    return np.array(np.isfinite(w).all())
-
-
 def _tap_by_tap(
     x: Tensor,
     w: Tensor,
@@ -255,7 +250,7 @@ def conv_transpose(
         kept.append((first, length))
     if x.dtype.is_float:
         dtype = floating(x, w, bias)
-        is_finite = not is_constant(w) or array(derive(_all_finite, BOOL, [], w))
+        is_finite = not is_constant(w) or verdict(all_finite, w)
         if not (is_finite or x.is_empty) and product(w.shape[2:]) <= _MOST_CONVOLUTIONS:
             return with_bias(
                 _tap_by_tap(x, w, group, steps, gaps, kept, dtype.compute), bias, dtype
