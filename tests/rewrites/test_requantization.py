@@ -15,6 +15,7 @@ CONSTANTS = {
     "three": np.float32(3),
     "six": np.float32(6),
     "nothing": np.float32(0),
+    "slope": np.float32([[[0.25]]]),
     "steps": np.float32([1, 2, 4, 1]) / 512,
     "shifts": np.float32([0.5, -1, 0.25, 2]),
     "row": np.linspace(1, 2, 6, dtype=np.float32),
@@ -32,6 +33,7 @@ CASES = {
         [
             f"{REAL} {GATE} o = Mul(r, g) {AGAIN}",
             f"{REAL} a = Add(r, three) b = Clip(a, nothing, six) o = Mul(r, b) {AGAIN}",
+            f"{REAL} o = PRelu(r, slope) {AGAIN}",
         ],
         [
             f"{REAL} o = Relu(r) {AGAIN}",

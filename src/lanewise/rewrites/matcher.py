@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from lanewise.errors import InvalidInputError
 from lanewise.graph.dims import hint
 from lanewise.graph.tensor import Tensor
 from lanewise.rewrites.graph import Edge, Operation, Operator, OperatorGraph
@@ -176,7 +177,12 @@ class Rule:
 
     def _replaces(self, graph: OperatorGraph, root: Operation, found: Found) -> bool:
         with graph.rewriting(root):
-            made = self.function(root, **found)
+            try:
+                made = self.function(root, **found)
+            except InvalidInputError:  # the model's own nodes took these shapes, so they can stay
+                if self.decides_meaning:
+                    raise
+                return False
             pairs = list(
                 zip(root.outputs, [made] if isinstance(made, Edge) else made or (), strict=False)
             )
@@ -193,7 +199,7 @@ def rule(
     """Make a rule of a function that is given the matched operation, and edges by their names.
 
     It returns what takes the place of the operation's outputs, or None to leave them. A result of
-    another dtype or shape leaves them too. A rule that `decides_meaning` applies even where
-    nothing is optimised.
+    another dtype or shape leaves them too, as does an operator that refuses its inputs. A rule
+    that `decides_meaning` applies even where nothing is optimised.
     """
     return lambda function: Rule(pattern, function, decides_meaning)

@@ -60,7 +60,9 @@ def tabulated_codes(root: Operation) -> Edge | None:
     codes, operations = found
     if all(operation.operator in _AS_CHEAP_AS_A_TABLE for operation in operations):
         return None
-    values = {codes: Edge(known.constant(all_codes(codes.tensor.dtype)))}
+    # With the result's rank, which the constants may have too: PRelu only broadcasts its slope.
+    column = all_codes(codes.tensor.dtype).reshape(-1, *[1] * (root.output.tensor.rank - 1))
+    values = {codes: Edge(known.constant(column))}
     for step in operations:
         values[step.output] = reapply(step, *(values.get(x, x) for x in step.inputs))
     return apply(looked_up, codes, reshaped(values[root.output], [-1]))
