@@ -35,6 +35,7 @@ from lanewise.kernels.views import Strided, View
 
 Activation = Callable[[Value], Value]
 _CODED_TILES = 4  # of states at a time
+_SLICE_TERMS = 1024  # a running float32 sum of so many is off by at most 6e-5 of their magnitudes
 
 
 class Layer(NamedTuple):
@@ -147,18 +148,20 @@ class Plain(NamedTuple):
 
         def multiply(layer: Layer, direction: Int, panel: Int, gates: Sequence[int]) -> _Sums:
             weights, width = layer.weights, self.width
-            columns, depth = (
-                weights.at([direction, panel, 0, gates[0]]),
-                Strided((self.size,), (1,)),
-            )
             for rows in spans(0, states.shape[0], 1, unroll=self.height):
                 tile = Tile(self.dot, len(gates) * width // self.dot.lanes, rows.width)
-                places = [states.at(rows.start + i) for i in range(rows.width)]
+
+                def slice_from(first: Int) -> list[list[Value]]:
+                    places = [states.at(rows.start + i) + first for i in range(rows.width)]
+                    depth = Strided((minimum(self.size - first, _SLICE_TERMS),), (1,))
+                    columns = weights.at([direction, panel, first, gates[0]])
+                    return tile.multiply(places, depth, columns, panel_stride=weights.strides[2])
+
                 # Through memory, so that the cell's arithmetic is compiled once for all the rows.
                 sums = scratch(self.dot.total, rows.width * tile.width)
-                tile.store(
-                    tile.multiply(places, depth, columns, panel_stride=weights.strides[2]), sums
-                )
+                tile.store(slice_from(0), sums)
+                for first in loop(_SLICE_TERMS, self.size, _SLICE_TERMS):
+                    tile.store(slice_from(first), sums, add=True)
                 for i in loop(rows.width):
                     line = sums + i * tile.width
                     yield rows.start + i, [line[Span(g * width, width)] for g in range(len(gates))]

@@ -1,14 +1,17 @@
 """RNN, GRU and LSTM, against onnxruntime."""
 
+import ml_dtypes
 import numpy as np
 import pytest
-from support.helpers import function
-from support.single_node import agree, normal, pick, run
+from support.helpers import function, peer
+from support.single_node import agree, normal, one_node, pick, run
 from support.steps import arithmetic_of, in_int16, tune
+from support.sums import assert_sums, constant_bytes
 
 import lanewise as lw
 from lanewise.graph.known import constant
-from lanewise.ops.onnx.layers.recurrent import gru, lstm
+from lanewise.jit.targets import host
+from lanewise.ops.onnx.layers.recurrent import gru, lstm, rnn
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 SEEDS = [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 10))]
@@ -85,6 +88,32 @@ def test_large_layers_take_the_faster_steps(
     exact = run(name, *(a.astype(np.float64) for a in (x, w, r)), outputs=2, **both)[0]
     np.testing.assert_allclose(compiled.call(x)[0], exact, atol=error)
     assert arithmetic_of(compiled) == {"paired int16" if precision == "fast" else "paired float32"}
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(("operator", "batch"), [(rnn, 1), (gru, 9), (lstm, 2)])
+def test_weights_that_are_exact_at_half_the_width_are_held_so(operator, batch, dtype, rng):
+    if dtype is np.float16 and not host().converts_float16:
+        pytest.skip("needs an instruction that widens float16")
+    name, size = operator.__name__.upper(), 260
+    x, w, r, *_ = layer(rng, name, 3, batch, size)
+    r = (4 * r).astype(dtype).astype(np.float32)
+    compiled = function(lambda x: operator(x, constant(w), constant(r))[0])
+    content, feeds = one_node(name, [x, w, r], hidden_size=size)
+    np.testing.assert_allclose(compiled.call(x)[0], *peer(content).run(None, feeds), atol=2e-6)
+    assert constant_bytes(compiled) < r.nbytes
+
+
+def test_a_long_sum_of_states_keeps_its_small_terms():
+    """Added one by one to the first, each of the others would be rounded away."""
+    size = 2100
+    r = np.full((1, size, size), 0.99 * 2.0**-24, np.float32)
+    r[..., 0] = 1
+    x, w, h = np.zeros((1, 3, 1), np.float32), r[..., :1], np.ones((1, 3, size), np.float32)
+    _, got = function(lambda x, w, r, h: rnn(x, w, r, initial_h=h, activations=["Relu"])).call(
+        x, w, r, h
+    )
+    assert_sums(got[0], lambda h, r: h[0] @ r[0].T, h, r)
 
 
 def test_one_plan_serves_every_length(rng):
