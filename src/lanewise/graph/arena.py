@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lanewise.model.constants import ALIGNMENT
+
 # With more alive at once, those that live longest get places of their own, which keeps the time to
 # plan in proportion to the number of buffers.
 _MOST_ALIVE = 128
-_LINE = 64  # bytes; no buffer needs more alignment
 
 
 class Lifetime(NamedTuple):
@@ -69,6 +70,6 @@ def centred(lifetimes: Sequence[Lifetime]) -> tuple[list[int], int] | None:
         taken, size = {slot_of.get(other) for other in neighbours[new]}, lifetimes[new].size
         slot = slot_of[new] = next(n for n in range(len(bounds)) if n not in taken)
         if slot == len(bounds) - 1:
-            bounds.append(bounds[-1] + size + -size % _LINE)
-        offsets[new] = (bounds[slot] + bounds[slot + 1] - size) // (2 * _LINE) * _LINE
+            bounds.append(bounds[-1] + size + -size % ALIGNMENT)
+        offsets[new] = (bounds[slot] + bounds[slot + 1] - size) // (2 * ALIGNMENT) * ALIGNMENT
     return offsets, bounds[-1]
