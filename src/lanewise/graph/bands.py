@@ -17,10 +17,10 @@ from lanewise.graph.dims import hint
 from lanewise.graph.operands import Operand, tensors_of, viewed
 from lanewise.graph.plan import Step, current
 from lanewise.graph.tensor import Buffer, Tensor
+from lanewise.model.constants import ALIGNMENT
 
 _Function = TypeVar("_Function", bound=Callable[..., None])
 
-_ALIGNMENT = 64  # bytes; a band keeps that of its tensor
 _OVERREAD = 15  # integers that a step of a dot may read past a view's last
 _MOST_BANDS = 32
 _LEAST_SHRINKING = 2  # of the largest tensor of a chain
@@ -149,7 +149,7 @@ class _Chain:
                 low, high = _extent(writer.target.slice(writer.axis, done, needed - done))
                 start, stop = min(start, low), max(stop, high)
         buffer, stop = band.buffer, max(stop, band.stop)
-        start -= start % (_ALIGNMENT // buffer.dtype.itemsize)
+        start -= start % (ALIGNMENT // buffer.dtype.itemsize)  # a band keeps that of its tensor
         shared, shift = band.stop - start, start - band.start
         self.is_sound &= shift >= 0
         if shared > shift:  # moving them would overwrite them, so the band grows instead

@@ -38,6 +38,7 @@ from lanewise.jit import (
     where,
 )
 from lanewise.jit.module import Arithmetic, current
+from lanewise.jit.tuning import Caches
 from lanewise.kernels.product import dots
 from lanewise.kernels.product.packed_rows import (
     FINE,
@@ -56,7 +57,6 @@ _TASK_ROWS = 64  # that stay in the cache while the panels pass
 _WORDS_AT_ONCE = 4  # of a column, in one turn of the loop over int8 rows
 _FETCH_AHEAD = 8192  # bytes: well over what memory delivers in the time of one miss
 _BLOCKS_AHEAD = 8  # the same, for scales and zero points
-_LINE = 64  # bytes
 
 
 class Weights(NamedTuple):
@@ -110,11 +110,11 @@ def _words(
     assert isinstance(width, int) and isinstance(words, int)
     lanes, fetches = target().lanes(FLOAT32), target().caches is not None
     for x in filter(None, weights[1:]) if fetches else ():
-        for line in range(0, width, _LINE // x.dtype.itemsize):
+        for line in range(0, width, Caches.line // x.dtype.itemsize):
             x.at([block + _BLOCKS_AHEAD, line]).prefetch()
     at_once = math.gcd(words, at_once)
     for number in (first + n for first in loop(0, words, at_once) for n in range(at_once)):
-        for line in range(0, 4 * width, _LINE) if fetches else ():
+        for line in range(0, 4 * width, Caches.line) if fetches else ():
             (fetch.start + ((block * words + number) * fetch.pace + line)).prefetch()
         packed = weights.words.at([block, number]).view(UINT32)
         yield number, [packed[Span(start, lanes)] for start in range(0, width, lanes)]

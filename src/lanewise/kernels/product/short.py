@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lanewise.jit import Int, Span, Value, is_static, loop
+from lanewise.jit.tuning import Caches
 from lanewise.kernels.chunks import row_chunks
 from lanewise.kernels.product.prefetching import outgrows_cache
 from lanewise.kernels.product.tile import PRODUCTS_PER_OPERATION, Tile
@@ -16,7 +17,6 @@ from lanewise.kernels.views import Fused, Strided, View
 
 _STRETCH = 128  # rows that one task takes
 _TILES_AHEAD = 2
-_LINE = 64  # bytes
 
 
 def short_product(left: View, right: View, out: Fused, *, depth_rank: int, tile: Tile) -> None:
@@ -58,5 +58,5 @@ def _write(out: Fused, row: Sequence[Int], first: Int, count: int, sums: Sequenc
 
 def _prefetch(out: Fused, row: Sequence[Int], first: Int, count: int) -> None:
     for view in (view for view in out.views if not is_static(view.strides[-2], 0)):
-        for column in range(0, count, _LINE // view.dtype.itemsize):
+        for column in range(0, count, Caches.line // view.dtype.itemsize):
             view.at([*row, first + column]).prefetch()
