@@ -16,8 +16,18 @@ def rng():
 
 
 @pytest.fixture
+def plans(monkeypatch):
+    """Gains an item for each program that is planned, and not read from the cache."""
+    from lanewise.runtime import runner
+
+    made, plan = [], runner._plan
+    monkeypatch.setattr(runner, "_plan", lambda *given: made.append(1) or plan(*given))
+    return made
+
+
+@pytest.fixture
 def programs(monkeypatch):
-    """Those that sessions plan from now on."""
+    """Those that sessions use from now on, none of which comes from the cache."""
     from lanewise.runtime import runner
 
     made, plan = [], runner._plan

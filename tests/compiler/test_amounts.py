@@ -9,30 +9,21 @@ from support.tflite_helpers import T, caller, content, graph, op, ours
 
 import lanewise as lw
 from lanewise.dtypes import INT64
-from lanewise.graph import schedule
 from lanewise.graph.dims import Symbols, larger, surely
 from lanewise.graph.operands import result, source
 from lanewise.graph.plan import empty, launch
 from lanewise.ops.onnx.images import scales
 
 
-@pytest.fixture
-def plans(monkeypatch):
-    """Grows by one with each block that is planned."""
-    made, fold = [], schedule._fold
-    monkeypatch.setattr(schedule, "_fold", lambda *given: made.append(1) or fold(*given))
-    return made
-
-
-def assert_planned_once(plans, onnx_model, calls):
+def assert_planned_once(programs, onnx_model, calls):
     session, theirs = lw.InferenceSession(onnx_model), peer(onnx_model, optimise=False)
     for number, feeds in enumerate(calls):
         if number == 1:
-            assert plans
-            plans.clear()
+            assert programs
+            programs.clear()
         for found, wanted in zip(session.run(None, feeds), theirs.run(None, feeds), strict=True):
             np.testing.assert_allclose(found, wanted, 1e-4, 1e-4, strict=True)
-    assert not plans
+    assert not programs
 
 
 def images(rng, channels=8):
@@ -59,10 +50,10 @@ def network(body, rng, inputs="", **constants):
         "AveragePool<ceil_mode=1, strides=[2, 2], kernel_shape=[2, 2], pads=[1, 1, 1, 1]>({})",
     ],
 )
-def test_strided_windows(layer, plans, rng):
+def test_strided_windows(layer, programs, rng):
     body = f"a = {layer.format('x')} b = Relu(a) y0 = {layer.format('b')}"
     onnx_model = network(body, rng, taps=rng.standard_normal((8, 1, 5, 5), np.float32))
-    assert_planned_once(plans, onnx_model, images(rng))
+    assert_planned_once(programs, onnx_model, images(rng))
 
 
 _SHAPES = {"zero": [0], "one": [1], "two": [2], "axes": [2, 3]}
@@ -91,39 +82,39 @@ _CENTRED = """
     ],
     ids=["pad", "reflect", "crop by pad", "slice", "centre"],
 )
-def test_skip_connections(fitting, plans, rng):
+def test_skip_connections(fitting, programs, rng):
     body = fitting + "both = Concat<axis=1>(x, fitted) y0 = Relu(both)"
     onnx_model = network(body, rng, double=np.float32([1, 1, 2, 2]), **_SHAPES)
-    assert_planned_once(plans, onnx_model, images(rng))
+    assert_planned_once(programs, onnx_model, images(rng))
 
 
-def test_pads_that_the_model_computes(plans, rng):
+def test_pads_that_the_model_computes(programs, rng):
     body = """
         size = Shape<start=2>(x) more = Add(size, one) out = Div(more, two) reach = Mul(out, two)
         extent = Add(reach, one) lack = Sub(extent, size) total = Max(lack, zero)
         before = Div(total, two) after = Sub(total, before) pads = Concat<axis=0>(before, after)
         r = Relu(x) padded = Pad(r, pads, , axes) y0 = Conv<strides=[2, 2]>(padded, w)
     """
-    assert_planned_once(plans, network(body, rng, **_SHAPES), images(rng))
+    assert_planned_once(programs, network(body, rng, **_SHAPES), images(rng))
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge"])
-def test_pads_that_are_fed(mode, plans, rng):
+def test_pads_that_are_fed(mode, programs, rng):
     onnx_model = network(
         f'y0 = Pad<mode="{mode}">(x, pads, , axes)', rng, ", int64[4] pads", **_SHAPES
     )
     calls = [feeds | {"pads": rng.integers(-2, 3, 4)} for feeds in images(rng)]
-    assert_planned_once(plans, onnx_model, calls)
+    assert_planned_once(programs, onnx_model, calls)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
-def test_scales_that_are_fed(mode, plans, rng):
+def test_scales_that_are_fed(mode, programs, rng):
     onnx_model = network(f'y0 = Resize<mode="{mode}">(x, , scales)', rng, ", float[4] scales")
     pairs = [(1.5, 2), (1, 0.5), *rng.integers(2, 24, (12, 2)) / 8]
     calls = [
         f | {"scales": np.float32([1, 1, *p])} for f, p in zip(images(rng), pairs, strict=False)
     ]
-    assert_planned_once(plans, onnx_model, calls)
+    assert_planned_once(programs, onnx_model, calls)
 
 
 def test_a_fed_scale_means_what_a_constant_one_does(rng):
@@ -164,7 +155,7 @@ def test_what_is_sure_of_a_size_holds_for_every_value(rng):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float32"])
-def test_same_padding_in_tflite(dtype, plans, rng):
+def test_same_padding_in_tflite(dtype, programs, rng):
     def pooling(height, width):
         x = T(dtype, (1, height, width, 5), *([0.1, 3] if dtype == "int8" else []))
         y = x.like((1, -(-height // 2), -(-width // 2), 5))
@@ -178,6 +169,6 @@ def test_same_padding_in_tflite(dtype, plans, rng):
         interpreter.resize_tensor_input(index, x.shape)
         values = [x.random(rng)]
         wanted = ours(fixed)(values)
-        plans.clear()
+        programs.clear()
         np.testing.assert_allclose(caller(interpreter)(values)[0], wanted[0], 1e-5, 1e-6)
-        assert number < 3 or not plans
+        assert number < 3 or not programs

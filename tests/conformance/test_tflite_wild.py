@@ -1,8 +1,6 @@
 """Models from MediaPipe's wheel and from today's converters, against LiteRT and TFLite Micro."""
 
 import subprocess
-import sys
-import zipfile
 
 import numpy as np
 import pytest
@@ -11,32 +9,22 @@ from support.tflite_extras import litert_default
 from support.tflite_helpers import litert, ours
 
 import lanewise as lw
+from benchmarks import vision_zoo
 from lanewise.export import export_model
 
 pytestmark = pytest.mark.slow
 
-MEDIAPIPE = [
-    *("face_detection_full_range_sparse", "face_detection_short_range", "face_landmark"),
-    *("hand_landmark_full", "hand_landmark_lite", "hand_recrop", "iris_landmark"),
-    *("palm_detection_full", "palm_detection_lite", "pose_detection", "pose_landmark_full"),
-    *("selfie_segmentation", "selfie_segmentation_landscape"),
-]
 CONVERTED = [
     *(f"{name}_f32" for name in ("atan2", "bilstm", "conv3d", "gru", "mel", "nms", "segment")),
     *("composite_rmsnorm", "dscnn_i8", "tcn_i8"),
 ]
 
 
-@pytest.fixture(scope="module")
-def mediapipe(tmp_path_factory):
-    """The content of a model in the wheel, by name. The package is not installed."""
-    folder = tmp_path_factory.mktemp("mediapipe")
-    command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
-    if subprocess.run([*command, "-qd", folder, "mediapipe==0.10.21"], check=False).returncode:
-        pytest.skip("needs the wheel mediapipe==0.10.21")
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        names = wheel.namelist()
-        yield lambda name: wheel.read(next(n for n in names if n.endswith(f"/{name}.tflite")))
+def mediapipe(name):
+    try:
+        return vision_zoo.mediapipe_path(name).read_bytes()
+    except subprocess.CalledProcessError:
+        pytest.skip("needs MediaPipe's wheel")
 
 
 def inputs_of(model, rng):
@@ -60,8 +48,8 @@ def assert_close(got, expected, second_opinion=None):
         np.testing.assert_allclose(a, b, rtol=0, atol=bound + np.abs(other - b).max())
 
 
-@pytest.mark.parametrize("name", MEDIAPIPE)
-def test_mediapipe_s_models(name, mediapipe, rng):
+@pytest.mark.parametrize("name", vision_zoo.MEDIAPIPE)
+def test_mediapipe_s_models(name, rng):
     model = mediapipe(name)
     values = inputs_of(model, rng)
     # This one's mask amplifies rounding: LiteRT's two sets of kernels differ by up to 4e-4 on it.
@@ -69,7 +57,7 @@ def test_mediapipe_s_models(name, mediapipe, rng):
     assert_close(ours(model)(values), litert_default(model)(values), reference)
 
 
-def test_the_operators_that_only_mediapipe_has_are_all_named(mediapipe):
+def test_the_operators_that_only_mediapipe_has_are_all_named():
     names = "Landmarks2TransformMatrix.*TransformLandmarks.*TransformTensorBilinear"
     with pytest.raises(lw.UnsupportedError, match=names):
         lw.Interpreter(model_content=mediapipe("face_landmark_with_attention"))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.helpers import peer
+from support.plans import assert_plans_agree
 
 import lanewise as lw
 from benchmarks import zoo
@@ -13,8 +14,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def plans(monkeypatch):
-    """The programs that have been made."""
+def linked(monkeypatch):
+    """Gains an item for each program that is planned, or read from the cache."""
     made, link = [], linking.link
     monkeypatch.setattr(
         linking, "link", lambda *given, **how: made.append(given) or link(*given, **how)
@@ -22,12 +23,15 @@ def plans(monkeypatch):
     return made
 
 
-def sessions(name):
+def path_of(name):
     try:
-        path = zoo.ONNX[name].path
+        return zoo.ONNX[name].path
     except zoo.UnavailableError as reason:
         pytest.skip(str(reason))
-    return lw.InferenceSession(path), peer(path)
+
+
+def sessions(name):
+    return lw.InferenceSession(path_of(name)), peer(path_of(name))
 
 
 def error(ours, theirs):
@@ -53,6 +57,11 @@ def test_each_case_agrees(name):
         assert_agree(ours, theirs, zoo.ONNX[name].feeds(case))
 
 
+@pytest.mark.parametrize("name", ["magika", "minilm", "ocr-direction", "silero-vad"])
+def test_plans_agree(name):
+    assert_plans_agree(path_of(name).read_bytes(), zoo.ONNX[name].feeds(), tolerance=1e-4)
+
+
 def test_piper_agrees_up_to_its_vocoder_and_about_as_onnxruntime_does_with_itself_after():
     # The vocoder amplifies last-bit differences: onnxruntime's waveforms with and without its
     # optimisations are up to 2e-4 apart.
@@ -75,15 +84,15 @@ def padded_sentences(rng, batch, length):
     return feeds
 
 
-def test_minilm_needs_no_plan_for_a_new_batch_length_or_mask(rng, plans):
+def test_minilm_needs_no_plan_for_a_new_batch_length_or_mask(rng, linked):
     ours, theirs = sessions("minilm")
     for batch, length in ((1, 1), (1, 7), (3, 1), (2, 9)):
         assert_agree(ours, theirs, padded_sentences(rng, batch, length))
-    plans.clear()
+    linked.clear()
     shapes = [(1, 2), (2, 2), (12, 12), (1, 32), (1, 384), (1, 512), (64, 3)]
     for batch, length in [*shapes, *rng.integers(1, (6, 140), (16, 2))]:
         assert_agree(ours, theirs, padded_sentences(rng, batch, length))
-    assert not plans
+    assert not linked
 
 
 def test_int8_minilm_is_as_close_to_the_float_one_as_in_onnxruntime(rng):
@@ -113,14 +122,14 @@ def test_silero_carries_its_state_through_a_stream(rate, size):
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
-def test_beam_search_gives_onnxruntimes_tokens_and_soon_stops_planning(plans):
+def test_beam_search_gives_onnxruntimes_tokens_and_soon_stops_planning(linked):
     session, other = sessions("distilgpt2")
     from examples.beam_search import beam_search
 
     prompt = zoo.decoder_step(1, 5, 0)["input_ids"][0].tolist()
     beam_search(session, prompt, steps=2)
-    plans.clear()
+    linked.clear()
     tokens = beam_search(session, prompt, steps=70)
-    assert not plans
+    assert not linked
     assert tokens == beam_search(other, prompt, steps=70)
     assert len(set(tokens[len(prompt) :])) > 5

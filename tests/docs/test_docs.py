@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {path.name: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 
 
 def code_of(page):
@@ -22,8 +22,20 @@ def test_the_code_runs(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+def prose_of(path):
+    return re.sub(r"```.*?```", "", path.read_text("utf-8"), flags=re.S)
+
+
+def anchors_of(path):
+    """As GitHub makes them of the headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(path), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES)
-def test_the_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```|`.*?`", "", PAGES[page].read_text("utf-8"), flags=re.S)
-    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", prose)
-    assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
+def test_the_links_lead_to_files_and_headings(page):
+    prose = re.sub(r"`.*?`", "", prose_of(PAGES[page]), flags=re.S)
+    for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", prose):
+        target = PAGES[page].parent / (file or page)
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target)

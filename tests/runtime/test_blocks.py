@@ -15,15 +15,7 @@ from support.plans import assert_plans_agree
 import lanewise as lw
 from lanewise.compiler.program import Placement
 from lanewise.profiling.recorder import recording
-from lanewise.runtime import runner
 from lanewise.runtime.heap import Heap
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    made, plan = [], runner._plan
-    monkeypatch.setattr(runner, "_plan", lambda *given: made.append(1) or plan(*given))
-    return made
 
 
 def events(runtime, feeds):

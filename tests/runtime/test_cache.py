@@ -14,7 +14,6 @@ from support.helpers import model
 
 import lanewise as lw
 from lanewise import cache, extensions
-from lanewise.runtime import runner
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
 KEY = cache.digest("a test")
@@ -25,14 +24,6 @@ LAYER = "g (float[n, 512] x) => (float[n, 640] y) { p = MatMul(x, w) y = Add(p, 
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("LANEWISE_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    """Gains an item for each program that is planned."""
-    made, plan = [], runner._plan
-    monkeypatch.setattr(runner, "_plan", lambda *given: made.append(1) or plan(*given))
-    return made
 
 
 class Layer:
