@@ -104,7 +104,7 @@ KERAS = "gru_f32", "bilstm_f32"
 
 def _setup(runtime: str, path: Path, feeds: list[zoo.Feeds], threads: int) -> harness.Call:
     run = contestants.open_model(runtime, path, threads)
-    feeds = [{name: x.view(x.dtype.name) for name, x in each.items()} for each in feeds]
+    feeds = [*map(zoo.unpickled, feeds)]
     for each in feeds:
         run(each)
     stream = itertools.cycle(feeds)

@@ -11,29 +11,15 @@ import os
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import venv
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
+from benchmarks import zoo
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TOOLS = {"optimum": "optimum-onnx==0.1.0", "onnxruntime_genai": "onnxruntime-genai==0.18.0"}
 _NO_REPORTS = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-
-
-def _made(name: str, make: Callable[[Path], None]) -> Path:
-    """A folder that is filled on first use. It appears whole, even if two processes make it."""
-    folder = platformdirs.user_cache_path("lanewise-zoo", ensure_exists=True) / name
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            (partial := Path(scratch) / name).mkdir()
-            make(partial)
-            if not folder.exists():
-                partial.rename(folder)
-    return folder
 
 
 def _place(environment: Path, kind: str) -> Path:
@@ -51,7 +37,7 @@ def _install(tool: str, folder: Path) -> None:
 def _python(tool: str) -> Path:
     """Each active environment has its own, since they see its packages."""
     name = f"{tool}-{zlib.crc32(os.fsencode(sys.prefix)):08x}"
-    return _place(_made(name, functools.partial(_install, tool)), "scripts") / "python"
+    return _place(zoo.made(name, functools.partial(_install, tool)), "scripts") / "python"
 
 
 def _run(tool: str, folder: Path, *arguments: str | Path) -> None:
@@ -120,7 +106,7 @@ RECIPES = {
 def exported(name: str) -> Path:
     """Exports the model on first use."""
     export, decoder = RECIPES[name]
-    return _made(name, export) / decoder
+    return zoo.made(name, export) / decoder
 
 
 if __name__ == "__main__":

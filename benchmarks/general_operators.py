@@ -1,19 +1,11 @@
 """Single elementwise and data-movement operators, against onnxruntime.
 
-python -m benchmarks.general_operators [--threads N] [PATTERN]
+python -m benchmarks.general_operators [-t 1 2] [--out FILE.md] [PATTERN]
 """
 
-import argparse
-import functools
-import importlib
-import os
-import re
-
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
-from benchmarks.harness import Call, Race, summary
+from benchmarks import harness, layers
 
 IMAGE, ROWS = (1, 32, 96, 96), (256, 1024)
 _random = np.random.default_rng(0)
@@ -61,41 +53,11 @@ CASES = {
 }
 
 
-def _setup(runtime: str, case: str, threads: int) -> Call:
-    inputs, attributes = CASES[case]()
-    named = {f"x{number}": value for number, value in enumerate(inputs)}
-    feeds = {name: value for name, value in named.items() if isinstance(value, np.ndarray)}
-    graph = helper.make_graph(
-        [helper.make_node(case.split()[0], named, ["y"], **attributes)],
-        "case",
-        [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-            for name, x in feeds.items()
-        ],
-        [onnx.ValueInfoProto(name="y")],
-        [numpy_helper.from_array(np.array(v), n) for n, v in named.items() if n not in feeds],
-    )
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
-    module = importlib.import_module(runtime)
-    options = module.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = module.InferenceSession(model.SerializeToString(), options)
-    return lambda: session.run(None, feeds)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="")
-    parser.add_argument("--threads", type=int, default=1)
-    arguments = parser.parse_args()
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    with Race(seconds=0.03, turns=2) as race:
-        for case in filter(re.compile(arguments.pattern).search, CASES):
-            runtimes = ("lanewise", "onnxruntime")
-            setups = {name: functools.partial(_setup, name, case) for name in runtimes}
-            race.run(case, arguments.threads, setups)
-        print(summary(race.results))
+def _setup(runtime: str, case: str, threads: int) -> harness.Call:
+    given, attributes = CASES[case]()
+    inputs = [x if isinstance(x, np.ndarray) else layers.Fixed(x) for x in given]
+    return layers.node_call(runtime, case, threads, inputs, attributes)
 
 
 if __name__ == "__main__":
-    main()
+    layers.main(__doc__, CASES, _setup)

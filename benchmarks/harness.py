@@ -136,19 +136,33 @@ def summary(results: Sequence[Result]) -> str:
 
 def machine() -> str:
     """The processor, and the versions of the contestants that are installed."""
+    from lanewise.jit import targets
+
     processor, versions = platform.processor(), [f"Python {platform.python_version()}"]
     with contextlib.suppress(OSError, IndexError):
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    processor += f" ({targets.processor().cpu})"  # a virtual machine may hide its generation
     for package in ("numpy", "onnxruntime", "openvino", "ai-edge-litert", "tflite-micro", "torch"):
         with contextlib.suppress(ImportError):
             versions.append(f"{package} {importlib.metadata.version(package)}")
     return f"{processor}, {platform.system()}; {', '.join(versions)}."
 
 
+def write(path: Path | None, *paragraphs: str) -> None:
+    """As a Markdown file, if one is asked for."""
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("\n\n".join(paragraphs) + "\n", "utf-8")
+
+
+def publish(path: Path | None, *paragraphs: str) -> None:
+    """Print them under the `machine`, and `write` the same."""
+    print(machine(), *paragraphs, sep="\n\n")
+    write(path, machine(), *paragraphs)
+
+
 def save(results: Sequence[Result], path: Path, verdict: str = "") -> None:
     """Write `path` as Markdown, and the same figures beside it as JSON."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    parts = machine(), verdict or summary(results), table(results)
-    path.write_text("\n\n".join(parts) + "\n", "utf-8")
+    write(path, machine(), verdict or summary(results), table(results))
     figures = {"machine": machine(), "results": [asdict(result) for result in results]}
     path.with_suffix(".json").write_text(json.dumps(figures, indent=1) + "\n", "utf-8")

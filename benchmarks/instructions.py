@@ -58,7 +58,9 @@ def serve():
 def count(calls, level, folder):
     """The instructions of each call, which is given as a function that makes it, with arguments."""
     plugin = folder / "count.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", plugin], input=_PLUGIN.encode())
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", plugin], input=_PLUGIN.encode(), check=True
+    )
     python = Path(os.environ["LANEWISE_ARM_DIR"], "python", "bin", "emulated")
     settings = {"QEMU_CPU": "max,sve=off,pauth=off", "QEMU_PLUGIN": str(plugin)}
     settings["LANEWISE_CPU"] = level
@@ -93,7 +95,7 @@ def main() -> None:
         header = ["Case", *levels, f"Session, {levels[-1]}", "Object over session"]
         emulator = subprocess.check_output(["qemu-aarch64", "--version"], text=True).split()[2]
         title = f"Instructions counted by QEMU {emulator}, not cycles."
-        options.out.write_text(f"{title}\n\n{harness.markdown(header, rows)}\n", "utf-8")
+        harness.write(options.out, title, harness.markdown(header, rows))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import argparse
 import functools
 import re
 import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -127,8 +128,9 @@ CASES = {
 }
 
 
-def _setup(runtime: str, case: str, threads: int) -> harness.Call:
-    (inputs, attributes), (domain, _, name) = CASES[case](), case.split()[0].rpartition(".")
+def node_call(runtime: str, case: str, threads: int, inputs, attributes) -> harness.Call:
+    """The first word of `case` is the operator. Arrays are fed, and None is an absent input."""
+    domain, _, name = case.split()[0].rpartition(".")
     outputs = [f"y{number}" for number in range(attributes.pop("outputs", 1))]
     named = {f"x{number}": x for number, x in enumerate(inputs)}
     feeds = {key: x for key, x in named.items() if isinstance(x, np.ndarray)}
@@ -163,15 +165,19 @@ def _setup(runtime: str, case: str, threads: int) -> harness.Call:
     return functools.partial(run, feeds)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def _setup(runtime: str, case: str, threads: int) -> harness.Call:
+    return node_call(runtime, case, threads, *CASES[case]())
+
+
+def main(description: str, cases: Iterable[str], setup: Callable[..., harness.Call]) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("pattern", nargs="?", default="")
     parser.add_argument("-t", "--threads", type=int, nargs="+", default=[1])
     parser.add_argument("--out", type=Path, help="a Markdown file for the results")
     options = parser.parse_args()
     with harness.Race(seconds=0.03, turns=2) as race:
-        for case in filter(re.compile(options.pattern).search, CASES):
-            setups = {r: functools.partial(_setup, r, case) for r in (harness.OURS, "onnxruntime")}
+        for case in filter(re.compile(options.pattern).search, cases):
+            setups = {r: functools.partial(setup, r, case) for r in (harness.OURS, "onnxruntime")}
             for threads in options.threads:
                 race.run(case.removeprefix("com.microsoft."), threads, setups)
         print(harness.summary(race.results))
@@ -180,4 +186,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, CASES, _setup)

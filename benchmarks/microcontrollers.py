@@ -1,6 +1,6 @@
 """Emulated instructions and memory of exported models. These are instructions, not cycles.
 
-python -m benchmarks.microcontrollers [--target TARGET]... [MODEL]...
+python -m benchmarks.microcontrollers [--target TARGET]... [--out FILE] [MODEL]...
 
 By default it takes the MLPerf Tiny models and two recurrent ones from the folder that
 LANEWISE_TEST_DATA names.
@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import emulators
+from benchmarks import emulators, harness
 from lanewise.formats import files
 
 MLPERF_TINY = ("kws_ref_model", "vww_96_int8", "pretrainedResnet_quant", "ad01_int8")
@@ -57,6 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("models", nargs="*", type=Path, help="TFLite files")
     parser.add_argument("--target", action="append", choices=emulators.BOARDS)
+    parser.add_argument("--out", type=Path, help="a Markdown file for the results")
     options = parser.parse_args()
     folder = Path(os.environ.get("LANEWISE_TEST_DATA", "."))
     names = [
@@ -68,8 +69,7 @@ def main() -> None:
     lacking = [*map(emulators.missing, targets), *(str(p) for p in paths if not p.exists())]
     if any(lacking):
         parser.error(f"needs {next(filter(None, lacking))}")
-    print("| Model | Target | Instructions | Instructions per MAC | Flash | Stack | Arena", end="")
-    print(" | TFLite Micro's arena |\n|---|---|" + "--:|" * 6)
+    rows = []
     for path in paths:
         content, rng = path.read_bytes(), np.random.default_rng(0)
         model, theirs = files.load(content), micro_arena_bytes(content)
@@ -84,7 +84,12 @@ def main() -> None:
             each = f"{run.instructions / work:.2f}" if work else ""
             sizes = exported.flash_bytes, exported.stack_bytes, exported.arena_bytes, theirs
             cells = path.stem, target, f"{run.instructions:,}", each
-            print("|", " | ".join([*cells, *(f"{size:,}" for size in sizes)]), "|")
+            rows.append([*cells, *(f"{size:,}" for size in sizes)])
+            print(*rows[-1], flush=True)
+    emulator = subprocess.check_output(["qemu-system-arm", "--version"], text=True).split()[3]
+    title = f"Instructions counted by QEMU {emulator}, not cycles. Sizes are in bytes."
+    header = ["Model", "Target", "Instructions", "Instructions per MAC", "Flash", "Stack", "Arena"]
+    harness.write(options.out, title, harness.markdown([*header, "TFLite Micro's arena"], rows))
 
 
 if __name__ == "__main__":

@@ -19,8 +19,7 @@ _open = functools.lru_cache(1)(contestants.open_model)
 
 
 def _setup(runtime: str, path: Path, feeds: zoo.Feeds, threads: int) -> harness.Call:
-    # Pickling made copies of the dtypes. Ordinary arrays have NumPy's own.
-    feeds = {name: array.view(array.dtype.name) for name, array in feeds.items()}
+    feeds = zoo.unpickled(feeds)
     return functools.partial(_open(runtime, path, threads), feeds)
 
 

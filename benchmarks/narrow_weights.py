@@ -56,9 +56,7 @@ def main() -> None:
         same = "yes" if digests[0] == digests[1] else "no"
         rows.append([model, *(f"{peak:.0f} MB" for peak in peaks), same])
     table = harness.markdown(["Peak of the process", *names, "The same bits"], rows)
-    print(text := f"{harness.machine()}\n\n{table}\n")
-    if options.out:
-        options.out.write_text(text, "utf-8")
+    harness.publish(options.out, table)
 
 
 if __name__ == "__main__":

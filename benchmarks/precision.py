@@ -39,7 +39,7 @@ Errors = dict[str, float]
 
 def _setup(name: str, path: Path, feeds: zoo.Feeds, threads: int) -> harness.Call:
     runtime, choices = CONTESTANTS[name]
-    feeds = {key: array.view(array.dtype.name) for key, array in feeds.items()}
+    feeds = zoo.unpickled(feeds)
     return functools.partial(contestants.open_model(runtime, path, threads, **choices), feeds)
 
 
@@ -123,21 +123,19 @@ def _verdicts(results: Sequence[harness.Result]) -> str:
     return harness.markdown(["Median and range", "Cases", *_TITLES], rows)
 
 
-def report(results: Sequence[harness.Result], errors: dict[str, Errors]) -> str:
+def report(results: Sequence[harness.Result], errors: dict[str, Errors]) -> list[str]:
     names = list(results[0].seconds)
     times = [
         [r.case, r.threads, *map(duration, r.seconds.values()), *(f"{x:.2f}x" for x in _ratios(r))]
         for r in results
     ]
     distances = [[case, *(f"{found[n]:.1e}" for n in names)] for case, found in errors.items()]
-    parts = [
-        harness.machine(),
+    return [
         _verdicts(results),
         harness.markdown(["Case", "Threads", *names, *_TITLES], times),
         "The relative L2 error of the first output against float64:",
         harness.markdown(["Case", *names], distances),
     ]
-    return "\n\n".join(parts) + "\n"
 
 
 def main() -> None:
@@ -158,9 +156,7 @@ def main() -> None:
             if case not in WITHOUT_REFERENCE:
                 errors[case] = errors_of(names, path, *cases.values())
             results += race(names, case, options.threads, options.seconds)
-    print(text := report(results, errors))
-    if options.out:
-        options.out.write_text(text, "utf-8")
+    harness.publish(options.out, *report(results, errors))
 
 
 if __name__ == "__main__":

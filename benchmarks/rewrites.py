@@ -35,7 +35,7 @@ def _call(model: Path | bytes, feeds: zoo.Feeds, left_out: str, threads: int) ->
 
     RULES[:] = [rule for rule in RULES if rule.name != left_out]
     uncached = replace(files.load(model), key="")
-    feeds = {name: array.view(array.dtype.name) for name, array in feeds.items()}
+    feeds = zoo.unpickled(feeds)
     return functools.partial(LoadedModel(uncached, Settings(threads)).run, None, feeds)
 
 

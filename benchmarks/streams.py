@@ -188,10 +188,7 @@ def main() -> None:
     rows = [_row(name, options.threads) for name in CASES if re.search(options.pattern, name)]
     header = ["Mean call", "Unseen sizes", "Repeated", "onnxruntime, unseen", "Speed over it"]
     header += ["Empty cache", "Longest later stall", "Its share"]
-    print(text := f"{harness.machine()}\n\n{harness.markdown(header, rows)}")
-    if options.out:
-        options.out.parent.mkdir(parents=True, exist_ok=True)
-        options.out.write_text(text + "\n", "utf-8")
+    harness.publish(options.out, harness.markdown(header, rows))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Forests and tabular pipelines, beside onnxruntime and the libraries that trained them.
 
-python -m benchmarks.tabular [--match TEXT] [--threads 1] [--save benchmarks/results/tabular.md]
+python -m benchmarks.tabular [--match TEXT] [--threads 1] [--out benchmarks/results/tabular.md]
 
 For lleaves, add `--lleaves FOLDER` after
 pip install --no-deps --target FOLDER lleaves llvmlite==0.43.0
@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[1, ROWS])
     parser.add_argument("--seconds", type=float, default=0.3)
     parser.add_argument("--lleaves", type=Path, metavar="FOLDER")
-    parser.add_argument("--save", type=Path)
+    parser.add_argument("--out", type=Path, help="a Markdown file for the results")
     options = parser.parse_args()
     paths = {name: prepared(name) for name in PIPELINES if options.match in name}
     with harness.Race(options.seconds) as race:
@@ -108,8 +108,8 @@ def main() -> None:
                 setups = _setups(name, path, rows, options.lleaves)
                 race.run(f"{name}: {rows}", options.threads, setups)
     print(_verdict(race.results))
-    if options.save:
-        harness.save(race.results, options.save, _verdict(race.results))
+    if options.out:
+        harness.save(race.results, options.out, _verdict(race.results))
 
 
 if __name__ == "__main__":

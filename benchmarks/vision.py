@@ -42,8 +42,7 @@ def _chosen(patterns: Sequence[str]) -> Iterator[tuple[str, Path, zoo.Feeds]]:
 
 def _setup(runtime: str, path: Path, feeds: zoo.Feeds, folder: str, threads: int) -> harness.Call:
     """It leaves its answers in `folder` as one vector: all of them, or a TFLite model's last."""
-    # Pickling made copies of the dtypes. Ordinary arrays have NumPy's own.
-    feeds = {name: array.view(array.dtype.name) for name, array in feeds.items()}
+    feeds = zoo.unpickled(feeds)
     run = contestants.open_model(runtime, path, threads)
     answers = run(feeds)
     parts = answers.to_tuple() if runtime == "openvino" else answers

@@ -51,6 +51,11 @@ class Model:
         return self.cases[case or next(iter(self.cases))]()
 
 
+def unpickled(feeds: Feeds) -> Feeds:
+    """Pickling makes copies of the dtypes. Ordinary arrays have NumPy's own."""
+    return {name: array.view(array.dtype.name) for name, array in feeds.items()}
+
+
 @functools.cache
 def hub_file(repository: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
@@ -69,16 +74,25 @@ def outside_file(name: str) -> Path:
     return Path(folder) / name
 
 
-def exported(name: str) -> Path:
-    """Exports the model on first use."""
+def made(name: str, make: Callable[[Path], None]) -> Path:
+    """A folder that is filled on first use. It appears whole, even if two processes make it."""
     folder = platformdirs.user_cache_path("lanewise-zoo", ensure_exists=True) / name
     if not folder.exists():
-        export = getattr(importlib.import_module("benchmarks.torch_exports"), name)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             (partial := Path(scratch) / name).mkdir()
-            export(partial / "model.onnx")
-            partial.rename(folder)
-    return folder / "model.onnx"
+            make(partial)
+            if not folder.exists():
+                partial.rename(folder)
+    return folder
+
+
+def exported(name: str) -> Path:
+    """Exports the model on first use."""
+
+    def export(folder: Path) -> None:
+        getattr(importlib.import_module("benchmarks.torch_exports"), name)(folder / "model.onnx")
+
+    return made(name, export) / "model.onnx"
 
 
 def _tokens(repository: str, batch: int, length: int) -> Array:

@@ -87,7 +87,7 @@ def _columns(path: Path, names: Sequence[str], has_texts: bool) -> list[Column]:
     try:
         import duckdb
     except ImportError:
-        raise UnsupportedError("tables need the extra: pip install 'lanewise[tables]'") from None
+        raise UnsupportedError("tables need DuckDB: pip install duckdb") from None
     path.open("rb").close()  # for the system's own message
     with duckdb.connect(config={**_OFFLINE}) as connection:
         if path.suffix.lower() == ".parquet":
