@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.helpers import peer
 from support.single_node import codes, normal, one_node, run
+from support.sums import assert_sums
 
 import lanewise as lw
 
@@ -85,3 +86,17 @@ def test_uneven_rows_are_right_to_their_own_terms(density, rng):
     (got,) = session.run(None, {"x0": x})
     assert (abs(got - x @ weights) <= 1e-4 * (abs(x) @ abs(weights))).all()
     assert np.array_equal(got[188:], x[188:] @ weights)
+
+
+@pytest.mark.parametrize(("blocks", "size"), [(2, 2064), (2100, 16)])
+def test_long_sums_keep_their_small_terms(blocks, size, rng):
+    """Each term of a block, or each block's sum, is too small to change the first alone."""
+    x = np.full((2, blocks * size), 0.99 * 2.0**-24 / (size if blocks > size else 1), np.float32)
+    x[0, 0], x[1] = 1, normal(rng, blocks * size)
+    scales = np.float32(2.0 ** -rng.integers(0, 3, (3, blocks)))
+    zeros = np.float32(rng.integers(0, 8, (3, blocks)))
+    scales[0], zeros[0] = 1, 8
+    nines = np.full((3, blocks, size // 2), 0x99, np.uint8)
+    sizes = {"K": blocks * size, "N": 3, "block_size": size, "fixed": [1, 2, 3]}
+    (got,) = run("com.microsoft.MatMulNBits", x, nines, scales, zeros, **sizes)
+    assert_sums(got, np.matmul, x, ((9 - zeros) * scales).repeat(size, 1).T)

@@ -3,6 +3,7 @@
 from lanewise.dtypes import FLOAT32
 from lanewise.jit import Variable, fma, loop, spans, target
 from lanewise.kernels.chunks import row_chunks
+from lanewise.kernels.product.slices import terms
 from lanewise.kernels.views import Fused, View
 
 
@@ -31,12 +32,12 @@ def linear_attention(
                 now, update = (*head, time), v[*head, time, span]
                 if beta is not None:
                     recalled = Variable(0, FLOAT32, span.width)
-                    for i in loop(depth):
+                    for (i,) in terms([depth], [recalled]):
                         key = k[*now, i] * decay[*now, i] if decay else k[*now, i]
                         recalled.set(fma(key, state[*head, i, span], recalled))
                     update = beta[now] * (update - recalled)
                 sums = [Variable(0, FLOAT32, span.width) for _ in range(readers)]
-                for i in loop(depth):
+                for (i,) in terms([depth], sums):
                     old = state[*head, i, span]
                     new = fma(k[*now, i], update, old * decay[*now, i] if decay else old)
                     state[*head, i, span] = new

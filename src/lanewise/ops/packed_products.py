@@ -1,5 +1,8 @@
 """Plans products with constant weights of a few bits, which stay packed."""
 
+import functools
+import math
+
 import numpy as np
 
 from lanewise.dtypes import BFLOAT16, BOOL, FLOAT32, INT8, INT32, UINT8, UINT16, Array, DType
@@ -18,11 +21,13 @@ from lanewise.kernels.product.packed_rows import (
     byte_step,
     prepare_rows,
 )
+from lanewise.kernels.product.slices import FLOAT_TERMS
+from lanewise.ops.onnx.elementwise.arithmetic import add
 from lanewise.ops.onnx.movement.gathers import along, gathered
 from lanewise.ops.onnx.reductions.reduce import reduce_max
 from lanewise.ops.panels import exact_width
 
-_LARGEST_COARSE_BLOCK = 1 << 14  # it lies on the stack, and its sum must fit an int32
+_MOST_BLOCKS = 1024  # whose sums are added one by one, each of up to `FLOAT_TERMS` terms
 _LARGEST_FINE_BLOCK = 1 << 15  # times the count of codes, so that two digits' sum fits an int32
 
 
@@ -82,7 +87,7 @@ def _digits(size: int, bits: int, coarse: bool) -> int:
     has_quads = dot and (bits < 8 or not dot.left_shift)
     # Two products of whole bytes could saturate an int16.
     has_pairs = bits < 8 and plan.target.has("avx2") and plan.target.lanes(FLOAT32) == 8
-    if coarse and (has_quads or has_pairs) and size <= _LARGEST_COARSE_BLOCK:
+    if coarse and (has_quads or has_pairs):
         return 1
     pays = has_quads and plan.optimise and plan.target.caches
     return FINE if pays and size << bits <= _LARGEST_FINE_BLOCK else 0
@@ -103,6 +108,44 @@ def multiply_packed(
     Without `zeros`, the middle code is zero, unless `levels` says what each code stands for. With
     `coarse`, `a` may be quantized to int8.
     """
+    if a.shape[2] > FLOAT_TERMS:
+        a, codes, scales, zeros = _in_smaller_blocks(a, codes, scales, zeros)
+
+    def part(first: int) -> Tensor:
+        def cut(x: Tensor) -> Tensor:
+            return x.slice(1, first, min(int(a.shape[1]) - first, _MOST_BLOCKS))
+
+        operands = cut(a), cut(codes), cut(scales), zeros and cut(zeros)
+        return _product(*operands, bits, coarse, levels)
+
+    return functools.reduce(add, map(part, range(0, int(a.shape[1]), _MOST_BLOCKS)))
+
+
+def _in_smaller_blocks(
+    a: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Each part of a block repeats its scale and its zero point."""
+    (count, blocks, size), columns = a.shape, codes.shape[0]
+    parts = int(size) // math.gcd(int(size), FLOAT_TERMS)
+
+    def repeated(x: Tensor) -> Tensor:
+        each = x.unsqueeze(2).broadcast_to([columns, blocks, parts])
+        return reshape(each, [columns, blocks * parts])
+
+    a = reshape(a, [count, blocks * parts, size // parts])
+    codes = reshape(codes, [columns, blocks * parts, codes.shape[2] // parts])
+    return a, codes, repeated(scales), zeros and repeated(zeros)
+
+
+def _product(
+    a: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    bits: int,
+    coarse: bool,
+    levels: tuple[float, ...],
+) -> Tensor:
     (count, blocks, size), columns = a.shape, codes.shape[0]
     words, scales, zeros = _packed(codes, scales, zeros, bits)
     weights = Weights._make([words, scales, zeros])

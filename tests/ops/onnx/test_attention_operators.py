@@ -123,3 +123,11 @@ def test_linear_attention(rng):
             out[0, t], np.einsum("hk,hkv->hv", q[t], state).ravel(), atol=1e-5
         )
     np.testing.assert_allclose(last[0], state, atol=1e-5)
+
+
+def test_linear_attention_keeps_the_small_terms_of_long_keys():
+    k = np.full((1, 1, 2100), 0.99 * 2.0**-24, np.float32)
+    k[..., 0] = 1
+    options = {"q_num_heads": 1, "kv_num_heads": 1, "scale": 1.0, "update_rule": "linear"}
+    out, _ = run("LinearAttention", np.ones_like(k), k, k[..., :1], opset=29, outputs=2, **options)
+    np.testing.assert_allclose(out.item(), k.sum(dtype=float), 1e-4)
