@@ -72,6 +72,8 @@ def test_arguments_and_private_details_are_litert_s():
     assert public <= set(dir(mine))
     for method in ("_get_ops_details", "_get_full_signature_list", "get_tensor_details"):
         np.testing.assert_equal(*(getattr(side, method)() for side in (mine, theirs)))
+    np.testing.assert_equal(*(side._get_tensor_details(1, 0) for side in (mine, theirs)))
+    np.testing.assert_equal(*(side._get_op_details(1) for side in (mine, theirs)))
 
 
 def test_threads_in_the_place_of_delegates_are_explained():
