@@ -93,7 +93,7 @@ def _parameters(x: lite.T, weights: np.ndarray, bias: np.ndarray) -> list[lite.T
 def _image_builtin(node: Node, x: lite.T) -> lite.Op | None:
     """With the channels last and SAME padding."""
     (batch, *sides, channels), others, given = x.shape, node.inputs[1:], node.attributes
-    if node.operator == "Resize" and given["mode"] != "cubic":
+    if node.operator == "Resize" and given["mode"] != "cubic" and not given.get("antialias"):
         sides = (others[2][2:] if others[1] is None else sides * others[1][2:]).astype(int)
         name, table = "RESIZE_BILINEAR", "ResizeBilinear"
         if given["mode"] == "nearest":
@@ -104,13 +104,20 @@ def _image_builtin(node: Node, x: lite.T) -> lite.Op | None:
         return lite.op(
             name, [x, lite.const(sides)], x.like([batch, *sides, channels]), table, **how
         )
-    if node.operator not in ("Conv", "MaxPool", "AveragePool"):
+    if node.operator in ("DepthToSpace", "SpaceToDepth"):
+        block = given["blocksize"]
+        is_deep = node.operator == "DepthToSpace"
+        grown = [side * block if is_deep else side // block for side in sides]
+        out = x.like([batch, *grown, np.prod(sides) * channels // np.prod(grown)])
+        name = "DEPTH_TO_SPACE" if is_deep else "SPACE_TO_DEPTH"
+        return lite.op(name, [x], out, node.operator, block_size=block)
+    if node.operator not in ("Conv", "MaxPool", "AveragePool") or len(set(given["strides"])) > 1:
         return None
     stride, maps = given["strides"][0], len(others[0]) if others else channels
     out = x.like([batch, *(-(-side // stride) for side in sides), maps])
     window = {"padding": "SAME", "stride_h": stride, "stride_w": stride}
     if node.operator != "Conv":
-        window |= dict.fromkeys(["filter_height", "filter_width"], given["kernel_shape"][0])
+        window |= zip(["filter_height", "filter_width"], given["kernel_shape"], strict=True)
         name = "MAX_POOL_2D" if node.operator == "MaxPool" else "AVERAGE_POOL_2D"
         return lite.op(name, [x], out, "Pool2D", **window)
     window |= dict.fromkeys(["dilation_h_factor", "dilation_w_factor"], given["dilations"][0])
@@ -135,6 +142,16 @@ def _builtin(node: Node, x: lite.T) -> lite.Op | None:
     if operator == "Transpose":
         out = x.like([shape[number] for number in given["perm"]])
         return lite.op("TRANSPOSE", [x, lite.const(given["perm"])], out)
+    if operator == "Pad" and given["mode"] != "edge":
+        pads = lite.const(others[0].reshape(2, -1).T)
+        out = x.like(shape + pads.data.sum(1))
+        if given["mode"] == "constant":
+            return lite.op("PAD", [x, pads], out)
+        return lite.op("MIRROR_PAD", [x, pads], out, "MirrorPad")
+    if operator == "Tile":
+        return lite.op("TILE", [x, lite.const(others[0])], x.like(shape * others[0]))
+    if operator == "CumSum":
+        return lite.op("CUMSUM", [x, lite.const(others[0])], x.like(), "Cumsum")
     if operator == "Gather":
         out = x.like([*shape[:axis], len(others[0]), *shape[axis + 1 :]])
         return lite.op("GATHER", [x, lite.const(others[0])], out, "Gather", axis=axis)
@@ -160,7 +177,9 @@ def _builtin(node: Node, x: lite.T) -> lite.Op | None:
 def as_tflite(node: Node, quantized: bool) -> File | None:
     """The node's counterpart, if it has one."""
     x = node.inputs[0]
-    if node.operator.endswith(("Conv", "Pool", "Resize")):
+    if x.dtype in (np.float16, np.float64):
+        return None
+    if node.operator.endswith(("Conv", "Pool", "Resize", "ToSpace", "ToDepth")):
         x = np.ascontiguousarray(np.moveaxis(x, 1, -1))
     if quantized:
         x = np.clip(np.rint(x / _STEP), -128, 127).astype(np.int8)

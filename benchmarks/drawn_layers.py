@@ -60,12 +60,22 @@ class Draw:
         free = (0, 2, 3) if x.ndim == 4 else self._of((0,), range(x.ndim))
         return Node(operator, [x, *more], attributes, free=free)
 
+    def _typed(self, x: np.ndarray, *others: type) -> np.ndarray:
+        """Three in four stay float32."""
+        dtype = self._of(*[np.float32] * 3, self._of(*others))
+        return x.astype(dtype) if np.dtype(dtype).kind == "f" else (abs(x) * 20).astype(dtype)
+
+    def _data(self) -> np.ndarray:
+        """For operators that only move elements."""
+        return self._typed(self._tensor(), np.int64, np.int32, np.uint8, np.float16)
+
     def _axis(self, x: np.ndarray) -> int:
         return self._of(x.ndim - 1, x.ndim - 1, 1, int(self._random.integers(x.ndim)))
 
     def _spatial(self, operator: str, inputs: list[Any], **attributes: Any) -> Node:
         free = 0, *range(2, inputs[0].ndim)
-        return Node(operator, inputs, attributes, free=free, quantizable=True)
+        is_float = inputs[0].dtype == np.float32
+        return Node(operator, inputs, attributes, free=free, quantizable=is_float)
 
     def convolution(self, transposed: bool = False, depthwise: bool = False) -> Node | None:
         rank = self._of(1, 2, 2, 2, 2, 3)
@@ -99,32 +109,44 @@ class Draw:
 
     def pooling(self) -> Node | None:
         x = self._image(rank := self._of(1, 2, 2, 2, 2, 3))
-        operator = self._of("MaxPool", "AveragePool")
+        operator = self._of(*["MaxPool", "AveragePool"] * 4, "LpPool")
         size, stride = self._of(
-            (2, 2), (2, 2), (3, 2), (3, 1), (3, 3), (4, 4), (5, 1), (9, 1), (0, 0)
+            *[(2, 2), (2, 2), (3, 2), (3, 2), (3, 1), (3, 3), (4, 4), (5, 1), (9, 1), (0, 0)],
+            self._of((2, 1), (5, 2), (5, 3), (7, 1), (7, 7), (8, 8), (13, 1), (1, 2)),
         )
         if not size:
             return self._spatial(f"Global{operator}", [x])
         if size > min(x.shape[2:]) or size**rank > _MOST_TAPS:
             return None
-        return self._spatial(
-            operator,
-            [x],
-            kernel_shape=[size] * rank,
-            strides=[stride] * rank,
-            pads=[(size - 1) // 2 * (stride < size)] * 2 * rank,
-        )
+        sizes, strides = [size] * rank, [stride] * rank
+        if rank > 1 and self._of(*[False] * 7, True):  # along time or frequency alone
+            sizes[axis := self._of(0, -1)] = strides[axis] = 1
+        is_padded = stride < size and self._of(True, True, True, False)
+        pads = [(n - 1) // 2 * is_padded for n in sizes]
+        how: dict[str, Any] = {"kernel_shape": sizes, "strides": strides, "pads": pads * 2}
+        rare = {"count_include_pad": 1} if operator == "AveragePool" else {}
+        if operator == "MaxPool" and 2 * size < min(x.shape[2:]):
+            rare = {"dilations": [2] * rank}
+        how |= self._of({}, {}, {}, {}, rare, {"ceil_mode": 1} if size >= stride else {})
+        node = self._spatial(operator, [x], **how)
+        has_indices = operator == "MaxPool" and self._of(*[False] * 7, True)
+        return replace(node, outputs=2, quantizable=False) if has_indices else node
 
     def resize(self) -> Node | None:
-        x, scale = self._image(), self._of(0.25, 0.5, 0.7, 1.5, 2, 2, 2, 4, 8)
+        rank = self._of(*[2] * 6, 1, 3)
+        x, scale = self._image(rank), self._of(0.25, 0.5, 0.7, 1.5, 2, 2, 2, 4, 8)
         sizes = np.int64([*x.shape[:2], *(max(int(side * scale), 2) for side in x.shape[2:])])
         if sizes.prod() > _MOST_ELEMENTS:
             return None
-        mode = self._of("nearest", "nearest", "linear", "linear", "cubic")
+        mode = self._of(
+            "nearest", "nearest", "linear", "linear", "cubic" if rank == 2 else "linear"
+        )
         transform = self._of("half_pixel", "asymmetric" if mode == "nearest" else "align_corners")
-        how = {"mode": mode, "coordinate_transformation_mode": transform}
+        how: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": transform}
         how |= {"nearest_mode": "floor"} if transform == "asymmetric" else {}
-        by = [np.float32([1, 1, scale, scale])] if scale % 1 == 0 else [None, sizes]
+        if scale < 1 and transform == "half_pixel" and mode != "nearest" and rank == 2:
+            how["antialias"] = self._of(0, 1)
+        by = [np.float32([1, 1, *[scale] * rank])] if scale % 1 == 0 else [None, sizes]
         return self._spatial("Resize", [x, None, *by], **how)
 
     def product(self) -> Node | None:
@@ -137,7 +159,7 @@ class Draw:
         return Node("MatMul", [self._normal(rows, depth), weights], fed=fed, quantizable=fed == [0])
 
     def gather(self) -> Node | None:
-        x, count = self._tensor(), self._of(1, 10, 300, 5000)
+        x, count = self._data(), self._of(1, 10, 300, 5000)
         axis = self._of(0, self._axis(x))
         if x.size // x.shape[axis] * count > _MOST_ELEMENTS:
             return None
@@ -150,7 +172,7 @@ class Draw:
         return Node(operator, [x, places], {"axis": axis}, self._of([0], [1], [0, 1]))
 
     def transpose(self) -> Node | None:
-        x = self._of(self._tensor, self._image, lambda: self._image(3))()
+        x = self._of(self._data, self._image, lambda: self._image(3))()
         usual = [0, *range(2, x.ndim), 1], [0, 2, 1, *range(3, x.ndim)]
         order = self._random.permutation(x.ndim).tolist()
         order = self._of(order, order, *usual) if x.ndim > 2 else [1, 0]
@@ -158,7 +180,48 @@ class Draw:
             return None
         if self._of(True, False):  # the way back, such as from a few channels that come last
             x, order = np.ascontiguousarray(x.transpose(order)), np.argsort(order).tolist()
-        return replace(self._along("Transpose", x, perm=order), quantizable=True)
+        return replace(self._along("Transpose", x, perm=order), quantizable=x.dtype == np.float32)
+
+    def movement(self) -> Node | None:
+        axis = self._axis(x := self._data())
+        length, axes = x.shape[axis], np.int64([axis])
+        operator = self._of(*["Concat", "Pad", "Slice"] * 2, "Split", "Tile", "Expand", "Blocks")
+        if operator == "Concat":
+            parts = [x, *[x.take(range(self._of(1, length)), axis)] * self._of(1, 1, 3)]
+            return Node(operator, parts, {"axis": axis}, range(len(parts)), free=())
+        if operator == "Pad":
+            width = min(self._of(1, 1, 3, 16), *(n - 1 for n in x.shape[2:] or x.shape[1:]))
+            pads = [width * (n >= min(2, x.ndim - 1)) for n in range(x.ndim)] * 2
+            mode = self._of("constant", "constant", "reflect", "edge")
+            return self._along(operator, x, np.int64(pads), mode=mode)
+        if operator == "Slice":
+            ends = (0, length, 2), (length // 2, length, 1), (0, 1, 1), (-1, -length - 1, -1)
+            start, stop, step = np.int64(self._of(*ends))[:, None]
+            return self._along(operator, x, start, stop, axes, step)
+        if operator == "Split" and length >= 2:
+            parts = np.int64([length // 2, length - length // 2])
+            return Node(operator, [x, parts], {"axis": axis}, outputs=2, free=())
+        if operator in ("Tile", "Expand") and 3 * x.size <= _MOST_ELEMENTS:
+            if operator == "Expand":
+                return Node(operator, [x.take([0], axis), np.int64(x.shape)], free=())
+            return self._along(operator, x, np.where(np.arange(x.ndim) == axis, 3, 1))
+        if operator == "Blocks" and x.ndim == 4 and x.dtype == np.float32:
+            block = self._of(2, 2, 4)
+            if x.shape[1] % block**2 == 0:
+                return self._along("DepthToSpace", x, blocksize=block, mode=self._of("DCR", "CRD"))
+            whole = x[..., : x.shape[2] // block * block, : x.shape[3] // block * block]
+            return self._along("SpaceToDepth", whole.copy(), blocksize=block)
+        return None
+
+    def regions(self) -> Node | None:
+        x, count, bins = self._image()[:1], self._of(1, 10, 100, 1000), self._of(7, 7, 14)
+        if count * x.shape[1] * bins**2 > _MOST_ELEMENTS:
+            return None
+        corners = self._random.uniform(0, 0.6, (count, 2))
+        ends = corners + self._random.uniform(0.05, 0.4, corners.shape)
+        boxes = np.concatenate([corners, ends], axis=-1, dtype=np.float32) * x.shape[2]
+        how = {"output_height": bins, "output_width": bins, "sampling_ratio": self._of(0, 2)}
+        return Node("RoiAlign", [x, boxes, np.zeros(count, np.int64)], how, [0, 1], free=(2, 3))
 
     def normalisation(self) -> Node:
         kind = self._of("Layer", "Layer", "RMS", "Lp", "Instance", "Group", "Batch")
@@ -199,19 +262,24 @@ class Draw:
         return replace(node, quantizable=operator != "Hardmax")
 
     def top_k(self) -> Node:
-        axis = self._axis(x := self._tensor())
+        axis = self._axis(x := self._typed(self._tensor(), np.float64, np.int64, np.int32))
         k = np.int64([min(self._of(1, 2, 5, 50, 300), x.shape[axis])])
         return replace(self._along("TopK", x, k, axis=axis, largest=self._of(1, 1, 0)), outputs=2)
 
     def reduction(self) -> Node:
         x = self._tensor()
         name = self._of("Sum", "Max", "Min", "Mean", "Mean", "L2", "Prod", "LogSumExp", "ArgMax")
+        name = self._of(*[name] * 9, "CumSum")
+        if name in ("Sum", "Max", "Min", "ArgMax", "CumSum"):
+            x = self._typed(x, np.float64, np.int32, *[np.int64] * (name != "ArgMax"))
+        if name == "CumSum":
+            return self._along(name, x, np.array(self._axis(x)))
         if name == "ArgMax":
             return self._along(name, x, axis=self._axis(x))
         several = [[2, 3], [0, 2, 3]] if x.ndim == 4 else []
         axes = np.int64(self._of([self._axis(x)], [self._axis(x)], [*range(x.ndim)], *several))
         node = self._along(f"Reduce{name}", 1 + x / 1000 if name == "Prod" else x, axes)
-        return replace(node, quantizable=name in ("Max", "Mean"))
+        return replace(node, quantizable=name in ("Max", "Mean") and x.dtype == np.float32)
 
     def scatter(self) -> Node:
         axis = self._axis(x := self._tensor())
@@ -240,7 +308,7 @@ KINDS: dict[str, Callable[[Draw], Node | None]] = {
 
 
 def _described(node: Node) -> str:
-    words = []
+    words = [str(node.inputs[0].dtype).replace("float32", "")]
     for number, x in enumerate(node.inputs):
         if x is not None and x.size <= 4 and x.ndim <= 1 and (number or not x.ndim):
             is_weight = node.operator.endswith(("Conv", "ConvTranspose", "Normalization"))
@@ -249,8 +317,10 @@ def _described(node: Node) -> str:
             words.append("x".join(map(str, x.shape)))
     for key, value in node.attributes.items():
         first = value[0] if key in ("strides", "dilations", "kernel_shape") else value
+        first = value if key == "kernel_shape" and len(set(value)) > 1 else first
         if key != "pads" and (first != 1 or key == "axis"):
             words.append(first if isinstance(first, str) else f"{key}={first}")
+    words.append("indices" * (node.operator == "MaxPool" and node.outputs == 2))
     return " ".join([node.operator, *(word.replace(" ", "") for word in words if word)])
 
 
