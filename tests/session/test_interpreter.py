@@ -105,6 +105,19 @@ def test_tensors_are_copied_in_and_out(interpreter):
     np.testing.assert_array_equal(kept, expected)
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_large_tensors_are_copied_too(threads, rng):
+    interpreter = lw.Interpreter(model_content=content(dense()), num_threads=threads)
+    x = rng.integers(-9, 9, (30_001, 4)).astype(np.float32)
+    interpreter.resize_tensor_input(0, x.shape)
+    for form in (x, np.asfortranarray(-x), x[::-1], np.ma.array(x * 2), interpreter.tensor(0)()):
+        interpreter.set_tensor(0, form)
+        interpreter.invoke()
+        interpreter.get_tensor(3).fill(-1)
+        np.testing.assert_array_equal(interpreter.get_tensor(0), form)
+        np.testing.assert_array_equal(interpreter.get_tensor(3), relu_dense(np.asarray(form)))
+
+
 def test_any_layout_of_an_input_gives_the_same_answer(interpreter):
     x, run = np.float32([[1, -2, 3, 4]]), caller(interpreter)
     unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(1, 4)

@@ -16,6 +16,7 @@ from lanewise.interpreter.entry import Details, Entry, scalar_type
 from lanewise.model.limits import MOST_RANK
 from lanewise.runtime import native
 from lanewise.runtime.bound import labels
+from lanewise.runtime.copying import LEAST_BYTES
 from lanewise.runtime.settings import Precision, Settings
 from lanewise.runtime.state import State
 
@@ -50,9 +51,9 @@ class SignatureRunner:
     def __call__(self, /, **inputs: Any) -> dict[str, Array]:
         entry = self._entry
         for index, array in self._fitting(inputs).items():
-            entry.inputs[index][...] = array
+            entry.fill(index, array)
         entry.step()
-        return {name: entry.array(index).copy() for name, index in self._signature.outputs.items()}
+        return {name: entry.copy_of(entry.array(i)) for name, i in self._signature.outputs.items()}
 
     def run_into(self, buffers: Mapping[str, Array], /, **inputs: Any) -> dict[str, Array]:
         """A call that copies no input, and computes the outputs named in `buffers` in those.
@@ -162,9 +163,12 @@ class Interpreter:
     def set_tensor(self, tensor_index: int, value: Any) -> None:
         """Copy `value` into an input or a variable tensor, whose dtype and shape it must have."""
         try:
-            array, dtype, shape = self._slots[tensor_index]
+            array, dtype, shape, is_large = self._slots[tensor_index]
             if value.dtype == dtype and value.shape == shape:
-                array[...] = value
+                if is_large:
+                    self._main.copy(array, value)
+                else:
+                    array[...] = value
                 return
         except (KeyError, TypeError, AttributeError):
             pass
@@ -181,9 +185,10 @@ class Interpreter:
         """A copy of any tensor. One that is no input or output is computed on demand."""
         entry = self._entry(subgraph_index) if subgraph_index else self._main
         try:
-            return entry.results[entry.places[tensor_index]].copy()
+            array = entry.results[entry.places[tensor_index]]
         except (LookupError, TypeError):
-            return entry.array(tensor_index).copy()
+            array = entry.array(tensor_index)
+        return array.copy() if array.nbytes < LEAST_BYTES else entry.copy_of(array)
 
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
         """A function that gives the tensor without a copy. Writing to an input's array sets it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from lanewise.model import strings
 from lanewise.model.constants import aligned_zeros
 from lanewise.model.graph import Model, Port
 from lanewise.model.tensor_spec import TensorSpec
+from lanewise.runtime import copying
 from lanewise.runtime.bound import Label, plain_loan
 from lanewise.runtime.function import MOST_PROGRAMS
 from lanewise.runtime.resources import Resources
@@ -84,7 +86,8 @@ class Entry:
         self.variables = {variable.name for variable in model.variables}
         self._state, self._carrier = state, Carrier(model, state, settings)
         self.inputs: dict[int, Array] = {}
-        self.slots: dict[int, tuple[Array, object, object]] = {}  # also the dtype and the shape
+        # Each input, its dtype and shape, and whether it is large.
+        self.slots: dict[int, tuple[Array, object, object, bool]] = {}
         self.arguments: list[Array] = []  # the inputs, and then the variables before the last run
         self.results: list[Array] = []  # the outputs, and then the variables after it
         self.repeated: list[Any] = []  # all that `run` needs in the next invoke, if that is known
@@ -146,7 +149,8 @@ class Entry:
 
     def resize(self, shapes: dict[int, tuple[int, ...]]) -> None:
         self.inputs.update({index: self._zeros(index, shape) for index, shape in shapes.items()})
-        self.slots.update({index: (a, a.dtype, a.shape) for index, a in self.inputs.items()})
+        for index, array in self.inputs.items():
+            self.slots[index] = array, array.dtype, array.shape, copying.is_worthwhile(array)
         inputs = (self.inputs[index] for index in self.source.inputs)
         self.arguments[:] = [*inputs, *self._carrier.before()]
         self.results, self.repeated = [], []
@@ -201,10 +205,26 @@ class Entry:
         latest = self.source.tensors[index].is_variable and self.model.metadata["values"][index]
         return next((name for name, updated in self.model.variables if updated == latest), None)
 
+    @functools.cached_property
+    def copy(self) -> Callable[[Array, Any], Array]:
+        return copying.builtin(self.settings)
+
+    def copy_of(self, array: Array) -> Array:
+        is_large = copying.is_worthwhile(array)
+        return self.copy(np.empty(array.shape, array.dtype), array) if is_large else array.copy()
+
+    def fill(self, index: int, value: Array) -> None:
+        """Set an input to a value of its shape."""
+        array, dtype, _, is_large = self.slots[index]
+        if is_large and value.dtype == dtype:
+            self.copy(array, value)
+        else:
+            array[...] = value
+
     def assign(self, index: int, given: Any) -> None:
         """Set an input or a variable tensor."""
         if index in self.inputs:
-            self.inputs[index][...] = self.fitting(index, given)
+            self.fill(index, self.fitting(index, given))
         elif name := self._variable(index):
             self._state[name] = np.array(self.fitting(index, given), scalar_type(self._spec(index)))
         else:

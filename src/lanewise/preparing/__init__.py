@@ -32,13 +32,20 @@ from lanewise.jit.targets import Target
 from lanewise.model.graph import Graph, Model, Port
 from lanewise.preparing import inputs
 from lanewise.preparing.building import Builder
-from lanewise.runtime import block_loop, journal, native, prepared
+from lanewise.runtime import block_loop, copying, journal, native, prepared
 from lanewise.runtime.settings import Precision, checked_precision
 from lanewise.session import maps
 from lanewise.session.outputs import Outputs
 
 NATIVE = "native"
-_RUNTIME = (*pool.TRACES, float_modes.trace_swap, native.trace, block_loop.trace, journal.trace)
+_RUNTIME = (
+    *pool.TRACES,
+    float_modes.trace_swap,
+    native.trace,
+    block_loop.trace,
+    journal.trace,
+    copying.trace,
+)
 _OPEN_FOLDER = 0o755
 _LARGEST_DIMENSION = 1 << 31
 

@@ -16,6 +16,8 @@ from lanewise.jit.foreign import evaluate, invoke, parameter
 from lanewise.jit.module import Source, current
 from lanewise.runtime import layouts
 
+# Generated code may set this bit in a builtin's count of arguments. One result then needs no list.
+BARE = -(1 << 63)
 _FAST_CALL = 0x80  # METH_FASTCALL
 _NUMPY_API = {"new_array": 94, "set_base": 282}  # PyArray_NewFromDescr, PyArray_SetBaseObject
 
@@ -41,10 +43,34 @@ def call_python(function: Pointer, *arguments: Pointer | Int) -> Pointer:
     return result
 
 
+def call_builtin(builtin: Pointer, arguments: Pointer, flagged: Value) -> Pointer:
+    """Straight into one that `builtin` has made."""
+    code = builtin.follow(layouts.METHOD, INT64).follow(1, INT64).address
+    return Pointer(evaluate(ADDRESS, code, builtin[layouts.BOUND], arguments, flagged), INT64)
+
+
 def whole_number(number: Pointer) -> tuple[Value, Value]:
     """An int or one of NumPy's integers, and whether it fits in 64 bits."""
     overflow = scratch(INT32, 1)
     return evaluate(INT64, "PyLong_AsLongLongAndOverflow", number, overflow), overflow[0] == 0
+
+
+def length_of(sequence: Pointer) -> Value:
+    """Of a tuple or a list."""
+    return sequence[layouts.LENGTH]
+
+
+def tuple_item(holder: Pointer, position: Int) -> Pointer:
+    return holder.follow(position + layouts.TUPLE_ITEMS, INT64)
+
+
+def list_item(holder: Pointer, position: Int) -> Pointer:
+    return holder.follow(layouts.LIST_ITEMS, INT64).follow(position, INT64)
+
+
+def words_of(holder: Pointer) -> Pointer:
+    """Those of the array that a tuple starts with."""
+    return tuple_item(holder, 0).follow(layouts.DATA, INT64)
 
 
 def is_null(pointer: Pointer) -> Value:

@@ -30,7 +30,7 @@ from lanewise.jit.module import Source, tracing
 from lanewise.jit.targets import portable
 from lanewise.model.constants import ALIGNMENT
 from lanewise.runtime import cpython, layouts
-from lanewise.runtime.cpython import is_null, python
+from lanewise.runtime.cpython import BARE, is_null, length_of, list_item, python, tuple_item
 from lanewise.runtime.failures import Failure
 from lanewise.runtime.linking import InputWord, Linked, Table
 from lanewise.runtime.loans import Loan
@@ -78,9 +78,9 @@ def _take_arena(run: Run, idle: Callable[[], Pointer], held: Variable, stop: Sto
     with when(size > ALIGNMENT):
         run.slots[Slot.ARENA] = word_of(run.stack + _ARENA_AT)
     with when(size > _STACK_ARENA_BYTES):
-        count = evaluate(INT64, "PyList_Size", arenas := idle())
+        count = length_of(arenas := idle())
         with when(count > 0):
-            held.set(python("PyList_GetItem", arenas, count - 1).address)
+            held.set(list_item(arenas, count - 1).address)
             invoke("Py_IncRef", arena)
             invoke("PyList_SetSlice", arenas, count - 1, count, 0)
             with when(arena.follow(layouts.SHAPE, INT64)[0] < size):
@@ -94,17 +94,17 @@ def _take_arena(run: Run, idle: Callable[[], Pointer], held: Variable, stop: Sto
         run.slots[Slot.ARENA] = aligned(arena[layouts.DATA])
 
 
-def _run_matched(run: Run, state: Pointer, arguments: Pointer) -> Pointer:
+def _run_matched(run: Run, state: Pointer, arguments: Pointer, is_bare: Value) -> Pointer:
     def owned(position: Value) -> Value:
         return arguments.follow(position, INT64)[layouts.DATA]
 
     def idle() -> Pointer:
-        return python("PyTuple_GetItem", state, _State.ARENAS)
+        return tuple_item(state, _State.ARENAS)
 
     held, arena = null_pointer()
     with repeat() as stop:
         run.check_memory(0, stop)
-        run.allocate_results(owned, stop)
+        run.allocate_results(owned, stop, is_bare)
         _take_arena(run, idle, held, stop)
         run.run_steps(stop)
         stop()
@@ -118,10 +118,11 @@ def _run_matched(run: Run, state: Pointer, arguments: Pointer) -> Pointer:
 
 
 def _try_program(
-    run: Run, state: Pointer, linked: Pointer, arguments: Pointer, count: Value, inputs: Value
+    run: Run, state: Pointer, linked: Pointer, arguments: Pointer, flagged: Value, inputs: Value
 ) -> None:
-    """`inputs` is the `count` of arguments, less a loan."""
-    run.choose(python("PyTuple_GetItem", linked, 0).follow(layouts.DATA, INT64))
+    """`inputs` is the count of arguments, less a loan."""
+    count = flagged & ~BARE
+    run.choose(tuple_item(linked, 0).follow(layouts.DATA, INT64))
     words, (on_heap, memory) = run.table[Table.WORDS], null_pointer()
 
     def release() -> None:
@@ -144,7 +145,7 @@ def _try_program(
         delegate, (made, result) = run.table.follow(Table.DELEGATE, INT64), null_pointer()
         for runs_here in either(is_null(delegate)):
             if runs_here:
-                made.set(_run_matched(run, state, arguments).address)
+                made.set(_run_matched(run, state, arguments, flagged < 0).address)
             run.return_stack()
             if not runs_here:
                 made.set(python("PyObject_Vectorcall", delegate, arguments, count, 0).address)
@@ -156,15 +157,16 @@ def _try_program(
 
 def trace() -> Source:
     with tracing(portable(), "lanewise_run") as module, cpython.defining_builtin() as given:
-        state, arguments, count = given
-        run = Run(python("PyTuple_GetItem", state, _State.SETTINGS).follow(layouts.DATA, INT64))
-        programs = python("PyTuple_GetItem", state, _State.PROGRAMS)
-        inputs = run.take_loan(arguments, count, python("PyTuple_GetItem", state, _State.LOAN_TYPE))
-        for number in loop(evaluate(INT64, "PyList_Size", programs)):
-            linked = python("PyList_GetItem", programs, number)
-            _try_program(run, state, linked, arguments, count, inputs)
+        state, arguments, flagged = given
+        count = flagged & ~BARE
+        run = Run(tuple_item(state, _State.SETTINGS).follow(layouts.DATA, INT64))
+        programs = tuple_item(state, _State.PROGRAMS)
+        inputs = run.take_loan(arguments, count, tuple_item(state, _State.LOAN_TYPE))
+        for number in loop(length_of(programs)):
+            linked = list_item(programs, number)
+            _try_program(run, state, linked, arguments, flagged, inputs)
         run.return_stack()
-        handler = python("PyTuple_GetItem", state, _State.ON_MISS)
+        handler = tuple_item(state, _State.ON_MISS)
         with when(word_of(handler) == run.settings[Setting.NONE]):
             invoke("Py_IncRef", handler)
             leave(handler.address)

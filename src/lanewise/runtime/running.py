@@ -29,7 +29,14 @@ from lanewise.jit.kernel import MOST_DETAILS, Context
 from lanewise.kernels.journal import JOURNAL
 from lanewise.model.constants import ALIGNMENT
 from lanewise.runtime import layouts, output_pool
-from lanewise.runtime.cpython import call_python, is_null, nanoseconds, python
+from lanewise.runtime.cpython import (
+    call_python,
+    is_null,
+    list_item,
+    nanoseconds,
+    python,
+    tuple_item,
+)
 from lanewise.runtime.failures import Failure
 from lanewise.runtime.linking import CodeWord, InputWord, OutputWord, StepWord, Table
 from lanewise.runtime.loans import JOURNAL_FULL, Loan, LoanWord, Use
@@ -135,8 +142,7 @@ class Run:
             last = arguments.follow(count - 1, INT64)
             with when(last[layouts.TYPE] == word_of(loan_type)):
                 words, buffers = (
-                    python("PyTuple_GetItem", last, Loan._fields.index(name))
-                    for name in ("words", "buffers")
+                    tuple_item(last, Loan._fields.index(name)) for name in ("words", "buffers")
                 )
                 self._loan.set(words.follow(layouts.DATA, INT64).address)
                 self._buffers.set(buffers.address)
@@ -231,13 +237,13 @@ class Run:
                     with when(~where(operation == Opcode.REQUIRE_EQUAL, a == b, holds)):
                         reject()
                     continue
-                (total, too_large), (product, too_wide) = (
-                    checked(n, a, b) for n in ("sadd", "smul")
-                )
-                is_sum, is_product = operation == Opcode.ADD, operation == Opcode.MULTIPLY
-                with when((is_sum & too_large) | (is_product & too_wide)):
-                    reject()
-                slots[into] = where(is_sum, total, where(is_product, product, maximum(a, b)))
+                for code, name in ((Opcode.MULTIPLY, "smul"), (Opcode.ADD, "sadd")):
+                    with when(operation == code):
+                        slots[into], overflows = checked(name, a, b)
+                        with when(overflows):
+                            reject()
+                with when(operation == Opcode.MAXIMUM):
+                    slots[into] = maximum(a, b)
                 with when(operation == Opcode.FLOOR_DIVIDE):
                     with when(b <= 0):
                         reject()
@@ -302,7 +308,7 @@ class Run:
             use = self.loan[number + LoanWord.USES]
             with when(use == Use.NOTHING):
                 done()
-            buffer = python("PyList_GetItem", self.buffers, number)
+            buffer = list_item(self.buffers, number)
             given, dtype = Described.of_array(buffer), output.follow(OutputWord.DTYPE, INT64)
             with when(~is_dtype(given.dtype, dtype) | (given.rank != output[OutputWord.RANK])):
                 done()
@@ -320,12 +326,13 @@ class Run:
             done()
         return result
 
-    def allocate_results(self, owned: Owned, stop: Stop) -> None:
-        """The outputs, as a list of arrays. It needs the GIL."""
-        shape = scratch(INT64, MOST_RANK)
-        self._results.set(python("PyList_New", self.table[Table.OUTPUTS]).address)
-        with when(is_null(self.results)):
-            self.fail(Failure.RAISED, stop)
+    def allocate_results(self, owned: Owned, stop: Stop, is_bare: Value | bool = False) -> None:
+        """The outputs, as a list of arrays; or the only one, if it `is_bare`. It needs the GIL."""
+        shape, count = scratch(INT64, MOST_RANK), self.table[Table.OUTPUTS]
+        with when(is_listed := ~((count == 1) & is_bare)):
+            self._results.set(python("PyList_New", count).address)
+            with when(is_null(self.results)):
+                self.fail(Failure.RAISED, stop)
         for number, output in self.outputs():
             rank, size = output[OutputWord.RANK], self.slots[output[OutputWord.BYTES]]
             for axis in loop(rank):
@@ -337,7 +344,11 @@ class Run:
             with when(is_null(array)):
                 self.fail(Failure.RAISED, stop)
             self.slots[output[OutputWord.SLOT]] = array[layouts.DATA]
-            invoke("PyList_SetItem", self.results, number, array)
+            for has_list in either(is_listed):
+                if has_list:
+                    self.results.follow(layouts.LIST_ITEMS, INT64)[number] = word_of(array)
+                else:
+                    self._results.set(array.address)
 
     def run_steps(self, stop: Stop) -> None:
         slots, observer = Pointer(self._slots.get(), INT64), self.setting(Setting.OBSERVER)

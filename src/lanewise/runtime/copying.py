@@ -1,0 +1,85 @@
+"""A generated builtin that copies a large array on a model's threads.
+
+Each thread then has in its own cache the part that it is about to work on, or has just written.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from lanewise.compiler.program import Needs
+from lanewise.dtypes import ADDRESS, INT64, UINT8, Array
+from lanewise.jit import (
+    Pointer,
+    Value,
+    ceil_div,
+    copy_elements,
+    leave,
+    loop,
+    minimum,
+    parallel_ranges,
+    scratch,
+    stacks,
+    when,
+)
+from lanewise.jit.foreign import invoke, parameter
+from lanewise.jit.module import Source, tracing
+from lanewise.jit.targets import portable
+from lanewise.runtime import cpython, layouts
+from lanewise.runtime.cpython import call_python, python, tuple_item, words_of
+from lanewise.runtime.running import Described, Run
+from lanewise.runtime.settings import Setting, Settings
+
+LEAST_BYTES = 1 << 17  # NumPy copies fewer as quickly
+_PIECE = 1 << 15  # bytes
+_PIECE_WORK = _PIECE // 8
+
+
+def _copy(arguments: Pointer) -> None:
+    into, given, size = arguments.follow(0, UINT8), arguments.follow(1, UINT8), arguments[2]
+    for first, last in parallel_ranges(ceil_div(size, _PIECE), _PIECE_WORK):
+        # Backwards: kernels go forwards, and so begin and end with what is in the cache.
+        for number in loop(last - first):
+            start = (last - 1 - number) * _PIECE
+            copy_elements(into + start, given + start, minimum(size - start, _PIECE))
+
+
+def trace() -> Source:
+    with tracing(portable(), "lanewise_copy") as module:
+        with module.define("internal void @copy(ptr %arguments, ptr %context)"):
+            _copy(Pointer(parameter("arguments", ADDRESS), INT64))
+        with cpython.defining_builtin() as (state, arguments, _):
+            settings, arrays = words_of(state), [arguments.follow(n, INT64) for n in range(2)]
+
+            def require(condition: Value) -> None:
+                with when(~condition):
+                    leave(call_python(tuple_item(state, 1), *arrays).address)
+
+            require(arrays[1][layouts.TYPE] == settings[Setting.ARRAY_TYPE])
+            (into, given), words = map(Described.of_array, arrays), scratch(INT64, 3)
+            words[0], words[1] = into.address, given.address
+            words[2] = into.dtype[layouts.DTYPE_BYTES]
+            for axis in loop(into.rank):
+                words[2] = words[2] * into.shape[axis]
+            is_dense = into.flags & given.flags & Needs.CONTIGUOUS != 0
+            require(is_dense & (abs(into.address - given.address) >= words[2]))
+            run, thread = Run(settings), python("PyEval_SaveThread")
+            stacks.invoke_on(run.stack, Value(ADDRESS, 1, "@copy", None), words, run.context)
+            invoke("PyEval_RestoreThread", thread)
+            run.return_stack()
+            invoke("Py_IncRef", arrays[0])
+            leave(arrays[0].address)
+    return module.source()
+
+
+def _assign(into: Array, given: Any) -> Array:
+    into[...] = given
+    return into
+
+
+def is_worthwhile(array: Array) -> bool:
+    return array.nbytes >= LEAST_BYTES and not array.dtype.hasobject
+
+
+def builtin(settings: Settings) -> Callable[[Array, Any], Array]:
+    """It fills its first argument from the second, of the same dtype and shape, and returns it."""
+    return cpython.builtin(trace, (settings.words, _assign))
