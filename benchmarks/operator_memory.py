@@ -1,6 +1,6 @@
 """The memory that each array function takes beside its results.
 
-python -m benchmarks.operator_memory --seed 41 --output benchmarks/results/operator-memory.md
+python -m benchmarks.operator_memory --seed 41 --out benchmarks/results/operator-memory.md
 """
 
 import argparse
@@ -34,13 +34,13 @@ def kilobytes(case: Case) -> tuple[int, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0, help="any but 0 draws fresh shapes")
-    parser.add_argument("--output", type=Path, help="where to write the table, as Markdown")
+    parser.add_argument("--out", type=Path, help="where to write the table, as Markdown")
     options = parser.parse_args()
     rows = [[case.name, *(f"{n:,}" for n in kilobytes(case))] for case in cases(options.seed)]
     table = harness.markdown(["Case", "Results, KB", "Workspace, KB"], rows)
     print(text := f"Seed {options.seed}, {THREADS} threads. Stacks are not counted.\n\n{table}\n")
-    if options.output:
-        options.output.write_text(text, "utf-8")
+    if options.out:
+        options.out.write_text(text, "utf-8")
 
 
 if __name__ == "__main__":

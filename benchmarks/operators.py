@@ -1,6 +1,6 @@
 """Times the array functions against the fastest of onnxruntime, torch, NumPy and LiteRT.
 
-    python -m benchmarks.operators --seed 7 --output operators.md
+    python -m benchmarks.operators --seed 7 --out operators.md
     python -m benchmarks.operators --only "top_k.*k=40" --threads 1
 
 Every time is from arrays to new arrays, so it includes allocation.
@@ -13,7 +13,7 @@ import io
 import re
 from pathlib import Path
 
-from benchmarks import harness, operator_peers
+from benchmarks import harness, operator_arguments, operator_peers
 from benchmarks.harness import OURS, Result, duration
 from benchmarks.operator_cases import Case, cases
 
@@ -48,7 +48,7 @@ def row(result: Result) -> list[object]:
     return [result.case, result.threads, *(f"{r:.2f}x" if r else "" for r in ratios), *times]
 
 
-def report(results: list[Result], seed: int) -> str:
+def report(results: list[Result], arguments: list[Result], seed: int) -> str:
     lines = [f"{harness.machine()} Seed {seed}.", ""]
     for threads in dict.fromkeys(result.threads for result in results):
         chosen = [result for result in results if result.threads == threads]
@@ -57,7 +57,9 @@ def report(results: list[Result], seed: int) -> str:
         lines.append(f"- Threads: {threads}. Array functions. {functions}")
         lines.append(f"- Threads: {threads}. Sessions, against onnxruntime alone. {sessions}")
     header = ["Case", "Threads", "Over the fastest peer", "Session over onnxruntime", *COLUMNS]
-    return "\n".join([*lines, "", harness.markdown(header, [*map(row, results)]), ""])
+    lines.append(f"- Types of argument, on tiny inputs. {harness.summary(arguments)}")
+    tables = harness.markdown(header, [*map(row, results)]), harness.table(arguments)
+    return "\n\n".join(["\n".join(lines), *tables]) + "\n"
 
 
 def main() -> None:
@@ -67,7 +69,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--contestants", nargs="+", choices=COLUMNS, default=list(COLUMNS))
     parser.add_argument("--seconds", type=float, default=0.16, help="for each contestant and case")
-    parser.add_argument("--output", type=Path, help="where to write the table, as Markdown")
+    parser.add_argument("--out", type=Path, help="where to write the table, as Markdown")
     options = parser.parse_args()
     results = []
     with harness.Race(options.seconds, turns=2) as race:
@@ -77,10 +79,11 @@ def main() -> None:
                 print(*row(results[-1]), sep=" | ", flush=True)
                 for name, why in results[-1].failures.items():
                     print(f"    {name}: {why}")
-    text = report(results, options.seed)
+        arguments = operator_arguments.measure(race, options.only)
+    text = report(results, arguments, options.seed)
     print(text.partition("\n\n|")[0])
-    if options.output:
-        options.output.write_text(text, "utf-8")
+    if options.out:
+        options.out.write_text(text, "utf-8")
 
 
 if __name__ == "__main__":

@@ -2,15 +2,15 @@
 
 import functools
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy import ndarray
 
-from lanewise.arrays.shortcuts import Native
-from lanewise.dtypes import BFLOAT16, Array
+from lanewise.arrays.readers import UNREADABLE, reader_of
+from lanewise.arrays.shortcuts import Native, is_same, run_into
+from lanewise.dtypes import Array
 from lanewise.errors import InvalidInputError, LanewiseError, printable
 from lanewise.graph.compute import copy
 from lanewise.graph.tensor import Tensor, dense_strides
@@ -31,26 +31,20 @@ def as_array(value: Any, name: str, list_dtype: Any = None) -> Array:
     """The caller's own memory, wherever that can be had. Lists become `list_dtype`."""
     if type(value) is ndarray:
         return value
-    if isinstance(value, ndarray) and np.ma.is_masked(value):
-        raise InvalidInputError(f"{name} has masked elements: fill them first")
     try:
-        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-            value = value.detach() if value.requires_grad else value
-            value = value.resolve_neg() if value.is_neg() else value
-            if value.dtype is torch.bfloat16:  # NumPy's protocols lack this type
-                return np.asarray(value.view(torch.int16)).view(BFLOAT16.numpy)
-            return value.numpy()  # type: ignore[no-any-return]
-        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-            return np.from_dlpack(value)
-        array = np.asarray(value)
-        if list_dtype is None or hasattr(value, "__array__") or not isinstance(value, _PLAIN):
+        array: Array = reader_of(value)(value)
+        if list_dtype is None or array.dtype == list_dtype or not has_no_dtype(value):
             return array
-        fits = np.dtype(list_dtype).kind not in "iub" or array.dtype.kind in "iub"
-        if array.size and not (fits and array.dtype.kind in "iubf"):
+        is_whole = np.dtype(list_dtype).kind in "iub"
+        if array.size and array.dtype.kind not in ("iub" if is_whole else "iubf"):
             return array  # to be refused for its dtype
-        return np.asarray(value, list_dtype)
-    except (TypeError, ValueError, OverflowError, RuntimeError, BufferError) as error:
+        return np.array(value if is_whole else array, list_dtype)  # only `value` is checked to fit
+    except UNREADABLE as error:
         raise InvalidInputError(f"{name} is not an array: {printable(str(error))}") from None
+
+
+def has_no_dtype(value: Any) -> bool:
+    return isinstance(value, _PLAIN) and not hasattr(value, "__array__")
 
 
 def whole(value: Any, name: str) -> int:
@@ -99,12 +93,14 @@ def fitted(out: Tensor, like: Tensor) -> Tensor:
 
 
 @functools.lru_cache(_MOST_FUNCTIONS)
-def _native_into(body: Body, *settings: object) -> Native:
-    def write(out: Tensor, *tensors: Tensor) -> list[Tensor]:
-        made = body(*settings, *tensors)
+def native_into(body: Body, may_fail: bool, *settings: object) -> Native:
+    """The same with `out` as the last argument. If it `may_fail`, that is only written after."""
+
+    def write(*tensors: Tensor) -> list[Tensor]:
+        made = body(*settings, *tensors[:-1])
         assert isinstance(made, Tensor)
-        copy(made, fitted(out, made))
-        return []
+        copy(made, fitted(tensors[-1], made))
+        return [made] * may_fail  # as a result too, it keeps memory of its own
 
     return _compile(_name(body), write)
 
@@ -114,11 +110,6 @@ def writable(out: Any) -> Array:
     owns_memory = array is out or (array.base is not None and not isinstance(out, _PLAIN))
     expect(owns_memory and array.flags.writeable, "out must be an array that can be written to")
     return array
-
-
-def is_same(a: Array, b: Array) -> bool:
-    """Whether two arrays are one view of one memory."""
-    return a is b or (np.may_share_memory(a, b) and a.__array_interface__ == b.__array_interface__)
 
 
 def is_apart(out: Array, arguments: Sequence[Any]) -> bool:
@@ -139,14 +130,18 @@ def deliver(made: Array, out: Any) -> Array:
 
 
 def into(
-    out: Any, body: Body, settings: Sequence[object], *arguments: Any, in_place: bool = False
+    out: Any,
+    body: Body,
+    settings: Sequence[object],
+    *arguments: Any,
+    in_place: bool = False,
+    may_fail: bool = False,
 ) -> Array:
     """Write `body`'s result to `out`. With `in_place`, that may be the first argument itself."""
     array = writable(out)
     if not is_apart(array, arguments[in_place and is_same(array, arguments[0]) :]):
         return deliver(native(body, *settings)(*arguments)[0], out)
-    _native_into(body, *settings)(array, *arguments)
-    return out  # type: ignore[no-any-return]
+    return run_into(out, native_into(body, may_fail, *settings), *arguments, array)
 
 
 def set_num_threads(count: int) -> None:

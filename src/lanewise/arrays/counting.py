@@ -11,7 +11,7 @@ from lanewise.jit.foreign import evaluate, invoke, word_of
 from lanewise.jit.module import Source, tracing
 from lanewise.jit.targets import portable
 from lanewise.runtime import cpython
-from lanewise.runtime.cpython import is_null, python, whole_number
+from lanewise.runtime.cpython import BARE, call_builtin, is_null, python, tuple_item, whole_number
 
 _MOST = 1 << 61  # no sum of three such bounds overflows
 
@@ -25,14 +25,15 @@ class _State(IntEnum):
     LARGEST = 3
 
 
-def _fill(function: Pointer, *made: Pointer) -> None:
-    """Return what it gives for three new objects."""
-    arguments, result = scratch(INT64, 3), scratch(ADDRESS, 1)
+def _fill(function: Pointer, given: Pointer, count: Value, *made: Pointer) -> None:
+    """Return what it gives for three new objects, in the place of the first three `given`."""
+    arguments, result = scratch(INT64, 4), scratch(ADDRESS, 1)
+    arguments[3] = given[(count & ~BARE) - 1]
     for position, number in enumerate(made):
         arguments[position] = word_of(number)
     result[0] = 0
     with when(~(is_null(made[0]) | is_null(made[1]) | is_null(made[2]))):
-        result[0] = python("PyObject_Vectorcall", function, arguments, 3, 0).address
+        result[0] = call_builtin(function, arguments, count).address
     for number in made:
         invoke("Py_DecRef", number)
     leave(result[0])
@@ -48,7 +49,7 @@ def _checked(number: Value, give_up: Callable[[], None]) -> Value:
 def trace() -> Source:
     with tracing(portable(), "lanewise_count") as module, cpython.defining_builtin() as given:
         state, arguments, count = given
-        fill, otherwise, *limits = (python("PyTuple_GetItem", state, item) for item in _State)
+        fill, otherwise, *limits = (tuple_item(state, item) for item in _State)
         lowest, largest = (whole_number(limit)[0] for limit in limits)
         bounds = [arguments.follow(position, INT64) for position in range(3)]
         with repeat() as give_up:  # never repeats: both ways return
@@ -75,15 +76,15 @@ def trace() -> Source:
                 with when(~is_ordinary):
                     give_up()
                 made = python(new, start), python(new, delta), python("PyLong_FromLongLong", length)
-                _fill(fill, *made)
-        leave(python("PyObject_Vectorcall", otherwise, arguments, count, 0).address)
+                _fill(fill, arguments, count, *made)
+        leave(python("PyObject_Vectorcall", otherwise, arguments, count & ~BARE, 0).address)
     return module.source()
 
 
 def builtin(dtype: DType, fill: Native, otherwise: Native) -> Native:
     """It takes start, limit and delta, and calls `fill` with the start, the delta and the length.
 
-    Bounds that are wrong or extreme go to `otherwise`.
+    A fourth argument is passed on. Bounds that are wrong or extreme go to `otherwise`.
     """
     limits = (0, 0) if dtype.is_float else (int(dtype.lowest), min(int(dtype.largest), _MOST))
     return cpython.builtin(trace, (fill, otherwise, *limits))

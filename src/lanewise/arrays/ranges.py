@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lanewise.arrays import counting
-from lanewise.arrays.calls import as_array, into, native
-from lanewise.arrays.shortcuts import Native, run, shortcut
+from lanewise.arrays.calls import as_array, deliver, is_apart, native, native_into, writable
+from lanewise.arrays.shortcuts import Native, run, run_into, shortcut
 from lanewise.dtypes import BY_NAME, Array, DType, from_numpy
 from lanewise.errors import InvalidInputError, printable
 from lanewise.graph import known
@@ -94,10 +94,12 @@ def _steps(dtype: DType, *bounds: Any) -> tuple[Any, Any, int]:
 
 
 @functools.cache
-def _between(dtype: DType) -> Native:
-    """The range between three numbers."""
-    fill = native(_arange, dtype)
-    return counting.builtin(dtype, fill, lambda *bounds: fill(*_steps(dtype, *bounds)))
+def _between(dtype: DType, has_out: bool) -> Native:
+    """The range between three numbers, which `out` may follow."""
+    fill = native_into(_arange, False, dtype) if has_out else native(_arange, dtype)
+    return counting.builtin(
+        dtype, fill, lambda *given: fill(*_steps(dtype, *given[:3]), *given[3:])
+    )
 
 
 @shortcut("start", "limit", "delta")
@@ -124,5 +126,7 @@ def arange(
         dtype = as_array(out, "out").dtype
     kind = usual if dtype is None else _dtype(dtype)
     if out is None:
-        return run(_between(kind), start, limit, delta)
-    return into(out, _arange, [kind], *_steps(kind, start, limit, delta))
+        return run(_between(kind, False), start, limit, delta)
+    if not is_apart(array := writable(out), ()):
+        return deliver(_between(kind, False)(start, limit, delta)[0], out)
+    return run_into(out, _between(kind, True), start, limit, delta, array)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from lanewise.arrays.calls import Body, as_array, deliver, into, native, whole
+from lanewise.arrays.calls import Body, as_array, into, native, whole
 from lanewise.arrays.shortcuts import run, shortcut
 from lanewise.dtypes import Array
 from lanewise.graph.tensor import Tensor
@@ -42,13 +42,12 @@ def _reduce(body: Body, x: Any, axis: Any, keepdims: bool, out: Any) -> Array:
     if type(x) is not ndarray:
         x = as_array(x, "x", float if body is _logsumexp else None)
     if axis is not None and type(axis) is not int:
-        is_several = isinstance(axis, tuple | list) and body is not _argmax
+        is_several = isinstance(axis, tuple | list | range) and body is not _argmax
         axis = (*(whole(a, "axis") for a in axis),) if is_several else whole(axis, "axis")
     if out is None:
         return run(native(body, axis, bool(keepdims)), x)
-    if body is _reduce_prod and x.dtype.kind in "iu":  # it may fail when half done
-        return deliver(native(body, axis, bool(keepdims))(x)[0], out)
-    return into(out, body, [axis, bool(keepdims)], x)
+    may_overflow = body is _reduce_prod and x.dtype.kind in "iu"
+    return into(out, body, [axis, bool(keepdims)], x, may_fail=may_overflow)
 
 
 @shortcut("x")

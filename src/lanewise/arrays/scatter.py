@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from lanewise.arrays import calls
 from lanewise.arrays.calls import Body, as_array, native, whole
-from lanewise.arrays.shortcuts import run, shortcut
+from lanewise.arrays.shortcuts import is_same, run, run_into, shortcut
 from lanewise.dtypes import Array
 from lanewise.graph.compute import copy
 from lanewise.graph.tensor import Tensor
@@ -52,11 +52,10 @@ def _scatter(
     if out is None:
         return run(native(body, reduction, False, axis), data, indices, updates)
     array = calls.writable(out)
-    holds_data = calls.is_same(array, data)
+    holds_data = is_same(array, data)
     if not calls.is_apart(array, (data, indices, updates)[holds_data:]):
-        return calls.deliver(_scatter(body, data, indices, updates, axis, reduction, None), out)
-    native(body, reduction, holds_data, axis)(data, indices, updates, array)
-    return out  # type: ignore[no-any-return]
+        return calls.deliver(native(body, reduction, False, axis)(data, indices, updates)[0], out)
+    return run_into(out, native(body, reduction, holds_data, axis), data, indices, updates, array)
 
 
 @shortcut("data", "indices", "updates")

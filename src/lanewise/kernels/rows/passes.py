@@ -22,6 +22,7 @@ from lanewise.jit import (
     spans,
     volume,
 )
+from lanewise.jit.tuning import Caches
 from lanewise.kernels.rows.folds import SUM, Accumulator, Fold, State
 from lanewise.kernels.rows.lanes import Across, Along, Lanes, Segment
 from lanewise.kernels.views import View
@@ -30,7 +31,6 @@ UNROLL = 4  # registers that are worked on side by side
 BLOCK_STEPS = 64  # a sum adds this many terms in each lane before it starts afresh
 MOST_SIDE = 16  # of a square that is transposed in registers
 _MOST_PIECES = 64  # of a row that threads share
-_LINE = 64  # bytes
 _AHEAD = 2048  # bytes along a row that are prefetched
 _STEPS_AHEAD = 6  # the same across rows
 
@@ -89,11 +89,11 @@ class Passes:
         if self.begun != 1 + (method.is_costly and isinstance(lanes, Along)):
             return
         for view, is_input in self.streams:
-            line = _LINE // view.dtype.itemsize
+            line = Caches.line // view.dtype.itemsize
             if isinstance(lanes, Across):
                 rows, width, ahead = [lanes.strip.start], lanes.height, _STEPS_AHEAD * lanes.depth
             else:
-                rows, width, ahead = [*lanes.rows], segment.span.width, _AHEAD // _LINE * line
+                rows, width, ahead = [*lanes.rows], segment.span.width, _AHEAD // Caches.line * line
             later = 0
             if method.is_costly and not (method.across or method.shared):
                 later, ahead = is_input * lanes.height, 0
