@@ -18,6 +18,7 @@ import re
 import stat
 import struct
 import sys
+import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -38,6 +39,7 @@ _NAME = re.compile(r"[0-9a-f]{32}")  # LANEWISE_CACHE_DIR may hold other things 
 _BLOCK_BYTES = 4096  # what the smallest file takes on a disk
 _PIECE_BYTES = 1 << 19  # is still in the processor's cache when its checksum is taken
 _SOURCE_FILE_BYTES = 1 << 16
+_SECONDS_FOR_READERS = (0.01, 0.03, 0.1, 0.3, 1, 3) if sys.platform == "win32" else ()
 _AS_BYTES = getattr(os, "O_BINARY", 0)
 _UNSAFE_TO_WAIT_OR_FOLLOW = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)
 
@@ -271,6 +273,16 @@ def is_private_entry(path: Path) -> bool:
     return bool(_NAME.fullmatch(path.name)) and path.lstat().st_mode == stat.S_IFREG | _PRIVATE
 
 
+def _replace(new: Path, old: Path) -> None:
+    """Windows refuses while a process that serves is reading the old one, so `prepare` waits."""
+    for wait in _SECONDS_FOR_READERS if is_preparing() else ():
+        with contextlib.suppress(PermissionError):
+            new.replace(old)
+            return
+        time.sleep(wait)
+    new.replace(old)
+
+
 def write(key: str, content: bytes, blobs: Sequence[NDArray[np.uint8]] = ()) -> None:
     """Store an entry atomically, if the disk and the limit allow."""
     path = folder() / key
@@ -286,7 +298,7 @@ def write(key: str, content: bytes, blobs: Sequence[NDArray[np.uint8]] = ()) -> 
             file.writelines([head, records, content, *(blob.data for blob in blobs)])
             if sys.platform != "win32" and (is_preparing() or _has_prepared(path)):
                 os.fchmod(file.fileno(), _PREPARED)
-        partial.replace(path)
+        _replace(partial, path)
     except BaseException as error:
         with contextlib.suppress(OSError):
             partial.unlink()

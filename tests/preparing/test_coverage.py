@@ -52,6 +52,64 @@ def test_both_arms_and_every_count_from_data(prepared, no_compiling):
                 np.testing.assert_array_equal(y, expected, strict=True)
 
 
+@pytest.mark.slow
+def test_every_count_from_data_at_the_smallest_sizes(prepared, no_compiling):
+    text = """g (int64[n, m] x, bool[m] keep) => (y) {
+        kept = Compress <axis = 1> (x, keep) y = Add(kept, kept) }"""
+    path, _ = prepared(model(text))
+    with no_compiling():
+        session = lw.InferenceSession(path)
+        for n, m, count in itertools.product(range(3), repeat=3):
+            x, keep = np.arange(n * m).reshape(n, m), np.arange(m) < count
+            (y,) = session.run(None, {"x": x, "keep": keep})
+            np.testing.assert_array_equal(y, 2 * x[:, keep], strict=True)
+
+
+def test_a_size_of_1_needs_a_program_only_as_a_batch(prepared, no_compiling, rng):
+    text = """g (int32[n, 2, h, w] x) => (y) {
+        zero = Constant <value_ints = [0, 0]> () end = Shape <start = 2> (x)
+        axes = Constant <value_ints = [2, 3]> () two = Constant <value_ints = [2, 2]> ()
+        half = Slice(x, zero, end, axes, two) y = Add(half, half) }"""
+    path, result = prepared(model(text))
+    assert result.programs <= 3 * 2 * 2  # a batch of 0, 1 or more, and sides of 0 or more
+    with no_compiling():
+        session = lw.InferenceSession(path)
+        for n, h, w in itertools.product((5, 1, 0), (7, 1, 2, 3, 0), (6, 1, 2, 0)):
+            x = rng.integers(-9, 9, (n, 2, h, w), np.int32)
+            (y,) = session.run(None, {"x": x})
+            np.testing.assert_array_equal(y, 2 * x[..., ::2, ::2], strict=True)
+
+
+def test_an_arm_ignores_the_shapes_of_inputs_that_it_does_not_read(prepared, no_compiling):
+    """A merged decoder's first call has a past of any size, whatever its axes are called."""
+    text = """g (int64[n] x, int64[n] past, bool cached) => (y) {
+        y = If (cached) <
+            then_branch = a () => (sum) { sum = Add(x, past) },
+            else_branch = b () => (doubled) { doubled = Add(x, x) }> }"""
+    path, _ = prepared(model(text))
+    with no_compiling():
+        session, x = lw.InferenceSession(path), np.arange(5)
+        for past, cached, expected in ((x[:0], False, 2), (x[:1], False, 2), (2 * x, True, 3)):
+            (y,) = session.run(None, {"x": x, "past": past, "cached": np.array(cached)})
+            np.testing.assert_array_equal(y, expected * x, strict=True)
+
+
+@pytest.mark.slow
+def test_sequences_as_inputs(prepared, no_compiling):
+    text = """g (seq(int64[n, 3]) rows, int64[m, 3] x) => (y, count) {
+        every = SequenceInsert(rows, x) y = ConcatFromSequence <axis = 0> (every)
+        count = SequenceLength(rows) }"""
+    path, result = prepared(model(text))
+    assert result.gaps == ()
+    with no_compiling():
+        session, x = lw.InferenceSession(path), np.arange(60).reshape(20, 3)
+        for lengths, last in itertools.product(([], [0], [1], [4, 1, 0, 9], [2] * 70), (0, 1, 5)):
+            rows = [x[:n] + n for n in lengths]
+            y, count = session.run(None, {"rows": rows, "x": x[:last]})
+            np.testing.assert_array_equal(y, np.concatenate([*rows, x[:last]]), strict=True)
+            assert count == len(rows)
+
+
 def test_some_outputs_in_any_order_and_declared_sizes(prepared, no_compiling):
     text = "g (int32[n] x, int32[m] at) => (a, b) { a = Neg(x) b = Gather(x, at) }"
     path, _ = prepared(model(text), dimensions={"m": 1}, exact=True)
@@ -125,7 +183,7 @@ def test_random_graphs(number, prepared, no_compiling):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [0, 1, 2, 3, 9])
+@pytest.mark.parametrize("number", [0, 1, 2, 3, 9, 26, 105])
 def test_random_control_flow(number, prepared, no_compiling, rng):
     text, visible, action = control._Generator(number).nodes(["x", "w"], 1, 2)
     source = f"g (int64[N] x, int64[3] w) => ({visible[-1]}) {{ {text} }}"

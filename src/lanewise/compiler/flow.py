@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -78,6 +78,15 @@ def _needed(nodes: Sequence[Node], wanted: set[str]) -> list[Node]:
     return kept[::-1]
 
 
+def _counting_once(nodes: Sequence[Node]) -> Iterator[Node]:
+    """Exporters repeat a NonZero for each use of a mask. Each would end a block with a size."""
+    found: dict[tuple[str, ...], tuple[str, ...]] = {}
+    for node in nodes:
+        is_count = node.operator == "NonZero" and len(node.outputs) == 1 and not node.attributes
+        first = found.setdefault(node.inputs, node.outputs) if is_count else node.outputs
+        yield node if first == node.outputs else replace(node, operator="Identity", inputs=first)
+
+
 def is_pure(node: Node) -> bool:
     if not isinstance(node.operator, str):
         return True
@@ -131,7 +140,7 @@ class _Writer:
 
     def nodes(self, nodes: Sequence[Node], wanted: Collection[str]) -> None:
         outer, read = self._label, set(wanted)
-        for node in _needed(nodes, read):
+        for node in _counting_once(_needed(nodes, read)):
             if node.operator not in registry.CONTROL_FLOW:
                 self.instructions.append(node)
                 continue

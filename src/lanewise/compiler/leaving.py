@@ -68,6 +68,10 @@ class Leaving:
         self._expected[self._flow.tables[name]] = Expected((None, int(Column.COUNT)))
 
     def expect_inputs(self, inputs: Mapping[str, Item]) -> None:
+        """Of one that was not read, what the model declares."""
+        for register, port in enumerate(self._flow.graph.inputs):
+            if port.name not in inputs and port.shape is not None:
+                self._expected[register] = Expected(port.shape)
         for name, item in inputs.items():
             if isinstance(item, Tensor):
                 self._expect(self._flow.registers[name], item)

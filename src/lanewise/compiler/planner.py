@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
@@ -15,7 +16,7 @@ from lanewise.dtypes import BOOL, FLOAT64, INT64, Array, DType, from_numpy
 from lanewise.errors import UnsupportedError
 from lanewise.graph import known
 from lanewise.graph.compute import copy
-from lanewise.graph.dims import LARGEST_SIZE, Dim, Size, hint, product
+from lanewise.graph.dims import LARGEST_SIZE, Dim, Size, hint, product, settled
 from lanewise.graph.plan import Plan
 from lanewise.graph.schedule import producers, schedule
 from lanewise.graph.tensor import Buffer, Shape, Tensor, dense_strides
@@ -31,6 +32,11 @@ Argument: TypeAlias = Array | int | float
 Dimensions: TypeAlias = Sequence[int | str | None]
 
 
+def _leading_axes(rank: int) -> int:
+    """How many may be a batch or a count of tokens. One of those always gets a plan of its own."""
+    return 2 if rank in (2, 3) else 1
+
+
 class Planner:
     """`run` gives the outputs of a program without inputs, within a limit of memory."""
 
@@ -44,10 +50,11 @@ class Planner:
         self.plan = Plan(target or host(), derived, self, allowance=memory_limit)
         self.constants: Mapping[str, Constant] = {}  # the model's, by name
         self.named: dict[tuple[str, int], Size] = {}
+        self.declared: list[Input] = []
         self.registers: dict[Buffer, int] = {}  # of the inputs
         self.results: Sequence[Result] = ()  # once the program is assembled
         self._run, self._memory_limit = run, memory_limit
-        self._inputs: list[tuple[Input, Buffer | None]] = []
+        self._buffers: dict[int, Buffer] = {}  # of the inputs, by slot
         self._whole: set[object] = set()
         self._next_slot = len(Slot)
 
@@ -76,19 +83,13 @@ class Planner:
                 likely.append(strides[axis] * shape[axis])
         return tuple(strides)
 
-    def _declare(
-        self, dtype: str, rank: int, needs: int, register: int, buffer: Buffer | None
-    ) -> None:
-        self._inputs.append((Input(dtype, rank, int(needs), self._next_slot, register), buffer))
+    def _declare(self, dtype: str, rank: int, needs: int, register: int) -> None:
+        self.declared.append(Input(dtype, rank, int(needs), self._next_slot, register))
         self._next_slot += 2 + 2 * rank
-
-    @property
-    def declared(self) -> list[Input]:
-        return [spec for spec, _ in self._inputs]
 
     def absent(self, register: int) -> None:
         """Declare that the next argument is None."""
-        self._declare(BOOL.name, 0, Needs.ABSENT, register, None)
+        self._declare(BOOL.name, 0, Needs.ABSENT, register)
 
     def input(
         self,
@@ -101,6 +102,16 @@ class Planner:
 
         An array that only happens to be contiguous is not marked so in its register.
         """
+        return self.unread_input(argument, declared, register, is_contiguous)()
+
+    def unread_input(
+        self,
+        argument: Argument,
+        declared: Dimensions | None,
+        register: int,
+        is_contiguous: bool = True,
+    ) -> Callable[[], Tensor]:
+        """Like `input`, but its open sizes get no guards until the tensor is asked for."""
         if isinstance(argument, np.ndarray):
             array, is_contiguous = argument, is_contiguous and argument.flags.c_contiguous
             needs = Needs.ALIGNED | (Needs.CONTIGUOUS if is_contiguous else 0)
@@ -110,22 +121,30 @@ class Planner:
             needs = Needs.PYTHON_INT if is_int else Needs.PYTHON_FLOAT
         dtype, slot, rank = from_numpy(array.dtype), self._next_slot, array.ndim
         declared = declared if declared and len(declared) == rank else [None] * rank
-        sizes = zip(array.shape, declared, strict=True)
-        shape = tuple(self._dimension(slot + 1 + axis, *size) for axis, size in enumerate(sizes))
-        strides = (
-            dense_strides(shape) if is_contiguous else self._strides(slot + 1 + rank, array, shape)
-        )
+        axes = [*zip(itertools.count(slot + 1), array.shape, declared)]
+        for axis in axes:
+            if isinstance(axis[-1], int):
+                self._dimension(*axis)
+        self._declare(dtype.name, rank, needs, register)
 
         def example(offset: int) -> int:
             bits = ctypes.string_at(array.ctypes.data + offset * array.itemsize, array.itemsize)
             return int(np.frombuffer(bits, f"i{array.itemsize}")[0])
 
-        buffer = Buffer(dtype, product(shape), self._given(slot, 0), example, varies=True)
-        self._declare(dtype.name, rank, needs, register, buffer)
-        self.registers[buffer] = register
-        tensor = Tensor(buffer, dtype, shape, strides)
-        self._whole.add(tensor.key)
-        return tensor
+        def read() -> Tensor:
+            shape = tuple(itertools.starmap(self._dimension, axes))
+            for size in shape[: _leading_axes(rank)]:
+                settled(size, least=2)
+            strides = dense_strides(shape)
+            if not is_contiguous:
+                strides = self._strides(slot + 1 + rank, array, shape)
+            buffer = Buffer(dtype, product(shape), self._given(slot, 0), example, varies=True)
+            self.registers[buffer], self._buffers[slot] = register, buffer
+            tensor = Tensor(buffer, dtype, shape, strides)
+            self._whole.add(tensor.key)
+            return tensor
+
+        return read
 
     def is_whole_input(self, x: Tensor, dtype: DType) -> bool:
         return x.view(dtype).key in self._whole
@@ -142,9 +161,10 @@ class Planner:
         if spent and self.plan.optimise:
             free = {buffer: number for buffer, number in self.registers.items() if number in spent}
             steps, results = reusing_inputs(steps, results, free)
+        written = {slot for slot, buffer in self._buffers.items() if buffer.writers}
         inputs = [
-            spec._replace(needs=spec.needs | int(Needs.WRITEABLE) * bool(buffer and buffer.writers))
-            for spec, buffer in self._inputs
+            spec._replace(needs=spec.needs | int(Needs.WRITEABLE) * (spec.slot in written))
+            for spec in self.declared
         ]
         program, self.results = assemble(inputs, steps, results), results
         # Each run checks this too, but only after the time that compiling takes.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from lanewise.compiler.flow import Append, Assign, Branch, Jump, Return
 from lanewise.compiler.leaving import Leaving, nesting_of, tensors_in
 from lanewise.compiler.lifetimes import MOST_ANSWERS, Flow
-from lanewise.compiler.planner import Planner
+from lanewise.compiler.planner import Dimensions, Planner
 from lanewise.compiler.program import (
     TENSOR,
     Block,
@@ -64,17 +64,23 @@ class BlockTracer:
         self._appended: dict[str, Edge] = {}
         self._decided: set[Branch] = set()
         self._read: dict[str, Item] = {}  # from registers
+        self._unread: dict[str, Callable[[], Tensor | None]] = {}  # the first block's inputs
         self._answer_count = 0
 
+    def _declare(self, register: int, shape: Dimensions | None) -> Callable[[], Tensor | None]:
+        """Gives a function that reads the register."""
+        if (held := self._registers(register)) is None:
+            self._planner.absent(register)
+            return lambda: None
+        return self._planner.unread_input(held.array, shape, register, held.is_contiguous)
+
     def _tensor_in(self, register: int, expected: Expected | None = None) -> Tensor | None:
-        planner, held = self._planner, self._registers(register)
-        if held is None:
-            planner.absent(register)
-            return None
         shape, elements = expected or (None, None)
-        tensor = planner.input(held.array, shape, register, held.is_contiguous)
+        tensor = self._declare(register, shape)()
+        if not (tensor and elements and (held := self._registers(register))):
+            return tensor
         fits = held.is_contiguous and tensor.dtype.kind == "int" and tensor.is_static
-        if elements and fits and len(elements) == held.array.size:
+        if fits and len(elements) == held.array.size:
             sizes = tensor.buffer.sizes = np.empty(len(elements), object)
             for place, (index, value) in enumerate(np.ndenumerate(held.array)):
                 sizes[place] = self._element(tensor, index, int(value), elements[place])
@@ -100,15 +106,17 @@ class BlockTracer:
 
     def _declare_inputs(self) -> None:
         """The first block takes them all, in order, so that it can run without registers."""
-        ports, flow = self._flow.graph.inputs, self._flow
-        shapes = [None if "sequence" in port.containers else port.shape for port in ports]
-        items = [self._tensor_in(n, Expected(shape or ())) for n, shape in enumerate(shapes)]
-        for port, item in zip(ports, items, strict=True):
-            rows = None
-            if flow.takes_sequences:
-                rows = self._tensor_in(flow.tables[port.name], Expected((None, Column.COUNT)))
-            self._read[port.name] = Ragged(item, rows) if item and rows else item
-            self._values[port.name] = Edge(self._read[port.name], name=port.name)
+        flow = self._flow
+        for register, port in enumerate(flow.graph.inputs):
+            shape = None if "sequence" in port.containers else port.shape
+            self._unread[port.name] = self._declare(register, shape)
+        for name in [*self._unread] if flow.takes_sequences else ():
+            item = self._unread.pop(name)()
+            rows = self._tensor_in(flow.tables[name], Expected((None, Column.COUNT)))
+            self._take_input(name, Ragged(item, rows) if item and rows else item)
+
+    def _take_input(self, name: str, item: Item) -> None:
+        self._read[name], self._values[name] = item, Edge(item, name=name)
 
     def _answers(self) -> dict[int, Any]:
         def take(nesting: Nesting) -> Item:
@@ -121,7 +129,9 @@ class BlockTracer:
         return {ordinal: take(nesting) for ordinal, nesting in self._block.answers}
 
     def _get(self, name: str) -> Edge:
-        if name not in self._values:
+        if name in self._unread:
+            self._take_input(name, self._unread.pop(name)())
+        elif name not in self._values:
             constants = self._planner.constants
             if not self._flow.is_fixed(name):
                 self._values[name] = self._from_registers(name, self._flow.has_sequences)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -13,8 +14,8 @@ import numpy as np
 from lanewise.compiler.flow import Append
 from lanewise.compiler.leaving import Leaving
 from lanewise.compiler.lifetimes import Flow
-from lanewise.compiler.planner import Planner
-from lanewise.compiler.program import Block, Expected, Held, Program
+from lanewise.compiler.planner import Dimensions, Planner
+from lanewise.compiler.program import Block, Held, Program
 from lanewise.compiler.trace import BlockTracer
 from lanewise.dtypes import DType
 from lanewise.errors import InvalidInputError, UnsupportedError
@@ -127,13 +128,13 @@ class BlindTracer(BlockTracer):
                 array.flat[offset // array.itemsize] = np.array(value).astype(array.dtype)
         return Held(array)
 
-    def _tensor_in(self, register: int, expected: Expected | None = None) -> Tensor | None:
+    def _declare(self, register: int, shape: Dimensions | None) -> Callable[[], Tensor | None]:
         form = self._forms.get(register)
         if form and form.constant:
-            return known.from_constant(form.constant)
+            return functools.partial(known.from_constant, form.constant)
         groups = {axis: f"{group}" for axis, group in form.open_axes} if form else {}
         shape = tuple(groups.get(axis, n) for axis, n in enumerate(form.shape if form else ()))
-        return super()._tensor_in(register, Expected(shape))
+        return super()._declare(register, shape)
 
     def _leaving(self) -> Leaving:
         return _DenseLeaving(self._planner, self._flow, self.constants)

@@ -14,9 +14,9 @@ from lanewise.dtypes import INT64, DType
 from lanewise.export.linking import Linked
 from lanewise.export.objects import Compiled
 from lanewise.export.planning import Parameter, Planned
+from lanewise.model.constants import ALIGNMENT
 
 _SECTION = b"lanewise"
-_LINE = 64
 
 
 def array_type(dtype: DType) -> str:
@@ -41,7 +41,7 @@ def module(planned: Planned, linked: Linked, compiled: Compiled, name: str) -> b
     shapes = [len(tensor.shape) * INT64.itemsize for tensor in tensors if tensor.varies]
     below = len(compiled.code) + compiled.stack_bytes  # the file is longer than its data
     sizes = [below, linked.arena_bytes, *(tensor.bytes for tensor in tensors), *shapes]
-    *arguments, end = itertools.accumulate(-(-size // _LINE) * _LINE for size in sizes)
+    *arguments, end = itertools.accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes)
     arena, *places = arguments
     shape_places = iter(places[len(tensors) :])
     placed = [

@@ -42,6 +42,9 @@ class Symbols:
         self.atoms: list[Atom] = []
         self.guards: dict[tuple[Relation, Terms], Dim] = {}
         self.amounts: set[int] = set()  # the atoms that `amount` has made
+        # A dimension that is 2 or more in this call may be this small in another. 1 needs fewer
+        # plans, and 2 leaves a dimension of 1 to a plan that drops its axis.
+        self.least_dimension = 2
         self._known: dict[object, Dim] = {}
         self._dims: dict[Terms, Dim] = {}  # one for each polynomial, which remembers its results
 
@@ -101,7 +104,7 @@ def bounds(size: Size) -> tuple[float, float]:
     if not isinstance(size, Dim):
         return size, size
     low, high = size.interval
-    return (max(low, 2) if size.is_plural else low), high
+    return (max(low, size.least) if size.least else low), high
 
 
 def _holds(relation: Relation, size: Size) -> bool:
@@ -138,7 +141,7 @@ class Dim:
     def __init__(self, symbols: Symbols, terms: Terms) -> None:
         self.symbols, self.terms = symbols, terms
         self.results: dict[object, Size] = {}
-        self.is_plural = False  # guarded to be 2 or more
+        self.least = 0  # if it is guarded as a dimension
         atoms = symbols.atoms
         self.hint: int = sum(f * math.prod(atoms[a].hint for a in m) for m, f in terms)
 
@@ -341,17 +344,24 @@ def amount(size: Size) -> Size:
     return made
 
 
-def settled(size: Size) -> Size:
-    """A dimension as tensors hold it: an `int`, or a `Dim` that is guarded to be 2 or more.
+def is_one(size: Size) -> bool:
+    """Guarded only if it is. The way taken otherwise must be right for 1 too, or be guarded."""
+    return hint(size) == 1 and size == 1
 
-    Only a multiple of an `amount` stays as it is.
+
+def settled(size: Size, least: int = 0) -> Size:
+    """A dimension as tensors hold it: an `int`, or a `Dim` that is 2 or more in this call.
+
+    That is guarded to be `least` or more, by default the plan's `least_dimension`. Only a multiple
+    of an `amount` stays as it is.
     """
     if not isinstance(size, Dim):
         return int(size)
-    if size.is_plural or all(size.symbols.amounts.intersection(m) for m, _ in size.terms):
+    if size.least or all(size.symbols.amounts.intersection(m) for m, _ in size.terms):
         return size
-    if size >= 2:
-        size.is_plural = True
+    least = least or size.symbols.least_dimension
+    if size.hint >= 2 and size >= least:
+        size.least = least
         return size
     # Any negative one is refused alike, so one guard stands for them all.
     return size.hint if size.hint < 0 and size < 0 else int(size)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from lanewise.dtypes import INT64, Array, DType
 from lanewise.errors import InvalidInputError
-from lanewise.graph.dims import Dim, Size, hint, key_of, product, same, settled
+from lanewise.graph.dims import Dim, Size, hint, is_one, key_of, product, same, settled
 from lanewise.model.constants import Constant
 
 Shape: TypeAlias = tuple[Size, ...]
@@ -43,12 +43,13 @@ def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> 
 
 
 def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
+    """Equal sizes are not guarded against being 1, but those that are refused are."""
     result: list[Size] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
-            if result[axis] == 1:
+            if is_one(result[axis]):
                 result[axis] = size
-            elif size != 1 and size != result[axis]:
+            elif not is_one(size) and size != result[axis] and 1 not in (size, result[axis]):
                 listed = " and ".join(str(list(s)) for s in shapes)
                 raise InvalidInputError(f"shapes {listed} do not broadcast")
             elif isinstance(size, int) and size != 1:
@@ -175,7 +176,7 @@ class Tensor:
     def broadcast_to(self, shape: Sequence[Size]) -> Tensor:
         added = len(shape) - self.rank
         if added < 0 or any(
-            a != 1 and a != b for a, b in zip(self.shape, shape[added:], strict=True)
+            not is_one(a) and a != b and a != 1 for a, b in zip(self.shape, shape[added:], strict=True)
         ):
             raise InvalidInputError(f"{self} does not broadcast to {list(shape)}")
         return self.restride(shape, (0,) * added + self.strides)

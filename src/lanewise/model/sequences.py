@@ -11,7 +11,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from lanewise.dtypes import Array
+from lanewise.dtypes import FLOAT32, Array, DType
 from lanewise.errors import UnsupportedError
 from lanewise.model.limits import MOST_RANK
 
@@ -25,14 +25,14 @@ class Column(IntEnum):
     COUNT = SHAPE + MOST_RANK
 
 
-def packed(items: Sequence[Array]) -> tuple[Array, Array]:
+def packed(items: Sequence[Array], declared: DType | None) -> tuple[Array, Array]:
     if any(not isinstance(item, np.ndarray) or item.ndim > MOST_RANK for item in items):
         raise UnsupportedError(f"a sequence may only hold tensors, of rank {MOST_RANK} at most")
     table, start = np.zeros((SPARE_ROWS + len(items), Column.COUNT), np.int64), SPARE_ELEMENTS
     for row, item in zip(table[SPARE_ROWS:], items, strict=True):
         row[: Column.SHAPE + item.ndim] = start, item.ndim, *item.shape
         start += item.size
-    spare = np.zeros(SPARE_ELEMENTS, items[0].dtype if items else np.float32)
+    spare = np.zeros(SPARE_ELEMENTS, items[0].dtype if items else (declared or FLOAT32).numpy)
     return np.concatenate([spare, *(item.reshape(-1) for item in items)]), table
 
 

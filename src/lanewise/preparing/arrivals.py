@@ -15,6 +15,8 @@ from lanewise.preparing.points import Column, Mask, Quantity
 
 _LEAST_ROWS = 1 << 12  # few are repeated, so that an element of data can take many values
 _MOST_ROWS = 1 << 17
+# Of the rows with 0, 1 and more in the same places, the nearest is repeated, however rare they are.
+_REPEATS, _MOST_REPEATED = 256, 128
 
 
 def _combined(values: Sequence[Value], join: Callable[..., Quantity]) -> Value:
@@ -52,13 +54,16 @@ class Arrival:
         state = {register: _combined([value], part) for register, value in self.state.items()}
         return Arrival(self.block, state, self.points[chosen], self.distance[chosen])
 
-    def marks(self) -> Column:
-        """A number for each row, which is equal where all the registers are alike."""
+    def marks(self, most: float = np.inf) -> Column:
+        """A number for each row, which is equal where the registers are alike, up to `most`."""
         sizes: list[Quantity] = []
         for _, value in sorted(self.state.items()):
             sizes += *value.shape, *value.strides, *(n for _, n in sorted(value.elements.items()))
         weights = np.random.default_rng(0).random(len(sizes))
-        products = (weight * size for weight, size in zip(weights, sizes, strict=True))
+        products = (
+            weight * np.minimum(1.0 * size, most)
+            for weight, size in zip(weights, sizes, strict=True)
+        )
         return sum(products, np.zeros(len(self.points)))
 
     def without(self, seen: Column) -> tuple[Arrival | None, Column]:
@@ -68,8 +73,10 @@ class Arrival:
         fresh = order[np.sort(firsts[~np.isin(marks, seen)])][:_MOST_ROWS]
         if not len(fresh):
             return None, seen
-        repeated = np.resize(fresh, max(len(fresh), _LEAST_ROWS))
-        return self.rows(repeated), np.concatenate([seen, marks])
+        kinds = np.sort(np.unique(self.marks(2)[fresh], return_index=True)[1])
+        repeated = [np.resize(fresh, max(len(fresh), _LEAST_ROWS))]
+        repeated.append(fresh[kinds[:_MOST_REPEATED]].repeat(_REPEATS))
+        return self.rows(np.concatenate(repeated)), np.concatenate([seen, marks])
 
 
 def joined(arrivals: Sequence[Arrival]) -> Arrival:

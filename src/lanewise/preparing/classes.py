@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,12 +24,13 @@ from lanewise.compiler.program import (
     Registers,
 )
 from lanewise.compiler.trace import BlockTracer
-from lanewise.dtypes import BY_NAME, UNROUNDED, Array, DType, integer
+from lanewise.dtypes import BY_NAME, INT64, UNROUNDED, Array, DType, integer
 from lanewise.errors import LanewiseError
 from lanewise.graph import known
 from lanewise.graph.dims import Dim, Size, Terms
 from lanewise.graph.tensor import Tensor
-from lanewise.model.sequences import SPARE_ELEMENTS
+from lanewise.model.limits import MOST_RANK
+from lanewise.model.sequences import SPARE_ELEMENTS, SPARE_ROWS
 from lanewise.model.sequences import Column as TableColumn
 from lanewise.preparing.points import Column, Mask, Quantity, at
 
@@ -56,11 +57,19 @@ class Value:
         inner = (shape[axis + 1 :] for axis in range(len(shape)))
         return cls(dtype, shape, tuple(math.prod(s, start=dtype.itemsize) for s in inner))
 
+    @classmethod
+    def table(cls, count: Quantity, shape: tuple[Quantity, ...]) -> Value:
+        """Of a sequence with that many items of one shape."""
+        row = SPARE_ELEMENTS, len(shape), *shape, *[0] * (MOST_RANK - len(shape))
+        rows = cls.dense(INT64, (SPARE_ROWS + count, len(row)))
+        elements = {column * INT64.itemsize: entry for column, entry in enumerate(row)}
+        return replace(rows, elements=elements, is_table=True)
+
     def held(self, point: int, example: Array | None = None) -> Held:
         """Elements that are not known come from `example`. Without one, a few are 1, many 0."""
         shape, strides = ([at(n, point) for n in each] for each in (self.shape, self.strides))
         width = self.dtype.itemsize
-        reach = [max(n - 1, 0) * stride for n, stride in zip(shape, strides, strict=True)]
+        reach = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True) if all(shape)]
         start = -sum(n for n in reach if n < 0)
         memory = np.zeros(sum(map(abs, reach)) + width, np.uint8)  # pages that are never touched
         array = np.ndarray(shape, self.dtype.numpy, memory, start, strides)

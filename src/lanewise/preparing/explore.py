@@ -23,9 +23,9 @@ from lanewise.graph import randomness
 from lanewise.graph.operands import flatten
 from lanewise.model import sequences
 from lanewise.model.graph import Graph
-from lanewise.preparing import examples
 from lanewise.preparing.arrivals import Arrival, joined
 from lanewise.preparing.classes import Attempt, Evaluation, State, Value
+from lanewise.preparing.examples import Example, run_to
 from lanewise.preparing.inputs import OpenSizes
 from lanewise.preparing.points import Column, Mask, Points, Quantity
 from lanewise.runtime import blocks, prepared
@@ -40,13 +40,19 @@ _MOST_ATTEMPTS = 4 * MOST_PROGRAMS  # with those that are refused
 _MOST_PINNED = 6  # after so many programs that each fit one value of a size, more would not end
 _MOST_LAPS = 8  # of a loop, whose tensors may grow for ever
 _FARTHEST_RUN = 3  # doublings of the inputs' usual bytes, beyond which the model is not run
-_MOST_INPUT_BYTES = 1 << 32
+_MOST_BYTES = 1 << 32  # in the registers, but for the usual call
 _TOO_MANY = "it has too many classes of shapes, so only the most usual were prepared"
 _PINNED = "each value of some size needs its own program, and only a few were prepared"
 
 
 def _bytes(state: State) -> Any:
     return sum(math.prod(v.shape, start=1.0) * v.dtype.itemsize for v in state.values())
+
+
+def _affordable(arrival: Arrival) -> Arrival:
+    held = np.broadcast_to(_bytes(arrival.state), len(arrival.points))
+    is_usual = (arrival.points == 0) & (arrival.distance == 0)
+    return arrival.rows((held <= _MOST_BYTES) | is_usual)
 
 
 def _table_limits(column: int, example: int, is_seen: bool) -> tuple[float, float]:
@@ -68,13 +74,14 @@ class Explorer:
     ) -> None:
         self._graph, self._resources, self._found = graph, resources, found
         self._flow, self._advanced = Flow(graph, resources.constants), advanced
+        self._data_of = {self._flow.tables[name]: n for name, n in self._flow.registers.items()}
         self._attempts: dict[Block, list[Attempt]] = defaultdict(list)
         self._runnable: dict[Block, list[Program]] = defaultdict(list)
         self._expected: dict[int, Expected] = {}
         self.gaps: dict[str, None] = {}  # what will still be compiled when it is called for
         self.answered: tuple[int, ...] | None = None  # the first sizes that get to the end
         self._planned: list[tuple[int, ...]] = []  # the sizes that each program was made for
-        self._seen: dict[object, dict[int, Array]] = {}  # by block and sizes
+        self._seen: dict[object, Example] = {}  # by block and sizes
 
     @property
     def first_error(self) -> LanewiseError | None:
@@ -86,7 +93,8 @@ class Explorer:
         if self.answered is None:
             return
         # A size that the model all but fixes, such as that of a head, is now known.
-        usual = [n if n > 1 else guess for n, guess in zip(self.answered, sizes.usual, strict=True)]
+        tried = zip(sizes.usual, self.answered, zip(*self._planned, strict=True), strict=True)
+        usual = [guess if guess in valid or n < 2 else n for guess, n, valid in tried]
         fresh = self._planned.copy()
         for _ in range(_MOST_ROUNDS if usual else 1):
             before = len(self._planned)
@@ -100,12 +108,11 @@ class Explorer:
         self._input_bytes = np.broadcast_to(_bytes(self._inputs), points.count)
         self._is_done: Callable[[], bool] = lambda: is_first and self.answered is not None
         start = Arrival(Block(), self._inputs, np.arange(points.count), points.distance)
-        start = start.rows(self._input_bytes <= max(_MOST_INPUT_BYTES, self._input_bytes[0]))
         pending: dict[tuple[int, tuple[Any, ...]], list[Arrival]] = {(0, start.kind): [start]}
         seen: dict[object, Column] = defaultdict(lambda: np.zeros(0))
         while pending and not self._is_done():
             lap, kind = key = min(pending, key=lambda key: (key[0], key[1][0].position))
-            arrival, seen[kind] = joined(pending.pop(key)).without(seen[kind])
+            arrival, seen[kind] = _affordable(joined(pending.pop(key))).without(seen[kind])
             for following in self._visit(arrival) if arrival else ():
                 its_lap = lap + (following.block.position < kind[0].position)
                 its_lap += following.block == kind[0]
@@ -125,17 +132,17 @@ class Explorer:
         self._runnable[block].append(self._on_this_machine.program(block, held, expected))
         return self._runnable[block][-1]
 
-    def _examples(self, arrival: Arrival) -> dict[int, Array]:
+    def _example(self, arrival: Arrival) -> Example:
         point, sizes = int(arrival.points[arrival.nearest()]), self._input_bytes
         if arrival.block == Block() or sizes[point] > sizes[0] * 2**_FARTHEST_RUN:
-            return {}
+            return Example()
         held = (self._inputs.get(n) for n in range(self._flow.first_answer))
         count = len(self._graph.inputs) * (1 + self._flow.takes_sequences)
         inputs = [
             value.held(point).array if value else None for value in itertools.islice(held, count)
         ]
         if (key := (arrival.block, self._points.sizes_at(point))) not in self._seen:
-            self._seen[key] = examples.small_tensors(
+            self._seen[key] = run_to(
                 self._to_run, self._resources, inputs, arrival.block, arrival.state
             )
         return self._seen[key]
@@ -150,6 +157,7 @@ class Explorer:
 
         def plan() -> None:
             planner = planner_for(self._flow, self._resources)
+            planner.plan.symbols.least_dimension = 1
             made.append(Attempt(planner, self._flow, arrival.block, held, self._expected))
 
         planning(self._resources.settings, plan)
@@ -175,19 +183,22 @@ class Explorer:
         following: list[Arrival] = []
         left, drawn = np.full(len(arrival.points), True), list[int]()
         pinned: dict[bytes, set[int]] = defaultdict(set)
-        known = functools.cache(lambda: self._examples(arrival))
+        known = functools.cache(lambda: self._example(arrival))
 
         def draw(register: int, offset: int, planned: int) -> Quantity:
-            dtype, example = (value := arrival.state[register]).dtype, known().get(register)
-            if example is not None and value.is_contiguous and offset < example.nbytes:
-                planned = example.view(f"i{dtype.itemsize}").item(offset // dtype.itemsize)
+            dtype, example = (value := arrival.state[register]).dtype, known()
+            if value.is_contiguous and (seen := example.element(register, offset)) is not None:
+                planned = seen
             if dtype.is_float:
                 self.gaps["a shape depends on floats, of which one value was prepared"] = None
                 return planned
             limits = dtype.lowest, dtype.largest
+            alike = [*example.equal_to(planned, arrival.state)]
             if value.is_table:
-                limits = _table_limits(offset // dtype.itemsize, planned, example is not None)
-            column, distance = self._points.element(arrival.points, planned, *limits)
+                limits = _table_limits(offset // dtype.itemsize, planned, register in example.small)
+                data = arrival.state[self._data_of[register]]  # one item may hold it all
+                alike.append(data.shape[0] - sequences.SPARE_ELEMENTS)
+            column, distance = self._points.element(arrival.points, planned, alike, *limits)
             column[arrival.nearest(left)] = planned
             arrival.distance = arrival.distance + distance
             drawn.append(register)
@@ -219,7 +230,7 @@ class Explorer:
                 left = take(attempt, Evaluation(attempt, arrival.state, draw))
         while left.any() and not self._is_done() and not self._is_full(arrival.block):
             point = arrival.nearest(left)
-            attempt = self._attempt(arrival, point, known())
+            attempt = self._attempt(arrival, point, known().small)
             drawn.clear()
             evaluation = Evaluation(attempt, arrival.state, draw)
             evaluation.draw_all()

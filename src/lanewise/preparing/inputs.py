@@ -1,15 +1,17 @@
 """The open sizes of a graph's inputs, and the values that they usually have."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from lanewise.errors import InvalidInputError, UnsupportedError, quote
 from lanewise.model.graph import Port
+from lanewise.model.sequences import SPARE_ELEMENTS
 from lanewise.preparing.classes import State, Value
 from lanewise.preparing.points import USUAL_LENGTH, Points
 
-_USUAL_BATCH, _USUAL_SIDE = 4, 256
+_USUAL_BATCH, _USUAL_SIDE = 8, 256
 _MOST_APART = 6  # with more open sizes, like axes of like inputs are taken to be equal
 
 
@@ -25,8 +27,8 @@ def ranked(port: Port, dimensions: Mapping[str, int]) -> Port:
 
 def checked(port: Port, dimensions: Mapping[str, int]) -> Port:
     name, port = quote(port.name), ranked(port, dimensions)
-    if port.dtype is None or "sequence" in port.containers:
-        raise UnsupportedError(f"input {name} is not a tensor, so its shapes cannot be made up")
+    if port.dtype is None:
+        raise UnsupportedError(f"input {name} has no type, so its values cannot be made up")
     if port.shape is None:
         raise InvalidInputError(f"input {name} has no rank: give each axis (--dim INPUT:AXIS=SIZE)")
     return port
@@ -50,7 +52,7 @@ def _usual(port: Port, axis: int) -> int:
 
 
 class OpenSizes:
-    """Those of some inputs. Axes that share a name are one size."""
+    """Those of some inputs. Axes that share a name are one size, and so are a sequence's items."""
 
     def __init__(self, ports: Sequence[Port], dimensions: Mapping[str, int]) -> None:
         axes = [
@@ -66,18 +68,24 @@ class OpenSizes:
         for port, axis in axes:
             if (given := _given(port, axis, dimensions)) is not None:
                 usual[symbols[port.name, axis]] = given
+        usual |= {port: _USUAL_BATCH for port in ports if "sequence" in port.containers}
         self._ports, self.usual = ports, [*usual.values()]
+        self._counts = {port: [*usual].index(port) for port in ports if port in usual}
         self._numbers = {axis: [*usual].index(symbol) for axis, symbol in symbols.items()}
 
     def state(self, points: Points) -> State:
         """What the inputs' registers hold at each point."""
 
-        def value(port: Port) -> Value:
+        state = {}
+        for register, port in enumerate(self._ports):
             assert port.dtype is not None
-            shape = (
+            shape = tuple(
                 size if isinstance(size, int) else points.sizes[self._numbers[port.name, axis]]
                 for axis, size in enumerate(port.shape or ())
             )
-            return Value.dense(port.dtype, tuple(shape))
-
-        return dict(enumerate(map(value, self._ports)))
+            if port in self._counts:
+                count = points.sizes[self._counts[port]]
+                state[len(self._ports) + register] = Value.table(count, shape)
+                shape = (SPARE_ELEMENTS + count * math.prod(shape),)
+            state[register] = Value.dense(port.dtype, shape)
+        return state

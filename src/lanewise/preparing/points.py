@@ -24,10 +24,9 @@ _SWEEP = sorted(
     {*range(66), *range(96, 2049, 32)}
     | {(1 << power) + step for power in range(7, 21) for step in (-1, 0, 1)}
 )
-# A call is as far from the usual one as its sizes take doublings. These count for 0 and 1.
-_DISTANCE_OF_0, _DISTANCE_OF_1 = 6.0, 1.0
 _SWEPT_SHARE = 1 / 3  # of the sizes that are drawn; the others are usual, or 0, 1 or 2
 _KEPT_SHARE = 0.5  # of the points, in which an element of data keeps its example's value
+_TIED_SHARE = 0.5  # in which it follows a quantity that has the same value in the example
 
 
 def at(quantity: Quantity, point: int) -> int:
@@ -35,11 +34,10 @@ def at(quantity: Quantity, point: int) -> int:
 
 
 def distance(column: Column, usual: int) -> Column:
+    """In doublings, with 0 as one more below 1, and negative numbers beyond that."""
     doublings = np.abs(np.log2(np.maximum(np.abs(column), 1) / max(usual, 1)))
-    special = [column == usual, column <= 0, column == 1]
-    return np.select(
-        special, [0, _DISTANCE_OF_0 + doublings * (column < 0), _DISTANCE_OF_1], doublings
-    )
+    beyond = np.log2(2 * max(usual, 1)) + doublings * (column < 0)
+    return np.select([column == usual, column <= 0], [0, beyond], doublings)
 
 
 def _grid(usual: Sequence[int]) -> Column:
@@ -93,13 +91,27 @@ class Points:
         return tied
 
     def element(
-        self, points: NDArray[np.intp], example: int, lowest: float, largest: float
+        self,
+        points: NDArray[np.intp],
+        example: int,
+        alike: Sequence[Quantity],
+        lowest: float,
+        largest: float,
     ) -> tuple[Column, Column]:
-        """Values for an integer that a size is taken from, and what they add to the distance."""
+        """Values for an integer that a size is taken from, and what they add to the distance.
+
+        It may have to equal one of the quantities that are `alike` in the example.
+        """
         usual, count = max(example, USUAL_LENGTH), len(points)  # made-up inputs give few boxes
         kinds = [self._drawn(usual, count), self._drawn(usual, count), -self._drawn(1, count)]
         kinds += [self._tied(self.sizes[:, points])] if len(self.sizes) else []
         other = np.choose(self._random.integers(len(kinds), size=count), kinds)
         is_kept = self._random.random(count) < _KEPT_SHARE
         column = np.where(is_kept | (other < lowest) | (other > largest), float(example), other)
-        return column, distance(column, usual)
+        is_tied = np.full(count, False)
+        if columns := [np.broadcast_to(each, count) for each in alike]:
+            chosen = self._random.integers(len(columns), size=count)
+            tied = np.array(columns)[chosen, np.arange(count)]
+            is_tied = (self._random.random(count) < _TIED_SHARE) & (lowest <= tied)
+            column = np.where(is_tied := is_tied & (tied <= largest), tied, column)
+        return column, distance(column, usual) * ~is_tied

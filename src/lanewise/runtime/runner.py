@@ -146,5 +146,8 @@ class Runner:
         """The same, where inputs may also be lists (sequences) and None (absent optionals)."""
         if not any(port.containers for port in self.graph.inputs):
             return self.run(*items)
-        pairs = [sequences.packed(x) if isinstance(x, list) else (x, None) for x in items]
+        pairs = [
+            sequences.packed(x, port.dtype) if isinstance(x, list) else (x, None)
+            for x, port in zip(items, self.graph.inputs, strict=True)
+        ]
         return self.run(*(data for data, _ in pairs), *(table for _, table in pairs))
