@@ -65,6 +65,15 @@ def test_every_count_from_data_at_the_smallest_sizes(prepared, no_compiling):
             np.testing.assert_array_equal(y, 2 * x[:, keep], strict=True)
 
 
+def test_a_class_whose_constants_fail_to_fold_is_left_out(prepared, no_compiling):
+    text = """g (int64[n] x) => (y) {
+        shape = Shape(x) ones = ConstantOfShape <value = int64[1] {1}> (shape)
+        second = Gather(ones, at) y = Add(x, second) }"""
+    path, _ = prepared(model(text, at=np.array([1])))
+    with no_compiling():
+        assert lw.InferenceSession(path).run(None, {"x": np.arange(2)})[0].tolist() == [1, 2]
+
+
 def test_a_size_of_1_needs_a_program_only_as_a_batch(prepared, no_compiling, rng):
     text = """g (int32[n, 2, h, w] x) => (y) {
         zero = Constant <value_ints = [0, 0]> () end = Shape <start = 2> (x)

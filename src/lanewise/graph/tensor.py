@@ -176,7 +176,8 @@ class Tensor:
     def broadcast_to(self, shape: Sequence[Size]) -> Tensor:
         added = len(shape) - self.rank
         if added < 0 or any(
-            not is_one(a) and a != b and a != 1 for a, b in zip(self.shape, shape[added:], strict=True)
+            not is_one(a) and a != b and a != 1
+            for a, b in zip(self.shape, shape[added:], strict=True)
         ):
             raise InvalidInputError(f"{self} does not broadcast to {list(shape)}")
         return self.restride(shape, (0,) * added + self.strides)

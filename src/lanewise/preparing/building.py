@@ -45,12 +45,12 @@ class Builder:
         self.programs, self.gaps = 0, dict[str, None]()
 
     def _store(self, program: Program) -> None:
+        new = [value for _, value in program.constants if value not in self._users]
+        planning(self._resources.settings, lambda: self._resources.weights.store(new))
         for source in helpers.with_parts(program.kernels):
             if (key := compiler.key_of(source)) not in self.kernels:
                 self.kernels.add(key)
                 self._later(functools.partial(compiler.object_code, source))
-        new = [value for _, value in program.constants if value not in self._users]
-        planning(self._resources.settings, lambda: self._resources.weights.store(new))
         for _, value in program.constants:
             self._users.setdefault(value, []).append(self.programs)
         self.programs += 1

@@ -130,10 +130,14 @@ class Attempt:
             with planner.plan.active():
                 self.program = tracer.plan()
         except LanewiseError as error:
-            self.error = type(error)(str(error))  # without the plan that its traceback holds
+            self.refuse(error)
         self.tables = set(flow.tables.values()) if flow.has_sequences else set()
         self.symbols, self.inputs = planner.plan.symbols, planner.declared
         self.results = [(result.tensor.shape, result.tensor.strides) for result in planner.results]
+
+    def refuse(self, error: LanewiseError) -> None:
+        self.program = None
+        self.error = type(error)(str(error))  # without the plan that its traceback holds
 
     def takes_kinds(self, state: State) -> bool:
         """Whether the dtypes, ranks and layouts fit."""

@@ -165,12 +165,16 @@ class Explorer:
 
     def _keep(self, block: Block, attempt: Attempt) -> None:
         self._attempts[block].append(attempt)
+        try:
+            if attempt.program:
+                self._found(block, attempt.program)
+        except LanewiseError as error:  # its constants are only folded now
+            attempt.refuse(error)
         if program := attempt.program:
             for register, new in program.ending.expected:
                 self._expected[register] = blocks.widened(self._expected.get(register), new)
             if prepared.can_run(self._resources.target):
                 self._runnable[block].append(program)
-            self._found(block, program)
 
     def _is_full(self, block: Block) -> bool:
         attempts = self._attempts[block]
