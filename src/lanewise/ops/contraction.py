@@ -6,7 +6,7 @@ may each be any number of axes.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from lanewise.graph.dims import Dim, Size, ceil_div, product, same
 from lanewise.graph.known import array, constant, derive, is_constant
 from lanewise.graph.operands import Operand, Term, merged, ordered, result
 from lanewise.graph.plan import current, defer, empty, launch
-from lanewise.graph.tensor import Shape, Tensor, merge_axes
+from lanewise.graph.tensor import Tensor, merge_axes
 from lanewise.kernels.product import blocked, dots
 from lanewise.kernels.product.recoded import recoded_product
 from lanewise.kernels.product.short import short_product
@@ -28,6 +28,7 @@ from lanewise.ops.panels import Packing, is_streamed, narrowest, packed, packed_
 from lanewise.ops.recoding import recoding
 
 _SHORT_SUM, _MANY_ROWS, _LIGHT_EPILOGUE = 64, 128, 6  # in steps of the dot, rows and operations
+_FEW_LANES = 4  # a tile that leaves more of a vector to one column is slower than a reduction
 
 
 def dot_for(left: DType, right: Tensor, total: DType) -> dots.Dot:
@@ -59,14 +60,23 @@ def plain_packing(right: Tensor, run: int, dot: dots.Dot, rows: Size) -> tuple[T
     return tile, Packing.of(tile, run, streamed=is_streamed(right, dot.right))
 
 
-def _is_short(left: Tensor, out: Operand, batch_rank: int) -> bool:
-    """Whether `short_product` suits. Its code has the epilogue once for each sum of a tile."""
+def _suits_short_product(left: Tensor, out: Operand, batch_rank: int) -> bool:
+    """Its code has the epilogue once for each sum of a tile."""
     lead = len(out.shape) - 1
     if not (current().target.threaded and all(t.is_static for t in (left, *out.tensors))):
         return False
     is_light = sum(isinstance(part, Term) for part in ordered(out.expression)) <= _LIGHT_EPILOGUE
     is_tall = product(out.shape[:batch_rank]) == 1 and product(out.shape[:lead]) >= _MANY_ROWS
     return is_light and is_tall and product(left.shape[lead:]) <= _SHORT_SUM
+
+
+class _Method(NamedTuple):
+    kernel: Callable[..., None]
+    left: Tensor
+    right: Tensor
+    tile: Tile
+    keywords: dict[str, Any]
+    may_be_short: bool = False  # `right` is whole panels, which `short_product` can read too
 
 
 @by_rows(lambda _, left, right, out, batch: Rows([1, 3], range(batch, len(out.shape) - 1)))
@@ -76,17 +86,19 @@ def _lower(
     right: Tensor,
     out: Operand,
     batch_rank: int,
-    **how: Any,
+    *,
+    tile: Tile,
+    may_be_short: bool,
+    how: dict[str, Any],
 ) -> None:
     """Merge the axes of rows, and those of the batch, as far as the fused operands allow."""
     lead = len(out.shape) - 1
     depth = left.shape[lead:], left.strides[lead:]
     rows = left.restride(out.shape, (*left.strides[:lead], 0))
-    in_panels = kernel is blocked.product and not how["streamed"] and right.rank == batch_rank + 1
-    if in_panels and _is_short(left, out, batch_rank):
+    if may_be_short and _suits_short_product(left, out, batch_rank):
         rows, out = merged((rows, out), 0, lead)
         left = rows.restride((*rows.shape[:-1], *depth[0]), (*rows.strides[:-1], *depth[1]))
-        launch(short_product, left, right, out, depth_rank=len(depth[0]), tile=how["tile"])
+        launch(short_product, left, right, out, depth_rank=len(depth[0]), tile=tile)
         return
     panels = right.restride(
         out.shape, (*right.strides[:batch_rank], *[0] * (lead + 1 - batch_rank))
@@ -106,37 +118,49 @@ def _lower(
     right = right.restride(
         (*panels.shape[:batch_rank], *matrix[0]), (*panels.strides[:batch_rank], *matrix[1])
     )
-    columns, tile = out.shape[-1], how.get("tile") or how["slicing"].form.tile
-    how["whole_panels"] = same(columns % tile.width, 0)
+    how = how | {"whole_panels": same(out.shape[-1] % tile.width, 0)}
     launch(kernel, left, right, out, batch_rank=batch_rank, depth_rank=len(depth[0]), **how)
 
 
-def _method(
-    left: Tensor, right: Tensor, batch_rank: int, dot: dots.Dot, row_shape: Shape
-) -> tuple[Callable[..., None], Tensor, Tensor, dict[str, Any]]:
-    """The kernel, its left and right operands, and its keywords."""
-    rows, run = product(row_shape), left.shape[-1]
-    steps = left.slice(-1, 0, ceil_div(run, dot.depth), dot.depth)
+def _blocked(
+    left: Tensor, right: Tensor, tile: Tile, *, is_packed: bool = True, streamed: bool = False
+) -> _Method:
+    steps = left.slice(-1, 0, ceil_div(left.shape[-1], tile.dot.depth), tile.dot.depth)
+    how = {"tile": tile, "streamed": streamed}
+    how["right_varies"] = not is_packed or isinstance(right.shape[-1], Dim)
+    return _Method(blocked.product, steps, right, tile, how, is_packed and not streamed)
+
+
+def _tile_of_weights(left: Tensor, right: Tensor, batch_rank: int, dot: dots.Dot) -> Tile:
+    """A step is folded over neighbouring terms only."""
+    run = int(left.shape[-1])
+    runs = int(product(right.shape[batch_rank:-1])) // run
+    near = run if same(left.strides[-1], 1) and current().optimise else 1
+    return Tile.for_weights(current().target, dot, int(right.shape[-1]), runs * run // near, near)
+
+
+def _method(left: Tensor, right: Tensor, batch_rank: int, dot: dots.Dot, rows: Size) -> _Method:
     if not is_constant(right):
         tile = plain_tile(right, dot, rows)
-        if dot.total.is_float and current().target.caches:
-            batch, columns = right.shape[:batch_rank], right.shape[-1]
-            right = reshape(right, (*batch, product(right.shape[batch_rank:-1]), columns))
-            return blocked.product, steps, right, {"tile": tile, "streamed": False}
-        panels = packed_in_each_call(right, batch_rank, tile)
-        how = {"tile": tile, "streamed": False, "right_varies": isinstance(panels.shape[-1], Dim)}
-        return blocked.product, steps, panels, how
-    run = int(run)
+        if not (dot.total.is_float and current().target.caches):
+            return _blocked(left, packed_in_each_call(right, batch_rank, tile), tile)
+        batch, columns = right.shape[:batch_rank], right.shape[-1]
+        right = reshape(right, (*batch, product(right.shape[batch_rank:-1]), columns))
+        return _blocked(left, right, tile, is_packed=False)
+    run = int(left.shape[-1])
     if dot.total is FLOAT32 and current().optimise:
         dot = replace(dot, right=narrowest(right))
         is_one = same(product(left.shape[:batch_rank]), 1)
         in_runs = same(left.strides[-1], 1) and left.dtype is FLOAT32
         if is_one and in_runs and (found := recoding(right, run, dot, rows)):
             panels = found.panels.broadcast_to((*left.shape[:batch_rank], found.panels.size))
-            return recoded_product, left, panels, found.keywords(rows)
+            return _Method(
+                recoded_product, left, panels, found.cuts.form.tile, found.keywords(rows)
+            )
     tile, packing = plain_packing(right, run, dot, rows)
-    how = {"tile": tile, "streamed": packing.streamed}
-    return blocked.product, steps, packed(right, batch_rank, packing), how
+    if isinstance((best := _tile_of_weights(left, right, batch_rank, dot)).dot, dots.Folded):
+        tile, packing = best, Packing.of(best, run, streamed=packing.streamed)
+    return _blocked(left, packed(right, batch_rank, packing), tile, streamed=packing.streamed)
 
 
 def contract(
@@ -148,19 +172,22 @@ def contract(
     out = out or empty(dot.total, (*left.shape[:lead], columns))
     if left.is_empty or right.is_empty:
         return copy(constant(0, dot.total), out)
+    (runs,) = merge_axes([left], lead)
     if same(columns, 1) and dot.total.is_float and same(left.strides[-1], 1):
-        # A tile would use one lane; a reduction has them all along the depth.
-        vector = right.select(-1, 0)
-        for _ in range(lead - batch_rank):
-            vector = vector.unsqueeze(batch_rank)
-        terms = empty(dot.total, left.shape)
-        elementwise(lambda a, b: a * b.astype(a.dtype), left, vector, into=terms)
-        return copy(reduce_sum(terms, range(lead, left.rank), keepdims=0).unsqueeze(-1), out)
+        # A tile would use one lane, unless it is folded; a reduction has them all along the depth.
+        has_windows = is_constant(right) and runs.rank > lead + 1
+        if not (has_windows and _tile_of_weights(runs, right, batch_rank, dot).width <= _FEW_LANES):
+            vector = right.select(-1, 0)
+            for _ in range(lead - batch_rank):
+                vector = vector.unsqueeze(batch_rank)
+            terms = empty(dot.total, left.shape)
+            elementwise(lambda a, b: a * b.astype(a.dtype), left, vector, into=terms)
+            return copy(reduce_sum(terms, range(lead, left.rank), keepdims=0).unsqueeze(-1), out)
+    way = _method(runs, right, batch_rank, dot, product(left.shape[batch_rank:lead]))
+    panels = way.right.broadcast_to((*left.shape[:batch_rank], *way.right.shape[batch_rank:]))
+    how = {"tile": way.tile, "may_be_short": way.may_be_short, "how": way.keywords}
     flops = 2 * left.size * columns
-    (left,) = merge_axes([left], lead)
-    kernel, left, panels, how = _method(left, right, batch_rank, dot, left.shape[batch_rank:lead])
-    panels = panels.broadcast_to((*left.shape[:batch_rank], *panels.shape[batch_rank:]))
-    defer(_lower, kernel, left, panels, result(out), batch_rank, flops=flops, **how)
+    defer(_lower, way.kernel, way.left, panels, result(out), batch_rank, flops=flops, **how)
     return out
 
 

@@ -134,8 +134,10 @@ def write_sums(
 ) -> None:
     """Pass a task's sums through the epilogue."""
     width, start = tile.width, panel * tile.width
-    columns, lanes = out.shape[-1], min(width, target().lanes(sums.dtype))
-    whole = [Span(n, lanes) for n in range(0, width, lanes)]
+    columns, lanes = out.shape[-1], min(1 << (width - 1).bit_length(), target().lanes(sums.dtype))
+    whole = [
+        Span(n, lanes, width - n if width - n < lanes else None) for n in range(0, width, lanes)
+    ]
     for full in either(whole_panels or start + width <= columns):
         rest = columns % width if isinstance(columns, int) else columns - start
         for row, place in positions(out.shape[len(batch) : -1], first, stop - first):
@@ -186,7 +188,7 @@ def product(
     tile: Tile,
     streamed: bool,
     whole_panels: bool,
-    right_varies: bool = False,
+    right_varies: bool,
 ) -> None:
     """out[batch, rows, n] = sum over depth of left[batch, rows, depth] * right[batch, depth, n].
 
@@ -197,7 +199,7 @@ def product(
     layout = Strided(left.shape[batch_rank:-depth_rank], left.strides[batch_rank:-depth_rank])
     depth = Strided(left.shape[-depth_rank:], left.strides[-depth_rank:])
     unpacked = len(right.shape) > batch_rank + 1
-    blocks = Blocks.of(volume(layout.shape), tile, streamed or right_varies or unpacked)
+    blocks = Blocks.of(volume(layout.shape), tile, streamed or right_varies)
     is_fixed = isinstance(blocks.rows, int)
     steps, panels = volume(depth.shape), tile.panels(out.shape[-1])
     blocks = blocks.shared_by_rows(steps * tile.dot.depth, out.shape[-1])
@@ -205,7 +207,10 @@ def product(
     is_large = outgrows_cache(volume(out.shape[batch_rank:]))
     for *batch, block, panel in parallel([*out.shape[:batch_rank], blocks.count, panels], cost):
         first, stop = blocks.bounds(block)
-        sums = scratch(tile.dot.total, blocks.most_rows * tile.width)
+        sums = scratch(
+            tile.dot.total,
+            blocks.most_rows * tile.width + -tile.width % target().lanes(tile.dot.total),
+        )
         rows = rows_of(layout, first, stop - first, blocks.most_rows, tile, is_fixed)
         lines = ResultLines.of(out, batch, first, panel, tile)
         for piece, alone in _slices(depth.shape, tile):

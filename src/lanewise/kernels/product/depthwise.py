@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from lanewise.dtypes import INT8, INT16, INT32
 from lanewise.jit import (
     Int,
     Pointer,
@@ -27,9 +26,8 @@ from lanewise.jit import (
     target,
     volume,
 )
-from lanewise.jit.memory import opaque
 from lanewise.jit.module import Arithmetic, current
-from lanewise.kernels.product.dots import Dot, Pairs, Quads
+from lanewise.kernels.product.dots import Dot
 from lanewise.kernels.product.prefetching import outgrows_cache
 from lanewise.kernels.product.slices import FLOAT_TERMS, terms
 from lanewise.kernels.sizes import open_sizes
@@ -217,10 +215,5 @@ def _terms(rows: Sequence[Value], groups: Groups, step: int, dot: Dot) -> Value:
     terms = itertools.product(starts, range(groups.step_rows), range(groups.step_channels))
     order = [min(row, len(rows) - 1) * width + start + first + n for start, row, n in terms]
     joined = concat([*rows, rows[-1]] if len(rows) == 3 else rows)
-    x = joined if order == list(range(joined.lanes)) else shuffle(joined, joined, order)
-    if isinstance(dot, Quads):
-        shift = opaque(0x80808080, INT32, dot.lanes) if dot.left_shift else 0
-        return (x.view(INT32) ^ shift).view(INT8)
-    if isinstance(dot, Pairs):
-        return x.astype(INT16)
-    return x.astype(dot.total) + dot.left_shift if dot.left_shift else x.astype(dot.total)
+    is_plain = order == list(range(joined.lanes))
+    return dot.as_left(joined if is_plain else shuffle(joined, joined, order))

@@ -15,6 +15,7 @@ from lanewise.jit import (
     constant,
     fma,
     shuffle,
+    split,
     target,
 )
 from lanewise.jit.lanes import from_lanes
@@ -61,7 +62,15 @@ class Dot:
     def load_left(self, at: Pointer) -> Value:
         if self.depth == 1:
             return at[0].astype(self.total).broadcast(self.lanes)
-        return concat([at[Span(0, self.depth)].astype(self.total) + self.left_shift] * self.lanes)
+        return self.as_left(concat([at[Span(0, self.depth)]] * self.lanes))
+
+    def as_left(self, groups: Value) -> Value:
+        """The left operand of `step`, from a group of values for each lane."""
+        return (
+            groups.astype(self.total) + self.left_shift
+            if self.left_shift
+            else groups.astype(self.total)
+        )
 
     def load_right(self, at: Pointer) -> Value:
         return at[Span(0, self.lanes * self.depth)].astype(self.total)
@@ -107,11 +116,12 @@ class Quads(Dot):
             pair = from_lanes([first, constant(0, INT32)])
             pair = pair ^ opaque(0x80808080, INT32, 2) if self.left_shift else pair
             return shuffle(pair, pair, [0] * self.lanes).view(INT8)
-        group = self._group(at)
-        if self.left_shift:
-            # With a constant that it can see, LLVM 22's legaliser never finishes.
-            group ^= opaque(0x80808080, INT32, self.lanes)
-        return group.view(INT8)
+        return self.as_left(self._group(at))
+
+    def as_left(self, groups: Value) -> Value:
+        # With a constant that it can see, LLVM 22's legaliser never finishes.
+        shift = opaque(0x80808080, INT32, self.lanes) if self.left_shift else 0
+        return (groups.view(INT32) ^ shift).view(INT8)
 
     def load_right(self, at: Pointer) -> Value:
         return at[Span(0, 4 * self.lanes)]
@@ -196,6 +206,9 @@ class Pairs(Dot):
     def load_left(self, at: Pointer) -> Value:
         return self._group(at).view(INT16)
 
+    def as_left(self, groups: Value) -> Value:
+        return groups.astype(INT16)
+
     def load_right(self, at: Pointer) -> Value:
         return at[Span(0, 2 * self.lanes)].astype(INT16)
 
@@ -256,6 +269,57 @@ class Across(Dot):
         return call(
             "llvm.arm.mve.vmldava", INT32, 1, unsigned, subtract, exchange, total, left, right
         )
+
+
+@dataclass(frozen=True)
+class Folded(Dot):
+    """For columns that would leave lanes empty. Each takes several, which share out its terms."""
+
+    wide: Dot = None  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, dot: Dot, ways: int) -> "Folded":
+        lanes, depth = dot.lanes // ways, dot.depth * ways
+        return cls(dot.left, dot.right, dot.total, lanes, depth, dot.left_shift, wide=dot)
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.wide.arithmetic
+
+    def here(self) -> Dot:
+        return replace(self, wide=self.wide.here())
+
+    def load_left(self, at: Pointer) -> Value:
+        group = at[Span(0, self.depth)]
+        # LLVM sees a broadcast only in whole words.
+        return self.wide.as_left(concat([group.view(INT64)] * self.lanes).view(group.dtype))
+
+    def load_right(self, at: Pointer) -> Value:
+        return self.wide.load_right(at)
+
+    def step(self, total: Value, left: Value, right: Value) -> Value:
+        return self.wide.step(total, left, right)
+
+    def accumulators(self, initial: Sequence[Sequence[Number]]) -> list[list[Variable]]:
+        return self.wide.accumulators(initial)
+
+    def sums(self, totals: Sequence[Sequence[Variable]], rows: int) -> list[list[Value]]:
+        # Two registers fold into one. Half a register would become x86's `vhaddps`, which only the
+        # first 16 can take, so that LLVM spills the sums.
+        vectors = [total.get() for row in totals for total in row]
+        for _ in range((self.wide.lanes // self.lanes).bit_length() - 1):
+            pairs = zip(vectors[::2], [*vectors[1::2], vectors[0]], strict=False)
+            vectors = [both[::2] + both[1::2] for both in map(concat, pairs)]
+        parts = (part for vector in vectors for part in split(vector, self.lanes))
+        return [[next(parts) for _ in row] for row in totals]
+
+
+def foldings(dot: Dot, run: int) -> list[Dot]:
+    """The folded steps that take a `run` of neighbouring terms with none left over."""
+    can_fold = type(dot) in (Dot, Quads, Pairs) and not dot.shapes and dot.total.bits == 32
+    ways = (1 << level for level in range(1, dot.lanes.bit_length())) if can_fold else ()
+    fills_words = dot.depth * dot.left.compute.itemsize == 4
+    return [Folded.of(dot, n) for n in ways if fills_words and run % (n * dot.depth) == 0]
 
 
 def pair_lanes(on: Target) -> int:

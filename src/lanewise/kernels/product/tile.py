@@ -17,12 +17,16 @@ from lanewise.jit import (
 )
 from lanewise.jit.module import Arithmetic, current
 from lanewise.jit.targets import Target
-from lanewise.kernels.product.dots import Dot
+from lanewise.kernels.product.dots import Dot, Folded, foldings
+from lanewise.kernels.product.slices import FLOAT_TERMS
 from lanewise.kernels.views import Strided
 
 PRODUCTS_PER_OPERATION = 8  # of a tile, in the units in which `parallel` counts work
 _MOST_ROWS = 10  # each row takes a general register for its pointer
-_INEFFICIENCY = {1: 1.5, 2: 1.08, 3: 1.02, 4: 1.0}  # a narrow tile loads more for each product
+# By its vectors. A narrow tile loads more for each product, and so does a low one.
+_INEFFICIENCY = {1: 1.45, 2: 1.08, 3: 1.02, 4: 1.0, 5: 1.03}
+_FOLDING_STEPS = 4  # that take as long as folding the lanes of one sum
+_WORTHWHILE = 0.95  # of the plain tile's cost
 
 
 def _steps(shape: Sequence[Int], unroll: int) -> Iterator[list[Int]]:
@@ -57,10 +61,19 @@ class Tile:
         if dot.shapes:
             rows, vectors = dot.shapes[-1 if one_row else 0]
             return cls(dot, min(vectors, -(-columns // dot.lanes)) if columns else vectors, rows)
-        widest = 4 if on.registers >= 32 else 2
-        needed = widest if columns is None else -(-columns // dot.lanes)
+        usual, widest = (4, 5) if on.registers >= 32 else (2, 2)
+        needed = usual if columns is None else -(-columns // dot.lanes)
         vectors = min(range(1, widest + 1), key=lambda v: -(-needed // v) * v * _INEFFICIENCY[v])
         return cls.of_width(on, dot, vectors)
+
+    @classmethod
+    def for_weights(cls, on: Target, dot: Dot, columns: int, runs: int, run: int) -> "Tile":
+        """The same, with a folded step if that pays. The depth is `runs` of neighbouring terms."""
+        plain = cls.for_columns(on, dot, columns)
+        folded = [cls.for_columns(on, d, columns) for d in foldings(dot, run) if on.caches]
+        best = min(folded, key=lambda tile: tile.cost(columns, runs, run), default=plain)
+        pays = best.cost(columns, runs, run) < _WORTHWHILE * plain.cost(columns, runs, run)
+        return best if pays else plain
 
     @classmethod
     def of_width(cls, on: Target, dot: Dot, vectors: int) -> "Tile":
@@ -71,6 +84,13 @@ class Tile:
     @property
     def width(self) -> int:
         return self.vectors * self.dot.lanes
+
+    def cost(self, columns: int, runs: int, run: int) -> float:
+        """Of one row, in multiply-adds of a vector."""
+        dot, steps = self.dot, runs * -(-run // self.dot.depth)
+        folding = _FOLDING_STEPS * -(-steps // FLOAT_TERMS) * isinstance(dot, Folded)
+        vectors = -(-columns // self.width) * self.vectors
+        return vectors * (steps * _INEFFICIENCY[self.vectors] + folding)
 
     def panels(self, columns: Int) -> Int:
         return ceil_div(columns, self.width)
