@@ -25,7 +25,7 @@ from lanewise.kernels.product.slices import MOST_FLOAT32_TERMS
 from lanewise.kernels.product.tile import Tile
 from lanewise.ops.onnx.reductions.reduce import reduce_sum
 from lanewise.ops.panels import Packing, is_streamed, narrowest, packed, packed_in_each_call
-from lanewise.ops.recoding import recoding
+from lanewise.ops.recoding import recoding, suits_groups
 
 _SHORT_SUM, _MANY_ROWS, _LIGHT_EPILOGUE = 64, 128, 6  # in steps of the dot, rows and operations
 _FEW_LANES = 4  # a tile that leaves more of a vector to one column is slower than a reduction
@@ -139,6 +139,16 @@ def _tile_of_weights(left: Tensor, right: Tensor, batch_rank: int, dot: dots.Dot
     return Tile.for_weights(current().target, dot, int(right.shape[-1]), runs * run // near, near)
 
 
+def _as_one_matrix(left: Tensor, right: Tensor, batch_rank: int) -> Tensor | None:
+    """The weights of a convolution's groups, side by side."""
+    if same(product(left.shape[:batch_rank]), 1):
+        return right
+    groups, columns = int(right.shape[0]), int(right.shape[-1])
+    if not (batch_rank == 1 and same(left.shape[0], groups) and suits_groups(columns, groups)):
+        return None
+    return right.move_axis(0, -2).try_reshape((*right.shape[1:-1], groups * columns))
+
+
 def _method(left: Tensor, right: Tensor, batch_rank: int, dot: dots.Dot, rows: Size) -> _Method:
     if not is_constant(right):
         tile = plain_tile(right, dot, rows)
@@ -150,9 +160,9 @@ def _method(left: Tensor, right: Tensor, batch_rank: int, dot: dots.Dot, rows: S
     run = int(left.shape[-1])
     if dot.total is FLOAT32 and current().optimise:
         dot = replace(dot, right=narrowest(right))
-        is_one = same(product(left.shape[:batch_rank]), 1)
         in_runs = same(left.strides[-1], 1) and left.dtype is FLOAT32
-        if is_one and in_runs and (found := recoding(right, run, dot, rows)):
+        matrix = _as_one_matrix(left, right, batch_rank) if in_runs else None
+        if matrix and (found := recoding(matrix, run, dot, rows)):
             panels = found.panels.broadcast_to((*left.shape[:batch_rank], found.panels.size))
             return _Method(
                 recoded_product, left, panels, found.cuts.form.tile, found.keywords(rows)

@@ -5,13 +5,11 @@ from typing import NamedTuple
 
 from lanewise.dtypes import BOOL, FLOAT32, INT32, DType
 from lanewise.graph.compute import cast, copy, elementwise, reshape
-from lanewise.graph.dims import Dim, hint, product, same
-from lanewise.graph.known import constant, is_constant
-from lanewise.graph.operands import result
-from lanewise.graph.plan import current, empty, launch
+from lanewise.graph.dims import hint, product, same
+from lanewise.graph.known import constant, is_constant, verdict
+from lanewise.graph.plan import current, empty
 from lanewise.graph.tensor import Tensor, merge_axes
 from lanewise.kernels.product import dots
-from lanewise.kernels.product.thin import thin_product
 from lanewise.ops.checks import expect, floating, integral, same_dtype
 from lanewise.ops.contraction import (
     ZeroPoints,
@@ -23,7 +21,8 @@ from lanewise.ops.contraction import (
 )
 from lanewise.ops.convolution_costs import Layer, Method, cheapest
 from lanewise.ops.fast_convolution import by_winograd
-from lanewise.ops.live_taps import by_live_taps
+from lanewise.ops.live_taps import all_finite, by_live_taps
+from lanewise.ops.planar import planar, tap_by_tap
 from lanewise.ops.recoding import time_over_plain
 from lanewise.ops.registry import operator
 from lanewise.ops.side_by_side import dot_of_groups, side_by_side
@@ -31,9 +30,6 @@ from lanewise.ops.sparse_rows import held_as, may_skip, product_of_sparse_rows
 from lanewise.ops.windows import Window, channels_last
 
 Ints = Sequence[int] | None
-
-_MAPS_AT_ONCE = 8
-_LONG_ROW = 512  # pixels; longer rows all take the same kernel
 
 
 class Hints(NamedTuple):
@@ -46,7 +42,7 @@ class Hints(NamedTuple):
 _NO_HINTS = Hints()
 
 
-def _layer(
+def layer_of(
     x: Tensor,
     w: Tensor,
     window: Window,
@@ -60,47 +56,23 @@ def _layer(
     given, kernel, output = (tuple(map(hint, n)) for n in (x.shape[2:], w.shape[2:], window.output))
     reaches = zip(given, output, window.strides, kernel, window.dilations, strict=True)
     padded = tuple(max(size, (n - 1) * s + (k - 1) * d + 1) for size, n, s, k, d in reaches)
+    from_planes = same(x.strides[-1], 1)
     return Layer(
         *(hint(x.shape[0]), group, hint(w.shape[1]), hint(w.shape[0]) // group),
         *(given, kernel, window.strides, window.dilations, output, padded),
-        from_planes=same(x.strides[-1], 1),
+        from_planes=from_planes,
         from_pixels=same(x.strides[1], 1) or same(x.shape[1], 1),
         to_planes=hints.to_planes,
         nonzero=hints.nonzero if skips and held_as(w) is FLOAT32 else 1,
         fixed_weights=all(isinstance(size, int) for size in w.shape[:2]),
+        skips_padding=from_planes and is_constant(w) and in_floats and verdict(all_finite, w),
         product_dot=dot_for(x.dtype if zeros else total, w, total),
         groups_dot=dot_of_groups(x, w, total, zeros),
-        registers=on.registers,
-        recoded_time=time_over_plain(hint(w.shape[0])) if in_floats and group == 1 else 1,
+        target=on,
+        recoded_time=time_over_plain(hint(w.shape[0]) // group, group) if in_floats else 1,
         masks=on.masks(x.dtype),
+        constant_weights=is_constant(w),
     )
-
-
-def _planar(x: Tensor, w: Tensor, window: Window, group: int, total: DType) -> Tensor:
-    """With lanes along the last spatial axis, and each channel in a plane of its own."""
-    maps, out = w.shape[0] // group, empty(total, (x.shape[0], w.shape[0], *window.output))
-    windows = window.view(window.padded_planes(x, constant(0, x.dtype)))
-    pixel_axes = [0, *range(2, x.rank)]
-    pixels, rows = merge_axes([windows.permute(pixel_axes), out.permute(pixel_axes)], 1)
-    (*outer, width), (*between, step) = pixels.shape, pixels.strides
-    # [N, *outer pixel axes, group, C, *kernel, last pixel axis]
-    right = windows.restride(
-        (*outer, x.shape[1], *w.shape[2:], width),
-        (*between, windows.strides[1], *windows.strides[x.rank :], step),
-    ).split_axis(len(outer), (group, w.shape[1]))
-    left = w.split_axis(0, (group, maps)).broadcast_to((*outer, group, maps, *w.shape[1:]))
-    grouped = out.restride(
-        (*outer, w.shape[0], width), (*rows.strides[:-1], out.strides[1], rows.strides[-1])
-    ).split_axis(len(outer), (group, maps))
-    left, right, grouped = (t.move_axis(len(outer), 1) for t in (left, right, grouped))
-    if len(outer) > 1 and maps > _MAPS_AT_ONCE * w.shape[1] and maps % _MAPS_AT_ONCE == 0:
-        # Planes are written a few at a time, from top to bottom; the input stays in the cache.
-        parts, axis = (maps // _MAPS_AT_ONCE, _MAPS_AT_ONCE), len(outer) + 1
-        left, grouped = (t.split_axis(axis, parts).move_axis(axis, 2) for t in (left, grouped))
-        right = right.unsqueeze(2).broadcast_to((*left.shape[: axis + 1], *right.shape[axis:]))
-    usual = min(hint(width), _LONG_ROW) if isinstance(width, Dim) else 0
-    launch(thin_product, left, right, result(grouped), usual, flops=2 * windows.size * maps)
-    return out
 
 
 def convolve(
@@ -122,21 +94,23 @@ def convolve(
     )
     if (wide := sum_dtype(total, product(w.shape[1:]))) is not total:
         return cast(convolve(x, w, window, group, wide), total)
-    layer = _layer(x, w, window, group, total, zeros, hints)
 
     def by(x: Tensor, w: Tensor, window: Window, method: Method) -> Tensor:
         if method is Method.PLANAR:
-            return _planar(x, w, window, group, total)
+            return planar(x, w, window, group, total)
+        if method is Method.TAP_BY_TAP:
+            return tap_by_tap(x, w, window, group, total)
         if method is Method.SPARSE:
             windows = window.view(window.padded_pixels(x, border)).move_axis(1, -1)
             sums = product_of_sparse_rows(windows, w.move_axis(1, -1).move_axis(0, -1))
             return sums.move_axis(-1, 1)
         if method is Method.SIDE_BY_SIDE:
             return side_by_side(x, w, window, group, total, zeros)
-        fast = by_winograd(x, w, window) if group == 1 and total is FLOAT32 else None
+        fast = by_winograd(x, w, window, group) if total is FLOAT32 else None
         return fast or _product(x, w, window, group, total, zeros)
 
     border = zeros.left if zeros else constant(0, x.dtype)
+    layer = layer_of(x, w, window, group, total, zeros, hints)
     return by_live_taps(x, w, window, layer, border, by) or by(x, w, window, cheapest(layer).method)
 
 

@@ -11,29 +11,33 @@ from enum import Enum
 from typing import NamedTuple
 
 from lanewise.jit.memory import SMALL_STRIDE
+from lanewise.jit.targets import Target
 from lanewise.kernels.product.depthwise import MOST_CHANNELS
 from lanewise.kernels.product.dots import Dot
 from lanewise.kernels.product.sparse_rows import SLICE, panel_vectors
 from lanewise.kernels.product.thin import thin_tile
+from lanewise.kernels.product.tile import Tile
+from lanewise.ops.planar import MOST_THIN_MAPS
 from lanewise.ops.recoding import LEAST_PAIRED_RUN
 
 _MULTIPLY_ADD = 0.5
 _LATENCY = 4  # of a multiply-add, which a tile with few sums waits for
-_NARROW_TILE = 1.3  # the factor for a tile of one vector, which loads as often as it multiplies
-_SHUFFLED = 1.15  # and for lanes that take their channel from a shuffle of one vector
+_SHUFFLED = 1.15  # the factor for lanes that take their channel from a shuffle of one vector
 _UNALIGNED_LOAD = 1.2
 _RESULT = 2  # a vector through the epilogue
 _PRODUCT_ROW = 3  # a row's address, and its sums' way through memory
 _SHORT_LOOP = 4  # entering the innermost loop of a tile
-_COPY, _TURN = 2.5, 7  # a vector, copied or moved between planes and pixels
-_CACHED_VECTORS, _UNCACHED_TURN = 1 << 13, 14  # where both layouts outgrow the second level
+_COPY, _TURN = 2.5, 5  # a vector, copied or moved between planes and pixels
+_CACHED_VECTORS, _UNCACHED_TURN = 1 << 13, 7  # where both layouts outgrow the second level
 _PADDED_ROW = 12  # the ends of a row of a plane, which fill no vector
 _DETOUR = 2  # the factor for turning to planes and back, where all other layers keep to pixels
 _READ = 4  # a vector of weights that no other rows share
 _STEP = 1500  # a further step; its time in a run is less, but it has to be compiled too
 _SPARSE_SLICE = 30  # staging a slice of a row, and leaving its loop at a place not foreseen
-_WINOGRAD = 0.5  # of the plain product, where it applies
-_LEAST_WINOGRAD_CHANNELS, _LEAST_WINOGRAD_SIDE = 32, 8
+_WINOGRAD, _WINOGRAD_CHANNELS = 0.35, 6  # of the plain product; and its transforms, in channels
+_ADDED_TAP, _UNCACHED_TAP = 2, 5  # a vector of one tap's products, added to its sum
+_MOST_TAP_PRODUCTS = 4  # for each input, unless they stay in the cache
+_LEAST_WINOGRAD_CHANNELS, _LEAST_WINOGRAD_SIDE = 16, 8
 
 
 class Method(Enum):
@@ -43,6 +47,11 @@ class Method(Enum):
     SPARSE = "the maps of one pixel, whose inputs of zero are skipped"
     SIDE_BY_SIDE = "the maps of several groups"
     PLANAR = "the pixels of a row"
+    TAP_BY_TAP = "the pixels of a plane, times one tap; the taps are added up afterwards"
+
+    @property
+    def in_planes(self) -> bool:
+        return self in (Method.PLANAR, Method.TAP_BY_TAP)
 
 
 @dataclass(frozen=True)
@@ -62,9 +71,11 @@ class Layer:
     to_planes: bool  # whether the result is wanted in planes
     nonzero: float  # the likely share of the input, or 1 if zeros may not be skipped
     fixed_weights: bool  # whether their numbers of maps and channels are the same in all calls
+    constant_weights: bool
+    skips_padding: bool  # whether it may, since the weights are known to be finite floats
     product_dot: Dot
     groups_dot: Dot
-    registers: int
+    target: Target
     recoded_time: float  # of a paired or coarse product, over a plain one
     masks: bool  # whether a part of a vector is as quick to load and store as a whole one
 
@@ -89,7 +100,7 @@ class Layer:
     def suits_winograd(self) -> bool:
         axes = zip(self.output, self.kernel, self.dilations, strict=True)
         sides = [side // dilation for side, taps, dilation in axes if taps > 1]
-        is_plain = self.groups == max(self.strides) == 1 and self.product_dot.total.is_float
+        is_plain = max(self.strides) == 1 and self.product_dot.total.is_float
         is_deep = min(self.channels, self.maps) >= _LEAST_WINOGRAD_CHANNELS
         return is_plain and is_deep and len(sides) == 2 and min(sides) >= _LEAST_WINOGRAD_SIDE
 
@@ -98,14 +109,20 @@ def _product(layer: Layer) -> float:
     dot, (*outer, taps) = layer.product_dot, layer.kernel
     vectors = math.ceil(layer.maps / dot.lanes)
     run, runs = layer.channels, math.prod(layer.kernel)
-    if layer.groups == 1:
+    if layer.groups == layer.dilations[-1] == 1:
         run, runs = run * taps, math.prod(outer)
-    step = _MULTIPLY_ADD * (_NARROW_TILE if vectors == 1 else 1)
+    tile = Tile.for_columns(layer.target, dot, layer.maps)
+    if layer.constant_weights:
+        tile = Tile.for_weights(layer.target, dot, layer.maps, runs, run)
+    step = _MULTIPLY_ADD
     is_paired = layer.recoded_time < 1 and run >= LEAST_PAIRED_RUN
-    step *= _WINOGRAD if layer.suits_winograd else layer.recoded_time if is_paired else 1
-    steps = runs * math.ceil(run / dot.depth)
-    row = vectors * (steps * step + _RESULT) + _PRODUCT_ROW + runs * _SHORT_LOOP / layer.registers
-    reading = vectors * steps * _READ * is_paired  # it has too little else to do meanwhile
+    if layer.suits_winograd:
+        step *= _WINOGRAD + _WINOGRAD_CHANNELS / min(layer.channels, layer.maps)
+    elif is_paired:
+        step *= layer.recoded_time
+    row = tile.cost(layer.maps, runs, run) * step + vectors * _RESULT
+    row += _PRODUCT_ROW + runs * _SHORT_LOOP / layer.target.registers
+    reading = vectors * runs * run * _READ * is_paired  # it has too little else to do meanwhile
     return layer.groups * (layer.pixels * row + reading)
 
 
@@ -136,18 +153,54 @@ def _side_by_side(layer: Layer) -> float | None:
     return layer.pixels * math.ceil(layer.groups / per_vector) * vector
 
 
-def _planar(layer: Layer) -> float | None:
-    stride = layer.strides[-1]
-    if not (layer.product_dot.total.is_float and layer.fixed_weights) or layer.lanes == 1:
-        return None
-    width = math.prod(layer.output) if layer.is_pointwise else layer.output[-1]
-    rows, vectors = thin_tile(layer.registers, layer.maps, math.ceil(width / layer.lanes))
-    load = _UNALIGNED_LOAD * (stride if stride <= SMALL_STRIDE else layer.lanes)
+def _thin(layer: Layer, width: int, maps: int, depth: int, load: float) -> float:
+    """Of one row of a group's result. `load` is that of a vector of the input."""
+    rows, vectors = thin_tile(layer.target.registers, maps, math.ceil(width / layer.lanes))
     step = max(rows * vectors * _MULTIPLY_ADD * _SHUFFLED, vectors * load, _LATENCY)
-    taps = math.prod(layer.kernel)
-    tile = layer.channels * taps * step + rows * vectors * _RESULT + _SHORT_LOOP * _LATENCY
-    tiles = math.ceil(width / (vectors * layer.lanes)) * layer.maps / rows
-    return layer.pixels / width * layer.groups * tiles * tile
+    tile = depth * step + rows * vectors * _RESULT + _SHORT_LOOP * _LATENCY
+    return math.ceil(width / (vectors * layer.lanes)) * maps / rows * tile
+
+
+def _pointwise(layer: Layer, pixels: int, maps: int) -> float:
+    """Of all planes, with this many `pixels` in each."""
+    plane = _thin(layer, pixels, maps, layer.channels, _UNALIGNED_LOAD)
+    if maps > MOST_THIN_MAPS:
+        tile = Tile.for_columns(layer.target, layer.groups_dot, pixels)
+        vectors = math.ceil(pixels / tile.width) * tile.vectors
+        row = tile.cost(pixels, 1, layer.channels) * _MULTIPLY_ADD + vectors * _RESULT
+        plane = maps * (row + _PRODUCT_ROW) + vectors * layer.channels * _COPY
+    return layer.batch * layer.groups * plane
+
+
+def _suits_planes(layer: Layer) -> bool:
+    return layer.product_dot.total.is_float and layer.fixed_weights and layer.lanes > 1
+
+
+def _planar(layer: Layer) -> float | None:
+    stride, width, taps = layer.strides[-1], layer.output[-1], math.prod(layer.kernel)
+    if not _suits_planes(layer):
+        return None
+    load = _UNALIGNED_LOAD * (stride if stride <= SMALL_STRIDE else layer.lanes)
+    rows = layer.pixels / width * layer.groups
+    if taps > 1:
+        return rows * _thin(layer, width, layer.maps, layer.channels * taps, load)
+    picking = rows * layer.channels * math.ceil(width / layer.lanes) * (load + _COPY)
+    return _pointwise(layer, math.prod(layer.output), layer.maps) + picking * (
+        not layer.is_pointwise
+    )
+
+
+def _tap_by_tap(layer: Layer) -> float | None:
+    taps, pixels, width = math.prod(layer.kernel), math.prod(layer.input), layer.output[-1]
+    if not (_suits_planes(layer) and layer.skips_padding and taps > max(layer.strides) == 1):
+        return None
+    planes = layer.batch * layer.groups * layer.maps * taps
+    is_cached = planes * pixels / layer.lanes <= _CACHED_VECTORS
+    if layer.maps * taps > _MOST_TAP_PRODUCTS * layer.channels and not is_cached:
+        return None
+    vectors = planes * math.prod(layer.output[:-1]) * math.ceil(width / layer.lanes)
+    adding = vectors * (_ADDED_TAP if is_cached else _UNCACHED_TAP) + _STEP / _LATENCY
+    return _pointwise(layer, pixels, layer.maps * taps) + adding
 
 
 def _turning(vectors: float, is_detour: bool) -> float:
@@ -157,9 +210,10 @@ def _turning(vectors: float, is_detour: bool) -> float:
 
 def _layouts(layer: Layer, method: Method) -> float:
     """Of bringing the input to where the method reads it, and the result to where it is wanted."""
-    in_planes = method is Method.PLANAR
+    in_planes = method.in_planes
     planes = layer.batch * layer.groups * layer.channels / layer.lanes
     inside, bordered = (planes * math.prod(shape) for shape in (layer.input, layer.padded))
+    bordered = inside if method is Method.TAP_BY_TAP else bordered
     cost = (bordered - inside) * _COPY
     if not (layer.from_planes if in_planes else layer.from_pixels):
         cost += _turning(inside, in_planes)
@@ -176,6 +230,7 @@ _ARITHMETIC = {
     Method.SPARSE: _sparse,
     Method.SIDE_BY_SIDE: _side_by_side,
     Method.PLANAR: _planar,
+    Method.TAP_BY_TAP: _tap_by_tap,
 }
 
 

@@ -14,7 +14,7 @@ from lanewise.dtypes import FLOAT32, Array
 from lanewise.graph.compute import cast, copy
 from lanewise.graph.dims import Dim, Size, ceil_div, product, same
 from lanewise.graph.known import array, derive, is_constant
-from lanewise.graph.operands import mutable, result, source
+from lanewise.graph.operands import mutable, reread, result, source
 from lanewise.graph.plan import current, empty, launch, threads
 from lanewise.graph.tensor import Tensor
 from lanewise.jit.tuning import Caches
@@ -45,17 +45,18 @@ _WORTHWHILE = 0.9  # of the plain cost; the estimate is too rough to go for a sm
 _USUAL_EVENNESS = 0.4 / math.sqrt(0.5) * 0.75
 
 
-def _packed_shape(maps: int, tiling: Tiling) -> tuple[int, ...]:
+def _packed_shape(groups: int, maps: int, tiling: Tiling) -> tuple[int, ...]:
     tile = tiling.tile
-    return tile.vectors, -(-maps // tile.width), tiling.points, tiling.depth, tile.dot.lanes
+    return groups, tile.vectors, -(-maps // tile.width), tiling.points, tiling.depth, tile.dot.lanes
 
 
 def _transformed(w: Array, tiling: Tiling) -> Array:
-    """From [M, C, *kernel] to [vector, panel, point, (*parts, C), lane]."""
-    count, tile = len(tiling.axes), tiling.tile
-    packed = aligned_zeros(_packed_shape(len(w), tiling), FLOAT32)
-    for vector, start in enumerate(range(0, len(w), tile.dot.lanes)):
-        values = np.moveaxis(w[start : start + tile.dot.lanes], (0, 1), (-1, -2)).astype(np.float64)
+    """From [group, M, C, *kernel] to [group, vector, panel, point, (*parts, C), lane]."""
+    count, tile, lanes = len(tiling.axes), tiling.tile, tiling.tile.dot.lanes
+    packed = aligned_zeros(_packed_shape(*w.shape[:2], tiling), FLOAT32)
+    for group, vector in np.ndindex(len(w), -(-w.shape[1] // lanes)):
+        some = w[group, vector * lanes : (vector + 1) * lanes]
+        values = np.moveaxis(some, (0, 1), (-1, -2)).astype(np.float64)
         for number, axis in enumerate(tiling.axes):  # from a kernel axis to (part, point)
             taps = np.moveaxis(values, 2 * number, 0)
             matrix = np.kron(np.eye(axis.parts), axis.weight_matrix)[:, : len(taps)]
@@ -63,7 +64,7 @@ def _transformed(w: Array, tiling: Tiling) -> Array:
             points = points.reshape(axis.parts, axis.points, *taps.shape[1:])
             values = np.moveaxis(points, (0, 1), (2 * number, 2 * number + 1))
         values = values.transpose(*range(1, 2 * count, 2), *range(0, 2 * count, 2), -2, -1)
-        into = packed[vector % tile.vectors, vector // tile.vectors]
+        into = packed[group, vector % tile.vectors, vector // tile.vectors]
         into[..., : values.shape[-1]] = values.reshape(tiling.points, tiling.depth, -1)
     return packed
 
@@ -101,7 +102,7 @@ def _cost(tiling: Tiling, window: Window, maps: int) -> float:
 
 
 def _cheapest(w: Tensor, window: Window) -> Tiling | None:
-    on, (maps, channels, *kernel) = current().target, map(int, w.shape)
+    on, (groups, maps, channels, *kernel) = current().target, map(int, w.shape)
     tiled = sum(length > 1 for length in kernel)
     fits = min(maps, channels) >= _LEAST_CHANNELS and max(kernel) <= _LONGEST_FILTER
     if not fits or on.caches is None or max(window.strides) > 1:
@@ -109,44 +110,55 @@ def _cheapest(w: Tensor, window: Window) -> Tiling | None:
     tile = Tile.for_columns(on, dots.plain(on, FLOAT32, FLOAT32, FLOAT32), maps)
     sure_to_pay = tiled == 2 or not any(isinstance(n, Dim) for n in window.output)
     most = _LARGEST_WEIGHTS if sure_to_pay else _LARGEST_DOUBTFUL_WEIGHTS
-    direct = int(w.size) * math.prod(_usual_output(window)) * time_over_plain(maps)
+    direct = int(w.size) / groups * math.prod(_usual_output(window)) * time_over_plain(maps, groups)
     best, lowest = None, _WORTHWHILE * direct
     for points in _POINT_CHOICES.get(tiled, ()):
         tiling = _tiling(window, points, channels, tile, on.caches)
         cost = _cost(tiling, window, maps)
-        if cost < lowest and tiling.points * tiling.depth * maps <= most:
+        if cost < lowest and tiling.points * tiling.depth * maps * groups <= most:
             best, lowest = tiling, cost
     return best
 
 
-def _gate(w: Array, share: float) -> Array:
-    gate = Gate.of(w.reshape(*w.shape[:2], -1), share)
-    return np.append(gate.gains, [gate.own, gate.mixed])
+def _gates(w: Array, share: float) -> Array:
+    gates = (Gate.of(group.reshape(*group.shape[:2], -1), share) for group in w)
+    return np.array([np.append(gate.gains, [gate.own, gate.mixed]) for gate in gates])
 
 
-def by_winograd(x: Tensor, w: Tensor, window: Window) -> Tensor | None:
-    """The ungrouped convolution with float32 sums, unless the plain product is faster or safer."""
-    eligible = w.dtype.is_float and is_constant(w) and not x.is_empty and current().optimise
-    tiling = _cheapest(w, window) if eligible else None
-    if tiling is None:
+def by_winograd(x: Tensor, w: Tensor, window: Window, groups: int) -> Tensor | None:
+    """The convolution with float32 sums, unless the plain product is faster or safer."""
+    if not (w.dtype.is_float and is_constant(w) and not x.is_empty and current().optimise):
         return None
-    maps, channels, tile = int(w.shape[0]), tiling.channels, tiling.tile
-    gate = derive(_gate, FLOAT32, [channels + 2], w, tiling.share)
-    own, mixed = array(gate)[channels:]
-    if needed_evenness(own, mixed, tiling.share) > _USUAL_EVENNESS * math.sqrt(int(w.size) / maps):
+    w = w.split_axis(0, (groups, maps := int(w.shape[0]) // groups))
+    if (tiling := _cheapest(w, window)) is None:
+        return None
+    channels, tile = tiling.channels, tiling.tile
+    gates = derive(_gates, FLOAT32, [groups, channels + 2], w, tiling.share)
+    needed = np.median([needed_evenness(*gate[channels:], tiling.share) for gate in array(gates)])
+    if needed > _USUAL_EVENNESS * math.sqrt(int(product(w.shape[2:]))):
         return None
     packing = replace(Packing.of(tile, channels, streamed=False), dtype=w.dtype)
-    plain = packed(w.move_axis(1, -1).move_axis(0, -1), 0, packing)
-    transformed = derive(_transformed, FLOAT32, _packed_shape(maps, tiling), w, tiling)
-    plain = plain.split_axis(0, [-(-maps // tile.width), *w.shape[2:], channels, tile.width])
-    gains, needs = gate.slice(0, 0, channels), gate.slice(0, channels, 2)
+    plain = packed(w.move_axis(2, -1).move_axis(1, -1), 1, packing)
+    transformed = derive(_transformed, FLOAT32, _packed_shape(groups, maps, tiling), w, tiling)
+    plain = plain.split_axis(1, [-(-maps // tile.width), *w.shape[3:], channels, tile.width])
+    gains, needs = gates.slice(1, 0, channels), gates.slice(1, channels, 2)
     weights = Weights._make([transformed, plain, gains, needs])
     pixels = cast(x, FLOAT32).move_axis(1, -1)
-    pixels = pixels if same(pixels.strides[-1], 1) else copy(pixels)
-    out = empty(FLOAT32, (x.shape[0], *window.output, maps))
+    # A copy that turns planes must stay a step: as a source, it would be gathered lane by lane.
+    given = source(pixels) if same(pixels.strides[-1], 1) else reread(copy(pixels))
+    out = empty(FLOAT32, (x.shape[0], *window.output, groups * maps))
     workspace = empty(FLOAT32, (threads(), tiling.size))
     borders = tuple(before for before, _ in window.pads)
-    operands = source(pixels), weights, result(out), mutable(workspace), borders
-    flops = 2 * x.shape[0] * _tiles(tiling, window.output) * tiling.points * tiling.depth * maps
-    launch(winograd, *operands, tiling=tiling, flops=flops)
+    tiles = x.shape[0] * _tiles(tiling, window.output)
+    flops = 2 * tiles * tiling.points * tiling.depth * groups * maps
+    launch(
+        winograd,
+        given,
+        weights,
+        result(out),
+        mutable(workspace),
+        borders,
+        tiling=tiling,
+        flops=flops,
+    )
     return out.move_axis(-1, 1)

@@ -100,7 +100,7 @@ def _choice(layer: Layer, cuts: _Cuts, axes: Sequence[Sequence[_Piece]]) -> Choi
     summed = math.prod(len(p) for cut, p in zip(cuts, axes, strict=True) if cut is _apart)
     sizes = zip(cuts, layer.padded, layer.input, strict=True)
     padded = tuple(bordered if cut is _whole else given for cut, bordered, given in sizes)
-    usual = replace(layer, kernel=kernel, output=output, padded=padded)
+    usual = replace(layer, kernel=kernel, output=output, padded=padded, skips_padding=False)
     method, cost = cheapest(layer, usual, count)
     return Choice(method, cost + cost_of_joining(layer, count, summed, weights))
 
@@ -122,6 +122,8 @@ def _cheapest_cuts(x: Tensor, window: Window, layer: Layer) -> tuple[_Cuts, Meth
     best, uncut = min(choices, key=lambda cuts: choices[cuts].cost), (_whole,) * len(live)
     if choices[best].cost >= _WORTHWHILE * choices[uncut].cost:
         best = uncut
+    if cheapest(layer).cost < choices[best].cost:
+        return None
     is_same = best == uncut and tuple(piece.taps for (piece,) in pieces(best)) == layer.kernel
     return None if is_same else (best, choices[best].method)
 
@@ -197,9 +199,9 @@ def by_live_taps(
             axes.append((axis, cut, pieces))
     if axes:  # all pieces share one copy, with the borders of the whole axes
         whole = [axis for axis, cut in enumerate(cuts) if cut is _whole]
-        padded = window.padded_planes if method is Method.PLANAR else window.padded_pixels
+        padded = window.padded_planes if method.in_planes else window.padded_pixels
         x = padded(x, border, whole)
         pads = ((0, 0) if axis in whole else pair for axis, pair in enumerate(window.pads))
         window = replace(window, pads=tuple(pads))
-    order = range(x.rank) if method is Method.PLANAR else channels_last(x.rank)
+    order = range(x.rank) if method.in_planes else channels_last(x.rank)
     return _joined(lambda x, w, part: convolve(x, w, part, method), order, axes, x, w, window)

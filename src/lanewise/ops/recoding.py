@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.dtypes import BOOL, FLOAT32, INT16, INT32, Array
-from lanewise.graph.dims import Size, same
+from lanewise.graph.dims import Size, product, same
 from lanewise.graph.known import array, derive
 from lanewise.graph.operands import mutable
 from lanewise.graph.plan import current, empty, threads
@@ -144,11 +144,15 @@ def _pairing(weights: Tensor, cuts: _Cuts, levels: bool) -> tuple[paired.Pairing
 
 def _as_paired(weights: Tensor, run: int, dot: dots.Dot, rows: Size) -> Recoding | None:
     """Unless too many of the weights would need rows more even than real ones are."""
+    depth = int(product(weights.shape[:-1]))
+    joins = run < min(LEAST_PAIRED_RUN, depth) and depth <= FLOAT_TERMS
+    run = depth if joins else run
     fits = int(weights.shape[-1]) >= _LEAST_COLUMNS and run >= LEAST_PAIRED_RUN
     are_few = isinstance(rows, int) and rows < LEAST_PAIRED_ROWS
     if not (fits and current().target.tuning.paired_tile) or are_few:
         return None
     cuts, packing = _sliced(weights, run, dot, FLOAT_TERMS)
+    cuts = replace(cuts, slicing=replace(cuts.slicing, joins=joins))
     coding, share = _pairing(weights, cuts, levels=False)
     if share < 1 - _COST_OF_LEVELLING:
         levelled, more = _pairing(weights, cuts, levels=True)
@@ -208,10 +212,18 @@ def allows_int16() -> bool:
     return current().precision == "fast" and dots.pair_lanes(current().target) > 0
 
 
-def time_over_plain(columns: int) -> float:
+def suits_groups(columns: int, groups: int) -> bool:
+    """Whether groups of these `columns` can be coded as one matrix: no panel may lie in two."""
+    panel = 2 * current().target.lanes(FLOAT32)
+    return groups == 1 or (columns >= _LEAST_COLUMNS and columns % panel == 0)
+
+
+def time_over_plain(columns: int, groups: int = 1) -> float:
     """Of a product with dense, constant weights."""
     pairs = current().target.tuning.paired_tile is not None
-    if columns < _LEAST_COLUMNS or not (pairs or allows_int16()):
+    if columns < _LEAST_COLUMNS or not (
+        (pairs or allows_int16()) and suits_groups(columns, groups)
+    ):
         return 1
     in_int16 = _PAIRED_INT16_TIME if pairs else _INT16_TIME
     return (in_int16 if allows_int16() else _PAIRED_TIME) + _CODING_COLUMNS / columns

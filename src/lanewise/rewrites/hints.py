@@ -30,7 +30,7 @@ def _only_leaves(edge: Edge) -> bool:
     return not edges
 
 
-@rule(op("Conv"))
+@rule(op(("Conv", "ConvTranspose")))
 def result_in_planes(root: Operation) -> Edge | None:
     """A model's outputs are contiguous, whatever lies behind them."""
     return reapply(root, to_planes=1) if _only_leaves(root.output) else None

@@ -42,8 +42,9 @@ def recoded_product(
     slicing: Slicing,
     whole_panels: bool,
 ) -> None:
-    """As `blocked.product`, for a batch of one, streamed panels, and a `left` that counts terms.
+    """As `blocked.product`, for streamed panels, and a `left` that counts terms.
 
+    The batch's matrices lie side by side, as one.
     The `workspace` is [thread, slice, tile, element].
     """
     assert batch_rank == 1
@@ -54,15 +55,17 @@ def recoded_product(
     blocks = Blocks(volume(rows.shape), tile, workspace.shape[2], even=True)
     blocks = blocks.shared_by_rows(terms, columns)
     held, cost = HeldBlocks(workspace.shape[0]), blocks.cost(terms, streamed=True)
-    for number, panel in parallel([blocks.count, tile.panels(columns)], cost):
+    groups, panels = out.shape[0], tile.panels(columns)
+    for number, group, panel in parallel([blocks.count, groups, panels], cost):
         first, stop = blocks.bounds(number)
         memory = View(workspace.shape[1:], workspace.strides[1:], workspace.at(worker()))
         block = CodedBlock(memory, stop - first, *runs, coding, slicing)
-        with held.if_new(number):
-            block.encode(left.pointer, rows, depth, first)
+        with held.if_new(number * groups + group):
+            block.encode(left.at([group]), rows, depth, first)
         sums = scratch(FLOAT32, MOST_BLOCK_ROWS * tile.width)
-        results = ResultLines.of(out, [0], first, panel, tile)
+        results = ResultLines.of(out, [group], first, panel, tile)
+        tiles = block.multiply(right, groups * columns, group * panels + panel, sums, results)
         # Tile by tile, so that the stores drain while the next one multiplies.
-        for row, height in block.multiply(right, columns, panel, sums, results):
+        for row, height in tiles:
             top, line = first + row, sums + row * tile.width
-            write_sums(out, line, tile, [0], top, top + height, panel, whole_panels)
+            write_sums(out, line, tile, [group], top, top + height, panel, whole_panels)

@@ -28,6 +28,7 @@ from lanewise.jit import (
     fma,
     fold_lanes,
     grid,
+    is_static,
     loop,
     minimum,
     parallel,
@@ -107,6 +108,8 @@ class Tiling:
 
 
 class Weights(NamedTuple):
+    """Of one group. The kernel is given those of all, along a first axis."""
+
     transformed: View  # [vector, panel, point, depth, lane]
     plain: View  # [panel, *kernel, C, column]
     gains: View  # [C], and
@@ -254,15 +257,20 @@ def _plain_tile(values: Pointer, weights: View, panel: Int, into: Pointer, tilin
 
 
 def _write_tile(
-    sums: Pointer, out: Fused, image: Int, corner: Sequence[Int], column: Int, tiling: Tiling
+    sums: Pointer,
+    out: Fused,
+    image: Int,
+    corner: Sequence[Int],
+    column: Int,
+    width: Int,
+    tiling: Tiling,
 ) -> None:
-    axes, tile, (_, *sizes, columns) = tiling.axes, tiling.tile, out.shape
+    axes, tile, (_, *sizes, _) = tiling.axes, tiling.tile, out.shape
     present = [
         minimum(axis.outputs, ceil_div(size - start, axis.dilation))
         for axis, size, start in zip(axes, sizes, corner, strict=True)
     ]
-    full = isinstance(columns, int) and columns % tile.width == 0
-    width, lanes = tile.width if full else minimum(tile.width, columns - column), tile.dot.lanes
+    full, lanes = is_static(width, tile.width), tile.dot.lanes
     for index in grid(present):
         pixel = [c + i * axis.dilation for axis, c, i in zip(axes, corner, index, strict=True)]
         line = sums + flat(index, tiling.output_shape) * tile.width
@@ -278,7 +286,7 @@ def _open_axes(*_: object, tiling: Tiling) -> OpenAxes:
 @open_sizes(_open_axes)
 def winograd(
     x: Fused,
-    weights: Weights,
+    all_weights: Weights,
     out: Fused,
     workspace: View,
     borders: Sequence[Int],
@@ -286,7 +294,9 @@ def winograd(
     tiling: Tiling,
 ) -> None:
     """`x` and `out` are [N, *spatial, C]. `borders` are the zeros before each spatial axis."""
-    axes, tile, (images, *sizes, columns) = tiling.axes, tiling.tile, out.shape
+    axes, tile, (images, *sizes, maps) = tiling.axes, tiling.tile, out.shape
+    groups = all_weights.gains.shape[0]
+    columns = maps // groups
     row, point_stride, sums_stride = tiling.strides
     shape = [images, *(axis.tiles(size) for axis, size in zip(axes, sizes, strict=True))]
     stops = [
@@ -296,7 +306,9 @@ def winograd(
     blocks = Blocks(volume(shape), tile, tiling.block // tile.rows, even=True)
     held, is_fixed = HeldBlocks(workspace.shape[0]), isinstance(blocks.rows, int)
     cost = tiling.points * tiling.block * tiling.depth * tile.width // PRODUCTS_PER_OPERATION
-    for block, panel in parallel([blocks.count, tile.panels(columns)], cost):
+    for block, group, panel in parallel([blocks.count, groups, tile.panels(columns)], cost):
+        weights = Weights._make(view.within([group]) for view in all_weights)
+        own = x.starting_at([0] * (len(x.shape) - 1) + [group * tiling.channels])
         first, stop = blocks.bounds(block)
         count = stop - first
         values = workspace.at(worker())
@@ -310,17 +322,19 @@ def winograd(
                 yield number, image, [axis.origin(i) for axis, i in zip(axes, index, strict=True)]
                 walker.advance()
 
-        with held.if_new(block):
+        with held.if_new(block * groups + group):
             evens[tiling.block] = False
             for number, image, corner in tiles():
                 corner = [start - border for start, border in zip(corner, borders, strict=True)]
                 into = values + number * row
-                evens[number] = even = _read_tile(x, image, corner, stops, into, weights, tiling)
+                evens[number] = even = _read_tile(own, image, corner, stops, into, weights, tiling)
                 with when(even):
                     evens[tiling.block] = True
                     _spread_tile(into, tiling)
         with when(evens[tiling.block]):
             _multiply_points(values, count, weights.transformed, panel, sums, tiling, is_fixed)
+        column, is_whole = panel * tile.width, is_static(columns % tile.width, 0)
+        width = tile.width if is_whole else minimum(tile.width, columns - column)
         finished = scratch(FLOAT32, (math.prod(tiling.output_shape) + tile.rows) * tile.width)
         for number, image, corner in tiles():
             for was_spread in either(evens[number]):
@@ -328,4 +342,4 @@ def winograd(
                     _collect_tile(sums + number * tile.width, finished, tiling)
                 else:
                     _plain_tile(values + number * row, weights.plain, panel, finished, tiling)
-            _write_tile(finished, out, image, corner, panel * tile.width, tiling)
+            _write_tile(finished, out, image, corner, group * columns + column, width, tiling)

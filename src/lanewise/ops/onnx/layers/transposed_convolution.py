@@ -5,7 +5,6 @@ fewer taps get a convolution of their own: filling up with zero weights would wa
 carry a NaN to outputs that it is no term of.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -13,18 +12,26 @@ from typing import NamedTuple
 
 from lanewise.dtypes import INT32, DType
 from lanewise.errors import LimitError
-from lanewise.graph.compute import copy, elementwise, pad, reshape
+from lanewise.graph.compute import copy, pad, reshape
 from lanewise.graph.dims import Size, ceil_div, hint, product, same
 from lanewise.graph.known import constant, is_constant, verdict
-from lanewise.graph.plan import current, empty
+from lanewise.graph.plan import empty
 from lanewise.graph.tensor import Tensor
-from lanewise.jit import Value
 from lanewise.ops.checks import expect, floating
 from lanewise.ops.contraction import ZeroPoints
-from lanewise.ops.convolution import Ints, check_kernel, convolve, with_bias, zero_points
+from lanewise.ops.convolution import (
+    Hints,
+    Ints,
+    check_kernel,
+    convolve,
+    layer_of,
+    with_bias,
+    zero_points,
+)
+from lanewise.ops.convolution_costs import Method, cheapest
 from lanewise.ops.live_taps import all_finite
+from lanewise.ops.planar import added_taps, products_of_taps
 from lanewise.ops.registry import operator
-from lanewise.ops.rows import at_most
 from lanewise.ops.windows import Window, channels_last, check_auto_pad, per_axis
 
 _MOST_CONVOLUTIONS = 4096  # each takes time to plan; without dilation there are 2 for an axis
@@ -74,22 +81,18 @@ def _phases(length: int, stride: int, dilation: int) -> list[_Phases]:
     return [run for run in (*runs, _Phases(end, stride - end)) if run.width]
 
 
-def _weights_of(runs: Sequence[_Phases], w: Tensor, group: int) -> Tensor:
-    """From [C, M / group, *kernel] to [(group, *phases, M / group), C / group, *taps]."""
-    grouped = w.split_axis(0, (group, w.shape[0] // group))
-    (_, channels, maps, *_), (outer, by_channel, by_map, *units) = grouped.shape, grouped.strides
-    widths, taps = [run.width for run in runs], [run.taps for run in runs]
-    backwards = [-unit * run.tap_step for unit, run in zip(units, runs, strict=True)]
-    last = sum(
-        unit * (run.first_tap + (run.taps - 1) * run.tap_step)
-        for unit, run in zip(units, runs, strict=True)
+def _picked(runs: Sequence[_Phases], x: Tensor, maps_axis: int) -> Tensor:
+    """From [..., M, *kernel, ...] to [..., *phases, M, *taps, ...]."""
+    first, stop = maps_axis + 1, maps_axis + 1 + len(runs)
+    units = list(zip(x.strides[first:stop], runs, strict=True))
+    shape = *(run.width for run in runs), x.shape[maps_axis], *(run.taps for run in runs)
+    backwards = (-unit * run.tap_step for unit, run in units)
+    strides = *x.strides[first:stop], x.strides[maps_axis], *backwards
+    return x.restride(
+        (*x.shape[:maps_axis], *shape, *x.shape[stop:]),
+        (*x.strides[:maps_axis], *strides, *x.strides[stop:]),
+        sum(unit * (run.first_tap + (run.taps - 1) * run.tap_step) for unit, run in units),
     )
-    picked = grouped.restride(
-        (group, *widths, maps, channels, *taps),
-        (outer, *units, by_map, by_channel, *backwards),
-        last,
-    )
-    return reshape(picked, (group * math.prod(widths) * maps, channels, *taps))
 
 
 def _convolved(
@@ -101,31 +104,58 @@ def _convolved(
     blocks: Sequence[Size],
     total: DType,
     zeros: ZeroPoints | None,
+    hints: Hints,
 ) -> dict[tuple[_Phases, ...], Tensor]:
     """[N, group, *phases, M, *blocks], from block `lowest` on, for all the phases with taps."""
     axes, maps = [[run for run in runs if run.taps] for runs in axes], w.shape[1]
-    borders = [
+    by_taps = w.split_axis(0, (group, w.shape[0] // group)).move_axis(1, -1)
+    every, ones = list(itertools.product(*axes)), (1,) * len(axes)
+    borders = tuple(
         (
             max(run.longest_lag for run in runs) - low,
             max(count + low - min(run.lag for run in runs) - size, 0),
         )
         for runs, size, low, count in zip(axes, x.shape[2:], lowest, blocks, strict=True)
-    ]
-    pads: tuple[tuple[Size, Size], ...] = tuple(borders)
-    if is_shared := any(len(runs) > 1 for runs in axes):  # pad once for all the convolutions
+    )
+
+    def weights(runs: Sequence[_Phases]) -> Tensor:
+        picked = _picked(runs, by_taps, 1).move_axis(-1, -1 - len(runs))
+        rest = picked.shape[-1 - len(runs) :]
+        return reshape(picked, (product(picked.shape[: -len(rest)]), *rest))
+
+    def window(runs: Sequence[_Phases], pads: tuple[tuple[Size, Size], ...]) -> Window:
+        taps, gaps = tuple(run.taps for run in runs), tuple(run.gap for run in runs)
+        return Window(taps, ones, gaps, pads, tuple(blocks))
+
+    def befores(runs: Sequence[_Phases]) -> list[Size]:
+        return [run.longest_lag - low for run, low in zip(runs, lowest, strict=True)]
+
+    # All take the method that suits the largest, so that they share their input.
+    largest = max(every, key=lambda runs: math.prod(run.taps * run.width for run in runs))
+    layer = layer_of(x, weights(largest), window(largest, borders), group, total, zeros, hints)
+    count = hint(w.size) / hint(weights(largest).size)
+    method = cheapest(layer, layer, count).method
+    # A border of zeros would turn a weight that is not finite into NaN.
+    is_finite = zeros or x.is_empty or (is_constant(w) and verdict(all_finite, w))
+    if method is Method.TAP_BY_TAP or not is_finite:
+        planes = products_of_taps(x, by_taps, total)
+        return {
+            runs: added_taps(_picked(runs, planes, 2), befores(runs), [r.gap for r in runs], blocks)
+            for runs in every
+        }
+    pads = borders
+    if is_shared := len(every) > 1:  # pad once for all the convolutions
         pads = ((0, 0),) * len(axes)
-        is_narrow = x.dtype.is_float and at_most(maps, current().target.lanes(x.dtype) // 4)
-        order = range(x.rank) if is_narrow else channels_last(x.rank)
+        order = range(x.rank) if method.in_planes else channels_last(x.rank)
         x = pad(x, [(0, 0), (0, 0), *borders], zeros.left if zeros else constant(0, x.dtype), order)
+        hints = hints._replace(to_planes=method.in_planes)
     made = {}
-    for runs in itertools.product(*axes):
+    for runs in every:
         part = x
         for axis, run in enumerate(runs if is_shared else ()):
-            start = borders[axis][0] + lowest[axis] - run.longest_lag
+            start = borders[axis][0] - befores(runs)[axis]
             part = part.slice(2 + axis, start, blocks[axis] + run.longest_lag - run.lag)
-        taps, gaps = tuple(run.taps for run in runs), tuple(run.gap for run in runs)
-        window = Window(taps, (1,) * len(runs), gaps, pads, tuple(blocks))
-        sums = convolve(part, _weights_of(runs, w, group), window, group, total, zeros)
+        sums = convolve(part, weights(runs), window(runs, pads), group, total, zeros, hints)
         made[runs] = sums.split_axis(1, (group, *(run.width for run in runs), maps))
     return made
 
@@ -139,6 +169,7 @@ def _transposed(
     kept: Sequence[tuple[Size, Size]],
     total: DType,
     zeros: ZeroPoints | None,
+    hints: Hints,
 ) -> Tensor:
     """`kept` is the first position and the length, in the full result, along each spatial axis."""
     count, maps = len(strides), w.shape[1]
@@ -153,7 +184,7 @@ def _transposed(
     for phases, stride, (first, length) in zip(axes, strides, kept, strict=True):
         lowest.append(min(first // stride, max(run.longest_lag for run in phases if run.taps)))
         blocks.append(ceil_div(first + length, stride) - lowest[-1])
-    made = _convolved(x, w, group, axes, lowest, blocks, total, zeros)
+    made = _convolved(x, w, group, axes, lowest, blocks, total, zeros, hints)
     sums = next(iter(made.values()))
     # Each block's phases go side by side, and planes stay planes.
     pairs = [axis for n in range(count) for axis in (count + 3 + n, 2 + n)]
@@ -176,34 +207,6 @@ def _transposed(
     return out
 
 
-def _tap_by_tap(
-    x: Tensor,
-    w: Tensor,
-    group: int,
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    kept: Sequence[tuple[Size, Size]],
-    total: DType,
-) -> Tensor:
-    """Without a border of zeros, which a weight that is not finite would turn into NaN."""
-    reaches = [(size - 1) * stride + 1 for size, stride in zip(x.shape[2:], strides, strict=True)]
-    sums = []
-    for tap in itertools.product(*map(range, w.shape[2:])):
-        one = w
-        for axis, position in enumerate(tap, 2):
-            one = one.slice(axis, position, 1)
-        part = _transposed(
-            x, one, group, strides, dilations, [(0, n) for n in reaches], total, None
-        )
-        for axis, (first, length) in enumerate(kept):
-            before = tap[axis] * dilations[axis]
-            borders: list[tuple[Size, Size]] = [(0, 0)] * x.rank
-            borders[2 + axis] = before, max(first + length - before - reaches[axis], 0)
-            part = pad(part, borders, constant(0, total)).slice(2 + axis, first, length)
-        sums.append(part)
-    return functools.reduce(lambda a, b: elementwise(Value.__add__, a, b), sums)
-
-
 @operator("ConvTranspose")
 def conv_transpose(
     x: Tensor,
@@ -221,6 +224,7 @@ def conv_transpose(
     x_zero_point: Tensor | None = None,
     w_zero_point: Tensor | None = None,
     dtype: DType = INT32,
+    to_planes: int = 0,
 ) -> Tensor:
     """Integer operands, with scalar zero points, give exact sums in `dtype`."""
     check_kernel(x, w, kernel_shape)
@@ -250,10 +254,6 @@ def conv_transpose(
         kept.append((first, length))
     if x.dtype.is_float:
         dtype = floating(x, w, bias)
-        is_finite = not is_constant(w) or verdict(all_finite, w)
-        if not (is_finite or x.is_empty) and product(w.shape[2:]) <= _MOST_CONVOLUTIONS:
-            return with_bias(
-                _tap_by_tap(x, w, group, steps, gaps, kept, dtype.compute), bias, dtype
-            )
     zeros = None if x.dtype.is_float else zero_points(x, x_zero_point, w, w_zero_point)
-    return with_bias(_transposed(x, w, group, steps, gaps, kept, dtype.compute, zeros), bias, dtype)
+    sums = _transposed(x, w, group, steps, gaps, kept, dtype.compute, zeros, Hints(bool(to_planes)))
+    return with_bias(sums, bias, dtype)
