@@ -23,7 +23,6 @@ from lanewise.ops.convolution_costs import Layer, Method, cheapest
 from lanewise.ops.fast_convolution import by_winograd
 from lanewise.ops.live_taps import all_finite, by_live_taps
 from lanewise.ops.planar import planar, tap_by_tap
-from lanewise.ops.recoding import time_over_plain
 from lanewise.ops.registry import operator
 from lanewise.ops.side_by_side import dot_of_groups, side_by_side
 from lanewise.ops.sparse_rows import held_as, may_skip, product_of_sparse_rows
@@ -69,7 +68,7 @@ def layer_of(
         product_dot=dot_for(x.dtype if zeros else total, w, total),
         groups_dot=dot_of_groups(x, w, total, zeros),
         target=on,
-        recoded_time=time_over_plain(hint(w.shape[0]) // group, group) if in_floats else 1,
+        may_recode=in_floats and is_constant(w),
         masks=on.masks(x.dtype),
         constant_weights=is_constant(w),
     )

@@ -17,8 +17,9 @@ from lanewise.kernels.product.dots import Dot
 from lanewise.kernels.product.sparse_rows import SLICE, panel_vectors
 from lanewise.kernels.product.thin import thin_tile
 from lanewise.kernels.product.tile import Tile
+from lanewise.ops.fast_convolution import LEAST_CHANNELS, LEAST_MAPS
 from lanewise.ops.planar import MOST_THIN_MAPS
-from lanewise.ops.recoding import LEAST_PAIRED_RUN
+from lanewise.ops.recoding import time_over_plain
 
 _MULTIPLY_ADD = 0.5
 _LATENCY = 4  # of a multiply-add, which a tile with few sums waits for
@@ -34,10 +35,10 @@ _DETOUR = 2  # the factor for turning to planes and back, where all other layers
 _READ = 4  # a vector of weights that no other rows share
 _STEP = 1500  # a further step; its time in a run is less, but it has to be compiled too
 _SPARSE_SLICE = 30  # staging a slice of a row, and leaving its loop at a place not foreseen
-_WINOGRAD, _WINOGRAD_CHANNELS = 0.35, 6  # of the plain product; and its transforms, in channels
+_WINOGRAD, _WINOGRAD_CHANNELS = 0.35, 4  # of the plain product; and its transforms, in channels
 _ADDED_TAP, _UNCACHED_TAP = 2, 5  # a vector of one tap's products, added to its sum
 _MOST_TAP_PRODUCTS = 4  # for each input, unless they stay in the cache
-_LEAST_WINOGRAD_CHANNELS, _LEAST_WINOGRAD_SIDE = 16, 8
+_LEAST_WINOGRAD_SIDE = 8
 
 
 class Method(Enum):
@@ -76,7 +77,7 @@ class Layer:
     product_dot: Dot
     groups_dot: Dot
     target: Target
-    recoded_time: float  # of a paired or coarse product, over a plain one
+    may_recode: bool  # as a paired or coarse product
     masks: bool  # whether a part of a vector is as quick to load and store as a whole one
 
     @property
@@ -101,7 +102,7 @@ class Layer:
         axes = zip(self.output, self.kernel, self.dilations, strict=True)
         sides = [side // dilation for side, taps, dilation in axes if taps > 1]
         is_plain = max(self.strides) == 1 and self.product_dot.total.is_float
-        is_deep = min(self.channels, self.maps) >= _LEAST_WINOGRAD_CHANNELS
+        is_deep = self.channels >= LEAST_CHANNELS and self.maps >= LEAST_MAPS
         return is_plain and is_deep and len(sides) == 2 and min(sides) >= _LEAST_WINOGRAD_SIDE
 
 
@@ -115,14 +116,14 @@ def _product(layer: Layer) -> float:
     if layer.constant_weights:
         tile = Tile.for_weights(layer.target, dot, layer.maps, runs, run)
     step = _MULTIPLY_ADD
-    is_paired = layer.recoded_time < 1 and run >= LEAST_PAIRED_RUN
+    recoded = time_over_plain(layer.maps, layer.groups, run) if layer.may_recode else 1
     if layer.suits_winograd:
-        step *= _WINOGRAD + _WINOGRAD_CHANNELS / min(layer.channels, layer.maps)
-    elif is_paired:
-        step *= layer.recoded_time
+        step *= min(_WINOGRAD + _WINOGRAD_CHANNELS / min(layer.channels, layer.maps), recoded)
+    else:
+        step *= recoded
     row = tile.cost(layer.maps, runs, run) * step + vectors * _RESULT
     row += _PRODUCT_ROW + runs * _SHORT_LOOP / layer.target.registers
-    reading = vectors * runs * run * _READ * is_paired  # it has too little else to do meanwhile
+    reading = vectors * runs * run * _READ * (recoded < 1)  # it has too little else to do meanwhile
     return layer.groups * (layer.pixels * row + reading)
 
 

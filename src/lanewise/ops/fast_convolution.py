@@ -28,7 +28,7 @@ from lanewise.ops.panels import Packing, packed
 from lanewise.ops.recoding import time_over_plain
 from lanewise.ops.windows import Window
 
-_LEAST_CHANNELS = 16  # with fewer channels or maps, the transforms take longer than they save
+LEAST_CHANNELS, LEAST_MAPS = 8, 12  # with fewer, the transforms take longer than they save
 _LONGEST_FILTER = 32  # along one axis: the gate's code grows with it
 _LARGEST_WEIGHTS = 5 << 20  # elements, once transformed
 # Along one axis the method saves less, and at a short length nothing, so it gets less memory.
@@ -97,20 +97,26 @@ def _tiles(tiling: Tiling, output: Sequence[Size]) -> Size:
 def _cost(tiling: Tiling, window: Window, maps: int) -> float:
     tiles = int(_tiles(tiling, _usual_output(window)))
     per_weight = _PRODUCT_COST * tiles + current().target.tuning.products_per_read
-    transforms = _TRANSFORM_COST * tiles * (tiling.depth + maps)
+    maps += -maps % tiling.tile.width
+    transforms = _TRANSFORM_COST * tiles * (tiling.strides[0] + maps)
     return tiling.points * (tiling.depth * maps * per_weight + transforms)
 
 
 def _cheapest(w: Tensor, window: Window) -> Tiling | None:
     on, (groups, maps, channels, *kernel) = current().target, map(int, w.shape)
     tiled = sum(length > 1 for length in kernel)
-    fits = min(maps, channels) >= _LEAST_CHANNELS and max(kernel) <= _LONGEST_FILTER
+    fits = channels >= LEAST_CHANNELS and maps >= LEAST_MAPS and max(kernel) <= _LONGEST_FILTER
     if not fits or on.caches is None or max(window.strides) > 1:
         return None
     tile = Tile.for_columns(on, dots.plain(on, FLOAT32, FLOAT32, FLOAT32), maps)
     sure_to_pay = tiled == 2 or not any(isinstance(n, Dim) for n in window.output)
     most = _LARGEST_WEIGHTS if sure_to_pay else _LARGEST_DOUBTFUL_WEIGHTS
-    direct = int(w.size) / groups * math.prod(_usual_output(window)) * time_over_plain(maps, groups)
+    direct = (
+        int(w.size)
+        / groups
+        * math.prod(_usual_output(window))
+        * time_over_plain(maps, groups, channels * kernel[-1])
+    )
     best, lowest = None, _WORTHWHILE * direct
     for points in _POINT_CHOICES.get(tiled, ()):
         tiling = _tiling(window, points, channels, tile, on.caches)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.dtypes import BOOL, FLOAT32, INT16, INT32, Array
-from lanewise.graph.dims import Size, product, same
+from lanewise.graph.dims import Size, same
 from lanewise.graph.known import array, derive
 from lanewise.graph.operands import mutable
 from lanewise.graph.plan import current, empty, threads
@@ -28,7 +28,7 @@ from lanewise.kernels.product.tile import Tile
 from lanewise.ops.panels import Packing, in_panels, packed
 
 # With fewer columns or a shorter run of depth, coding the rows takes what the step gains.
-_LEAST_COLUMNS, _LEAST_RUN, LEAST_PAIRED_RUN = 64, 48, 64
+_LEAST_COLUMNS, _LEAST_RUN = 64, 48
 _LEAST_HEAD, _LEAST_PAIRED_HEAD = 32, 48
 LEAST_PAIRED_ROWS = 7  # fewer fit one plain tile, which waits only for the weights
 _LEAST_BLOCK_ROWS = 48
@@ -48,7 +48,9 @@ _MOST_ZEROS, _MOST_FAINT = 1 / 4, 1 / 16
 _FAINT = 2.0**-12  # of the usual weight
 _DEAD = 2.0**-16  # of the usual column: training leaves such columns, and their weights are noise
 # A coded product's time over a plain one's, and its pass over the rows in plain columns
-_PAIRED_TIME, _INT16_TIME, _PAIRED_INT16_TIME, _CODING_COLUMNS = 0.74, 0.53, 0.4, 9
+_PAIRED_TIME, _INT16_TIME, _PAIRED_INT16_TIME, _CODING_COLUMNS = 0.71, 0.53, 0.4, 10
+_CORRECTING_TERMS = 10  # that take as long as starting and ending a slice of a paired sum
+_WORTHWHILE = 0.97
 
 
 @dataclass(frozen=True)
@@ -142,17 +144,23 @@ def _pairing(weights: Tensor, cuts: _Cuts, levels: bool) -> tuple[paired.Pairing
     return coding, float(np.mean(array(needs) <= usual))
 
 
+def _paired_time(columns: int, run: int) -> float:
+    """Over a plain product's. The last panel is computed whole."""
+    on = current().target
+    if on.tuning.paired_tile is None or columns < _LEAST_COLUMNS:
+        return 1
+    computed = columns + -columns % (on.tuning.paired_tile[1] * on.lanes(FLOAT32))
+    each = _PAIRED_TIME + _CORRECTING_TERMS / min(max(run, 1), FLOAT_TERMS)
+    return (computed * each + _CODING_COLUMNS) / columns
+
+
 def _as_paired(weights: Tensor, run: int, dot: dots.Dot, rows: Size) -> Recoding | None:
     """Unless too many of the weights would need rows more even than real ones are."""
-    depth = int(product(weights.shape[:-1]))
-    joins = run < min(LEAST_PAIRED_RUN, depth) and depth <= FLOAT_TERMS
-    run = depth if joins else run
-    fits = int(weights.shape[-1]) >= _LEAST_COLUMNS and run >= LEAST_PAIRED_RUN
+    fits = _paired_time(int(weights.shape[-1]), run) < _WORTHWHILE
     are_few = isinstance(rows, int) and rows < LEAST_PAIRED_ROWS
-    if not (fits and current().target.tuning.paired_tile) or are_few:
+    if not fits or are_few:
         return None
     cuts, packing = _sliced(weights, run, dot, FLOAT_TERMS)
-    cuts = replace(cuts, slicing=replace(cuts.slicing, joins=joins))
     coding, share = _pairing(weights, cuts, levels=False)
     if share < 1 - _COST_OF_LEVELLING:
         levelled, more = _pairing(weights, cuts, levels=True)
@@ -218,15 +226,14 @@ def suits_groups(columns: int, groups: int) -> bool:
     return groups == 1 or (columns >= _LEAST_COLUMNS and columns % panel == 0)
 
 
-def time_over_plain(columns: int, groups: int = 1) -> float:
-    """Of a product with dense, constant weights."""
-    pairs = current().target.tuning.paired_tile is not None
-    if columns < _LEAST_COLUMNS or not (
-        (pairs or allows_int16()) and suits_groups(columns, groups)
-    ):
+def time_over_plain(columns: int, groups: int = 1, run: int = FLOAT_TERMS) -> float:
+    """Of a product with dense, constant weights, whose rows are contiguous for a `run`."""
+    if columns < _LEAST_COLUMNS or not suits_groups(columns, groups):
         return 1
-    in_int16 = _PAIRED_INT16_TIME if pairs else _INT16_TIME
-    return (in_int16 if allows_int16() else _PAIRED_TIME) + _CODING_COLUMNS / columns
+    if allows_int16() and run >= _LEAST_RUN:
+        pairs = current().target.tuning.paired_tile is not None
+        return (_PAIRED_INT16_TIME if pairs else _INT16_TIME) + _CODING_COLUMNS / columns
+    return paired if (paired := _paired_time(columns, run)) < _WORTHWHILE else 1
 
 
 def as_coarse(weights: Tensor, run: int) -> Recoding | None:
