@@ -1,5 +1,7 @@
 """Each method that the cost model can choose is exact on whole numbers, for any layer it takes."""
 
+import math
+
 import numpy as np
 import pytest
 from support.helpers import model
@@ -7,7 +9,9 @@ from support.rewriting import loaded
 from support.single_node import codes, pick
 from support.sums import convolved
 
-from lanewise.ops import convolution
+from lanewise.jit.targets import host
+from lanewise.kernels.product import tile
+from lanewise.ops import convolution, convolution_costs
 from lanewise.ops.convolution_costs import Choice, Method
 from lanewise.profiling.recorder import recording
 
@@ -81,6 +85,36 @@ def test_pixels_in_lanes(seed, monkeypatch):
     assert "thin_product" in kernels(check(x, w, attributes, declared=seed % 2))
 
 
+@seeds(2, 4)
+def test_tap_by_tap(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    x, w, attributes = drawn(rng, pick(rng, 1, 1, 3), pick(rng, 1, 20), pick(rng, 1, 2, 5))
+    force(monkeypatch, Method.TAP_BY_TAP)
+    attributes["strides"] = [1] * (x.ndim - 2)
+    assert "shifted_sum" in kernels(check(x // 4, w, attributes, declared=seed % 2))
+
+
+@pytest.mark.skipif(not host().has("avx2"), reason="needs masked loads")
+@seeds(2, 6)
+def test_depthwise_in_planes(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    x, w, attributes = drawn(rng, pick(rng, 1, 3), 1, 1)
+    force(monkeypatch, Method.DEPTHWISE_PLANAR)
+    attributes["strides"][-1] = pick(rng, 1, 2)
+    x = np.concatenate([x] * pick(rng, 1, 3), -2 if x.ndim > 3 else -1)  # for several bands
+    assert "planar_depthwise" in kernels(check(x, w, attributes, declared=seed % 2))
+
+
+@seeds(3, 8)
+def test_few_maps_share_out_their_terms(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    x, w, attributes = drawn(rng, pick(rng, 1, 2), pick(rng, 64, 192), pick(rng, 1, 2, 3, 6))
+    force(monkeypatch, Method.PRODUCT)
+    monkeypatch.setattr(tile, "_WORTHWHILE", math.inf)  # any step that can be folded is
+    x = x.view(pick(rng, np.uint8, np.int8)) if seed % 3 else x // 32
+    check(x, w, attributes, drawn_zeros(rng, x, w) if seed % 3 else None, declared=seed % 2)
+
+
 @seeds(1, 2)
 def test_short_sums(seed, monkeypatch):
     rng = np.random.default_rng(seed)
@@ -107,7 +141,8 @@ def test_slabs_of_channels_cover_bands_of_rows_and_a_tail(rng, monkeypatch):
         pytest.param((1, 64, 4, 4, 6), (16, 64, 5, 5, 5), 1, 0.75, marks=pytest.mark.slow),
     ],
 )
-def test_pieces_leave_out_the_padding(x_shape, w_shape, dilation, most_share, rng):
+def test_pieces_leave_out_the_padding(x_shape, w_shape, dilation, most_share, rng, monkeypatch):
+    monkeypatch.delitem(convolution_costs._ARITHMETIC, Method.DEPTHWISE_PLANAR)  # it skips rows too
     x, w = (codes(rng, np.int8, *shape) // 8 for shape in (x_shape, w_shape))
     rank, reach = x.ndim - 2, w_shape[2] // 2 * dilation
     how = {"group": x_shape[1] // w_shape[1], "dilations": [dilation] * rank}

@@ -148,10 +148,12 @@ def convolution_with(w, precision, **attributes):
     return function(lambda x: conv(x, constant(w), **attributes), precision=precision)
 
 
-def test_a_paired_convolution(pairing, rng):
-    w, attributes = rng.standard_normal((256, 130, 2, 2), np.float32), {"strides": [1, 2]}
+@pytest.mark.parametrize("group", [1, 2])
+def test_a_paired_convolution(group, pairing, rng):
+    w = rng.standard_normal((256, 130, 2, 2), np.float32)
+    attributes = {"strides": [1, 2], "group": group}
     compiled = convolution_with(w, "float32", **attributes)
-    for x in hard_inputs(rng, (2, 130, 7, 12)).values():
+    for x in hard_inputs(rng, (2, 130 * group, 7, 12)).values():
         (got,) = compiled.call(channels_last(x))
         assert_sums(got, functools.partial(convolved, **attributes), x, w)
     assert RECODED in kernels_of(compiled)

@@ -63,6 +63,8 @@ def test_winograd_keeps_the_rule(case):
         *WINOGRAD,
         ((1, 300, 9, 9), (17, 300, 3, 3), {"pads": [2, 0, 1, 2]}),
         ((1, 24, 17, 12), (40, 24, 5, 4), {"pads": [2] * 4, "dilations": [2, 1]}),
+        ((2, 8, 24, 16), (64, 8, 3, 3), {"pads": [1] * 4}),
+        ((1, 54, 16, 16), (96, 18, 3, 3), {"pads": [1] * 4, "group": 3}),
         ((1, 128, 3, 40), (96, 128, 1, 3), {}),
     ],
 )
@@ -70,6 +72,16 @@ def test_winograd_keeps_the_rule(case):
 def test_winograd_keeps_the_rule_for_many_seeds(case):
     for seed in range(1, 6):
         assert "normal" in check_winograd(*case, seed)
+
+
+@pytest.mark.usefixtures("unpaired")
+def test_winograd_keeps_groups_apart(rng):
+    w, attributes = rng.standard_normal((72, 32, 3, 3), np.float32), {"pads": [1] * 4, "group": 3}
+    w[:24] = np.rint(w[:24])  # this group takes the plain sum
+    compiled = function(lambda x: conv(x, constant(w), **attributes))
+    for x in hard_inputs(rng, (2, 96, 16, 15)).values():
+        assert_sums(compiled.call(x)[0], functools.partial(convolved, **attributes), x, w)
+    assert "lanewise_winograd" in kernels_of(compiled)
 
 
 @pytest.mark.usefixtures("unpaired")
@@ -120,8 +132,9 @@ def test_rectified_inputs_are_even_enough_for_winograd(rng):
         ((1, 5, 9, 11), (19, 5, 3, 2), {"pads": [1, 0, 2, 1], "strides": [2, 1]}),
         ((1, 11, 9, 11), (11, 1, 3, 3), {"pads": [1] * 4, "group": 11}),
         ((2, 3, 45), (1, 3, 4), {"pads": [2, 1]}),
+        ((1, 48, 6, 5), (3, 48, 3, 3), {"pads": [1] * 4, "strides": [2, 2]}),
     ],
-    ids=["product", "depthwise", "planar"],
+    ids=["product", "depthwise", "planar", "folded"],
 )
 def test_other_convolutions_keep_the_rule(x_shape, w_shape, attributes, fixed, rng):
     w = rng.standard_normal(w_shape, np.float32)
@@ -143,20 +156,24 @@ def test_matrix_products_keep_the_rule(rows, columns, fixed, rng):
             assert_sums(compiled.call(a, b)[0], np.matmul, a, b, limit=limit)
 
 
-@pytest.mark.parametrize("odd", [0.0, np.inf])
+@pytest.mark.parametrize(("odd", "fixed"), [(0.0, True), (np.inf, True), (np.inf, False)])
 @pytest.mark.parametrize(
     ("kernel", "strides", "dilations", "pads", "extra"),
     [((3, 2), [2, 1], [1, 2], [1, 0, 0, 1], [1, 0]), ((4,), [2], [1], [0, 0], [0])],
 )
-def test_transposed_convolutions_keep_the_rule(kernel, strides, dilations, pads, extra, odd, rng):
+def test_transposed_convolutions_keep_the_rule(
+    kernel, strides, dilations, pads, extra, odd, fixed, rng
+):
     """Unlike in a convolution, nothing beyond the input's edge is a term."""
     w = rng.standard_normal((6, 5, *kernel), np.float32)
     w.flat[0], w.flat[-1] = odd, -odd
     attributes = {"group": 2, "strides": strides, "dilations": dilations, "pads": pads}
     attributes["output_padding"] = extra
-    compiled = function(lambda x: conv_transpose(x, constant(w), **attributes))
+    compiled = function(
+        lambda x, given: conv_transpose(x, constant(w) if fixed else given, **attributes)
+    )
     for x in hard_inputs(rng, (2, 6, *[5] * len(kernel))).values():
-        assert_sums(compiled.call(x)[0], functools.partial(scattered, **attributes), x, w)
+        assert_sums(compiled.call(x, w)[0], functools.partial(scattered, **attributes), x, w)
 
 
 def long_terms(count):

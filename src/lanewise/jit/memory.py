@@ -8,7 +8,7 @@ from typing import Self
 
 from lanewise.dtypes import ADDRESS, BOOL, INT32, UINT8, Array, DType, from_numpy
 from lanewise.jit import tails
-from lanewise.jit.lanes import concat, from_lanes, iota, minimum
+from lanewise.jit.lanes import clamp, concat, from_lanes, iota, minimum
 from lanewise.jit.module import current, target
 from lanewise.jit.storage import decode, encode, stored_as
 from lanewise.jit.values import (
@@ -59,6 +59,24 @@ class Span:
         """Each lane's position, by default in the index type."""
         dtype = dtype or target().index
         return iota(self.width, dtype) + as_value(self.start).astype(dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Masked(Span):
+    """With a mask that is made once. Unless it is a tail's, only a masked load can take it."""
+
+    lanes: Value = None  # type: ignore[assignment]
+
+    @classmethod
+    def within(cls, start: Int, width: int, size: Int) -> Masked:
+        """The lanes that lie from 0 up to `size`."""
+        first = clamp(as_value(-start), 0, width).astype(INT32)
+        stop = clamp(as_value(size) - start, 0, width).astype(INT32)
+        return cls(start, width, size, (iota(width) >= first) & (iota(width) < stop))
+
+    @property
+    def mask(self) -> Value:
+        return self.lanes
 
 
 def is_static(number: Int | None, expected: int) -> bool:

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from lanewise.dtypes import INT32, UINT32
@@ -26,6 +25,7 @@ from lanewise.jit import (
     when,
     where,
 )
+from lanewise.jit.memory import Masked
 from lanewise.kernels.chunks import row_chunks
 from lanewise.kernels.sizes import open_sizes
 from lanewise.kernels.views import Fused, View
@@ -123,24 +123,12 @@ def pool(out: Fused, x: Fused, down: Slide, across: Slide, pair: Pair, identity:
                         out[*index, row, place + number, span] = pooled
 
 
-@dataclass(frozen=True, eq=False)
-class _Inside(Span):
-    """Any run of lanes, for processors that load under a mask. `count` is that of all elements."""
-
-    @property
-    def mask(self) -> Value:
-        assert self.count is not None
-        first = clamp(as_value(-self.start), 0, self.width).astype(INT32)
-        stop = clamp(as_value(self.count) - self.start, 0, self.width).astype(INT32)
-        return (iota(self.width) >= first) & (iota(self.width) < stop)
-
-
 def _flat(x: View, lanes: int, is_within: bool, at: Int) -> Value:
     """A vector of the dense `x`, across the ends of its rows. Lanes outside `x` hold anything."""
     if is_within:
         return x.pointer[Span(at, lanes)]
     if lanes > 1 and target().has("avx2") and target().masks(x.dtype):
-        return x.pointer[_Inside(at, lanes, volume(x.shape))]
+        return x.pointer[Masked.within(at, lanes, volume(x.shape))]
     return x.pointer.gather(clamp(iota(lanes, target().index) + at, 0, volume(x.shape) - 1))
 
 

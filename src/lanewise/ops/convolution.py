@@ -22,7 +22,7 @@ from lanewise.ops.contraction import (
 from lanewise.ops.convolution_costs import Layer, Method, cheapest
 from lanewise.ops.fast_convolution import by_winograd
 from lanewise.ops.live_taps import all_finite, by_live_taps
-from lanewise.ops.planar import planar, tap_by_tap
+from lanewise.ops.planar import depthwise_in_planes, planar, tap_by_tap
 from lanewise.ops.registry import operator
 from lanewise.ops.side_by_side import dot_of_groups, side_by_side
 from lanewise.ops.sparse_rows import held_as, may_skip, product_of_sparse_rows
@@ -97,6 +97,8 @@ def convolve(
     def by(x: Tensor, w: Tensor, window: Window, method: Method) -> Tensor:
         if method is Method.PLANAR:
             return planar(x, w, window, group, total)
+        if method is Method.DEPTHWISE_PLANAR:
+            return depthwise_in_planes(x, w, window, total)
         if method is Method.TAP_BY_TAP:
             return tap_by_tap(x, w, window, group, total)
         if method is Method.SPARSE:

@@ -12,8 +12,11 @@ from typing import NamedTuple
 
 from lanewise.jit.memory import SMALL_STRIDE
 from lanewise.jit.targets import Target
+from lanewise.kernels.pooling import Slide
 from lanewise.kernels.product.depthwise import MOST_CHANNELS
 from lanewise.kernels.product.dots import Dot
+from lanewise.kernels.product.planar_depthwise import MOST_TAPS, MOST_VECTORS, covered_vectors
+from lanewise.kernels.product.slices import FLOAT_TERMS
 from lanewise.kernels.product.sparse_rows import SLICE, panel_vectors
 from lanewise.kernels.product.thin import thin_tile
 from lanewise.kernels.product.tile import Tile
@@ -25,6 +28,8 @@ _MULTIPLY_ADD = 0.5
 _LATENCY = 4  # of a multiply-add, which a tile with few sums waits for
 _SHUFFLED = 1.15  # the factor for lanes that take their channel from a shuffle of one vector
 _UNALIGNED_LOAD = 1.2
+_SHUFFLE = 0.35  # or a load, beside the multiply-adds that it feeds
+_SHARED_LOADS = 1.25  # the factor for a run of pixels, which load for every few multiply-adds
 _RESULT = 2  # a vector through the epilogue
 _PRODUCT_ROW = 3  # a row's address, and its sums' way through memory
 _SHORT_LOOP = 4  # entering the innermost loop of a tile
@@ -49,10 +54,16 @@ class Method(Enum):
     SIDE_BY_SIDE = "the maps of several groups"
     PLANAR = "the pixels of a row"
     TAP_BY_TAP = "the pixels of a plane, times one tap; the taps are added up afterwards"
+    DEPTHWISE_PLANAR = "the pixels of a row, shuffled for each tap from what its windows cover"
+
+    @property
+    def pads(self) -> bool:
+        """Whether it reads an input with borders."""
+        return self not in (Method.TAP_BY_TAP, Method.DEPTHWISE_PLANAR)
 
     @property
     def in_planes(self) -> bool:
-        return self in (Method.PLANAR, Method.TAP_BY_TAP)
+        return self is Method.PLANAR or not self.pads
 
 
 @dataclass(frozen=True)
@@ -149,7 +160,7 @@ def _side_by_side(layer: Layer) -> float | None:
     *outer, rows, taps = 1, *layer.kernel
     by_rows = layer.channels * math.ceil(rows / dot.depth)
     steps = by_rows if layer.channels % dot.depth else rows * layer.channels // dot.depth
-    step = _MULTIPLY_ADD * (1 if is_depthwise else _SHUFFLED * max(loads, 1))
+    step = _MULTIPLY_ADD * (1 if is_depthwise else _SHUFFLED * max(loads, 1)) * _SHARED_LOADS
     vector = math.prod(outer) * taps * steps * step + _RESULT
     return layer.pixels * math.ceil(layer.groups / per_vector) * vector
 
@@ -204,6 +215,26 @@ def _tap_by_tap(layer: Layer) -> float | None:
     return _pointwise(layer, pixels, layer.maps * taps) + adding
 
 
+def _depthwise_planar(layer: Layer) -> float | None:
+    (*beyond, rows, taps), width = (1, *layer.kernel), layer.output[-1]
+    loads = covered_vectors(Slide(taps, layer.strides[-1], layer.dilations[-1]), layer.lanes)
+    fits = (
+        loads <= MOST_VECTORS
+        and rows * taps <= MOST_TAPS
+        and math.prod(layer.kernel) <= FLOAT_TERMS
+    )
+    suits = (
+        _suits_planes(layer) and layer.skips_padding and layer.masks and layer.target.has("avx2")
+    )
+    if not (fits and suits and layer.channels == layer.maps == 1):
+        return None
+    stride, dilation = (1, *layer.strides)[-2], (1, *layer.dilations)[-2]
+    lines = rows if dilation > 1 else min(rows, (3 * stride + rows) / 4)
+    plane = lines * (loads + taps) * _SHUFFLE + rows * taps * _MULTIPLY_ADD
+    vectors = layer.pixels / width * layer.groups * math.ceil(width / layer.lanes)
+    return vectors * (math.prod(beyond) * plane + _RESULT)
+
+
 def _turning(vectors: float, is_detour: bool) -> float:
     cost = vectors * (_TURN if vectors <= _CACHED_VECTORS else _UNCACHED_TURN)
     return cost * _DETOUR if is_detour else cost
@@ -214,7 +245,7 @@ def _layouts(layer: Layer, method: Method) -> float:
     in_planes = method.in_planes
     planes = layer.batch * layer.groups * layer.channels / layer.lanes
     inside, bordered = (planes * math.prod(shape) for shape in (layer.input, layer.padded))
-    bordered = inside if method is Method.TAP_BY_TAP else bordered
+    bordered = bordered if method.pads else inside
     cost = (bordered - inside) * _COPY
     if not (layer.from_planes if in_planes else layer.from_pixels):
         cost += _turning(inside, in_planes)
@@ -232,6 +263,7 @@ _ARITHMETIC = {
     Method.SIDE_BY_SIDE: _side_by_side,
     Method.PLANAR: _planar,
     Method.TAP_BY_TAP: _tap_by_tap,
+    Method.DEPTHWISE_PLANAR: _depthwise_planar,
 }
 
 
@@ -240,7 +272,7 @@ class Choice(NamedTuple):
     cost: float
 
 
-def cheapest(layer: Layer, piece: Layer | None = None, count: int = 1) -> Choice:
+def cheapest(layer: Layer, piece: Layer | None = None, count: float = 1) -> Choice:
     """For a whole layer, or for the arithmetic of `count` pieces of it like this one."""
     if not (layer.results and layer.channels):
         return Choice(Method.PRODUCT, 0)

@@ -53,7 +53,7 @@ def _packed_shape(groups: int, maps: int, tiling: Tiling) -> tuple[int, ...]:
 def _transformed(w: Array, tiling: Tiling) -> Array:
     """From [group, M, C, *kernel] to [group, vector, panel, point, (*parts, C), lane]."""
     count, tile, lanes = len(tiling.axes), tiling.tile, tiling.tile.dot.lanes
-    packed = aligned_zeros(_packed_shape(*w.shape[:2], tiling), FLOAT32)
+    packed = aligned_zeros(_packed_shape(len(w), w.shape[1], tiling), FLOAT32)
     for group, vector in np.ndindex(len(w), -(-w.shape[1] // lanes)):
         some = w[group, vector * lanes : (vector + 1) * lanes]
         values = np.moveaxis(some, (0, 1), (-1, -2)).astype(np.float64)
@@ -140,7 +140,9 @@ def by_winograd(x: Tensor, w: Tensor, window: Window, groups: int) -> Tensor | N
         return None
     channels, tile = tiling.channels, tiling.tile
     gates = derive(_gates, FLOAT32, [groups, channels + 2], w, tiling.share)
-    needed = np.median([needed_evenness(*gate[channels:], tiling.share) for gate in array(gates)])
+    needed = np.median(
+        [needed_evenness(own, mixed, tiling.share) for own, mixed in array(gates)[:, channels:]]
+    )
     if needed > _USUAL_EVENNESS * math.sqrt(int(product(w.shape[2:]))):
         return None
     packing = replace(Packing.of(tile, channels, streamed=False), dtype=w.dtype)

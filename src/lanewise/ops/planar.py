@@ -6,11 +6,12 @@ from lanewise.dtypes import DType
 from lanewise.graph.compute import cast, contiguous, reshape
 from lanewise.graph.dims import Dim, Size, hint, product, same
 from lanewise.graph.known import constant
-from lanewise.graph.operands import result
+from lanewise.graph.operands import result, viewed
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor, merge_axes
 from lanewise.kernels.pooling import Slide
 from lanewise.kernels.product import dots
+from lanewise.kernels.product.planar_depthwise import planar_depthwise
 from lanewise.kernels.product.shifted_sum import shifted_sum
 from lanewise.kernels.product.thin import thin_product
 from lanewise.ops.contraction import contract
@@ -94,3 +95,16 @@ def tap_by_tap(x: Tensor, w: Tensor, window: Window, group: int, total: DType) -
     befores = [before for before, _ in window.pads]
     sums = added_taps(products_of_taps(x, by_taps, total), befores, window.dilations, window.output)
     return reshape(sums, (x.shape[0], w.shape[0], *window.output))
+
+
+def depthwise_in_planes(x: Tensor, w: Tensor, window: Window, total: DType) -> Tensor:
+    """`w` is finite, and the rows of `x` are contiguous."""
+    axes = zip(window.kernel, window.strides, window.dilations, window.pads, strict=True)
+    slides = [Slide(int(taps), stride, gap, before) for taps, stride, gap, (before, _) in axes]
+    out = empty(total, (*x.shape[:2], *window.output))
+    flops = 2 * out.size * product(window.kernel)
+    planes = x, w.select(1, 0), out
+    if x.rank == 3:  # a signal is an image of one row
+        planes, slides = viewed(planes, lambda t: t.unsqueeze(-2)), [Slide(), *slides]
+    launch(planar_depthwise, *planes[:2], result(planes[2]), slides, flops=flops)
+    return out

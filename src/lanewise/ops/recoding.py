@@ -233,7 +233,7 @@ def time_over_plain(columns: int, groups: int = 1, run: int = FLOAT_TERMS) -> fl
     if allows_int16() and run >= _LEAST_RUN:
         pairs = current().target.tuning.paired_tile is not None
         return (_PAIRED_INT16_TIME if pairs else _INT16_TIME) + _CODING_COLUMNS / columns
-    return paired if (paired := _paired_time(columns, run)) < _WORTHWHILE else 1
+    return time if (time := _paired_time(columns, run)) < _WORTHWHILE else 1
 
 
 def as_coarse(weights: Tensor, run: int) -> Recoding | None:

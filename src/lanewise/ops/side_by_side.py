@@ -5,7 +5,7 @@ import numpy as np
 from lanewise.dtypes import INT8, INT16, INT32, Array, DType
 from lanewise.graph.bands import Rows, by_rows
 from lanewise.graph.compute import cast, copy, elementwise, pad, reshape
-from lanewise.graph.dims import Size, ceil_div, product
+from lanewise.graph.dims import Size, ceil_div, hint, product
 from lanewise.graph.known import array, constant, derive, is_constant
 from lanewise.graph.operands import result
 from lanewise.graph.plan import current, empty, launch
@@ -17,7 +17,7 @@ from lanewise.ops.onnx.movement.gathers import along
 from lanewise.ops.onnx.reductions.reduce import reduce_sum
 from lanewise.ops.windows import Window
 
-by_rows(lambda windows, taps, out, groups: Rows([0, 2], range(len(out.shape) - 1)))(depthwise)
+by_rows(lambda windows, taps, out, *_: Rows([0, 2], range(len(out.shape) - 1)))(depthwise)
 
 
 def dot_of_groups(x: Tensor, w: Tensor, total: DType, zeros: ZeroPoints | None) -> dots.Dot:
@@ -82,7 +82,8 @@ def side_by_side(
         windows = windows.unsqueeze(2).unsqueeze(1)
         taps, pixels = taps.unsqueeze(2), out.unsqueeze(1)
     flops = 2 * windows.size * groups.maps
-    launch(depthwise, windows, _in_steps(taps, groups), result(pixels), groups, flops=flops)
+    usual = max(hint(window.output[-1]), 1)
+    launch(depthwise, windows, _in_steps(taps, groups), result(pixels), groups, usual, flops=flops)
     if zeros is not None:
         out = elementwise(lambda s, o: s - o, out, _offsets(w, zeros, dot))
     return out.move_axis(-1, 1)

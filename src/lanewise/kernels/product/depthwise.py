@@ -36,10 +36,12 @@ from lanewise.kernels.views import Fused, View
 MOST_CHANNELS = 16  # of a group: the code has a shuffle for each
 _UNROLLED_TAPS = 7
 _LEAST_RUN = 5  # pixels that share each weight, even with few registers
+_LONE_SUMS = 4
 _STRETCH = 256  # pixels of a row that one task takes
 _BAND = 16  # rows that one task takes, if it takes only a slab of the channels
 _SLAB_BYTES = 24 << 10  # of the windows of a slab's row, which stay in the first-level cache
 _MOST_CROWDED_LINES = 4
+_TALL_WINDOW = 5  # rows
 
 
 @dataclass(frozen=True)
@@ -77,16 +79,18 @@ class Groups:
         )
 
 
-def _slab(windows: View, out: Fused, groups: Groups) -> int | None:
+def _slab(windows: View, out: Fused, groups: Groups, width: int) -> int | None:
     """The groups of a task that keeps its input in the cache from one row to the next."""
     caches, pixel_axis, size = target().caches, len(out.shape) - 2, windows.dtype.itemsize
     between, within = windows.strides[pixel_axis], windows.strides[-2]
     rows, taps = volume(windows.shape[pixel_axis + 1 : -2]), windows.shape[-2]
-    held, channels = rows * (out.shape[-2] * between + taps * within), windows.shape[-1]
+    held, channels = rows * (width * between + taps * within), windows.shape[-1]
     if not (caches and isinstance(held, int) and isinstance(channels, int)) or is_static(rows, 1):
         return None
     pixel, vector = channels * size, groups.per_vector * groups.channels * size
     lines = _SLAB_BYTES * channels // (held * caches.line) if held > 0 else 0
+    # The weights of a tall window, and the part that neighbours share, are worth keeping too.
+    lines = max(lines, int(isinstance(rows, int) and rows >= _TALL_WINDOW))
     if not lines or (pixel % caches.line and pixel < 2 * caches.line):
         return None
     # Pixels that lie a power of two apart crowd into a few sets of the cache.
@@ -95,21 +99,21 @@ def _slab(windows: View, out: Fused, groups: Groups) -> int | None:
     return vectors * groups.per_vector if vectors * vector < pixel else None
 
 
-@open_sizes(lambda _, __, out, groups: dict.fromkeys((0, 2), range(len(out.shape) - 2)))
-def depthwise(windows: View, weights: View, out: Fused, groups: Groups) -> None:
+@open_sizes(lambda _, __, out, *___: dict.fromkeys((0, 2), range(len(out.shape) - 2)))
+def depthwise(windows: View, weights: View, out: Fused, groups: Groups, usual_width: int) -> None:
     """out[pixel, m] = the sum of windows[pixel, taps, c] * weights[taps, c, m] over m's group.
 
     Pixels and taps have two axes or more. `weights` counts rows of taps and channels in steps of
     the dot, and has the terms of a step side by side along its last axis.
     """
     *outer, height, width, maps = out.shape
-    count, slab = maps // groups.maps, _slab(windows, out, groups)
+    count, slab = maps // groups.maps, _slab(windows, out, groups, usual_width)
     # An even number of even bands leaves each of two threads with the rows that it has in products.
     band = ceil_div(height, 2 * ceil_div(height, 2 * _BAND)) if slab else 1
     slabs = ceil_div(count, slab) if slab else 1
     run = max(target().registers // 4, _LEAST_RUN)
-    if isinstance(width, int):
-        run = -(-width // -(-width // run))  # even runs leave the fewest pixels over
+    even = -(-usual_width // -(-usual_width // run))  # such runs leave the fewest pixels over
+    run = even if isinstance(width, int) else max(even, _LEAST_RUN)
     stretch = _STRETCH // run * run
     stretches = ceil_div(width, stretch)
     cost = minimum(band, height) * minimum(width, stretch) * (slab or count) * groups.maps
@@ -123,15 +127,24 @@ def depthwise(windows: View, weights: View, out: Fused, groups: Groups) -> None:
         runs_stop = stop - (stop - start) % run
         for line in loop(minimum(band, height - down * band) if slab else 1):
             row = [*image, down * band + line]
-            for pixels, (first, last) in {1: (runs_stop, stop), run: (start, runs_stop)}.items():
-                for x in loop(first, last, pixels):
-                    for some in _vectors(count, slab, part, groups.per_vector):
-                        for is_large in either(pixels > 1 and large):
-                            if is_large:
-                                _prefetch(windows, out, [*row, x + 2 * run], run, groups, some)
-                        totals = _run(windows, weights, [*row, x], pixels, groups, some)
-                        for number, total in enumerate(totals):
-                            out[*row, x + number, groups.outputs(some)] = total
+
+            def write(x: Int, pixels: int, some: Span, row: Sequence[Int] = row) -> None:
+                for number, total in enumerate(
+                    _run(windows, weights, [*row, x], pixels, groups, some)
+                ):
+                    out[*row, x + number, groups.outputs(some)] = total
+
+            for x in loop(start, runs_stop, run):
+                for some in _vectors(count, slab, part, groups.per_vector):
+                    for is_large in either(large):
+                        if is_large:
+                            _prefetch(windows, out, [*row, x + 2 * run], run, groups, some)
+                    write(x, run, some)
+            # Lone pixels share no register, so they follow each other while their taps are cached.
+            if not is_static(width % run, 0):
+                for some in _vectors(count, slab, part, groups.per_vector):
+                    for x in loop(runs_stop, stop):
+                        write(x, 1, some)
 
 
 def _vectors(count: Int, slab: int | None, part: Int, width: int) -> Iterator[Span]:
@@ -184,7 +197,11 @@ def _run(
     if dot.arithmetic is not Arithmetic.FLOAT32:
         current().arithmetic = dot.arithmetic.value
     pixel_stride, tap_stride, lane_stride = (windows.strides[a] for a in (len(pixel) - 1, -2, -1))
-    totals = [Variable(0, dot.total, dot.lanes) for _ in range(count)]
+    # A lone pixel's taps take turns between sums, so that none is waited for.
+    is_lone = count == 1 and dot.lanes > 1 and isinstance(weights.shape[-3], int)
+    turns = minimum(weights.shape[-3], _LONE_SUMS) if is_lone else 1
+    assert isinstance(turns, int)
+    totals = [Variable(0, dot.total, dot.lanes) for _ in range(count * turns)]
     for *outer, step_row, tap in _taps(weights.shape[:-2], totals, steps):
         # Past the last row the weights are zero, so any row will do.
         rows = [step_row * groups.step_rows + n for n in range(groups.step_rows)]
@@ -195,9 +212,10 @@ def _run(
         loaded = [[(line + place).load(inputs, lane_stride) for line in lines] for place in places]
         for step in range(steps):
             weight = _weights(weights.at([*outer, step_row, tap, step]), groups.outputs(some), dot)
-            for total, vectors in zip(totals, loaded, strict=True):
+            turn = tap % turns if isinstance(tap, int) else 0
+            for total, vectors in zip(totals[turn::turns], loaded, strict=True):
                 total.set(dot.step(total, _terms(vectors, groups, step, dot), weight))
-    return [total.get() for total in totals]
+    return [sum(totals[1:], totals[0].get())] if count == 1 else [total.get() for total in totals]
 
 
 def _weights(line: Pointer, maps: Span, dot: Dot) -> Value:

@@ -1,15 +1,14 @@
 """Adds up planes that each hold the products of one tap, moved to where that tap lies."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from lanewise.dtypes import INT32
 from lanewise.jit import (
+    Int,
     Span,
     Variable,
     as_value,
     clamp,
     grid,
-    iota,
     minimum,
     spans,
     target,
@@ -17,12 +16,29 @@ from lanewise.jit import (
     when,
     where,
 )
+from lanewise.jit.memory import Masked
 from lanewise.kernels.chunks import row_chunks
 from lanewise.kernels.pooling import Slide
 from lanewise.kernels.views import Fused, View
 
 _STRETCH = 1024  # of a row, that one task takes
 _ROWS = 4  # that share the masks of their lanes
+
+
+def lines_of_taps(
+    slides: Sequence[Slide], place: Sequence[Int], sides: Sequence[Int]
+) -> Iterator[tuple[list[Int], list[Int]]]:
+    """A loop over the taps of the window at `place` that are no padding, and their positions."""
+    starts = [slide.start(position) for slide, position in zip(slides, place, strict=True)]
+    axes = list(zip(slides, starts, sides, strict=True))
+    firsts = [slide.taps_below(start, 0) for slide, start, _ in axes]
+    stops = [slide.taps_below(start, side) for slide, start, side in axes]
+    for later in grid([stop - first for first, stop in zip(firsts, stops, strict=True)]):
+        taps = [first + number for first, number in zip(firsts, later, strict=True)]
+        yield (
+            taps,
+            [s + tap * slide.dilation for (slide, s, _), tap in zip(axes, taps, strict=True)],
+        )
 
 
 def shifted_sum(planes: View, out: Fused, slides: Sequence[Slide]) -> None:
@@ -41,26 +57,14 @@ def shifted_sum(planes: View, out: Fused, slides: Sequence[Slide]) -> None:
         (*batch, top), place = index[: len(batch_shape) + 1], index[len(batch_shape) + 1 :]
         # The last map is repeated, if they do not come out even.
         rows = [minimum(top * height + number, maps - 1) for number in range(height)]
-        firsts = [slide.taps_below(slide.start(p), 0) for slide, p in zip(down, place, strict=True)]
-        counts = [
-            slide.taps_below(slide.start(p), side) - first
-            for slide, p, side, first in zip(down, place, sides, firsts, strict=True)
-        ]
         for span in spans(start, stop, lanes):
             totals = [Variable(0, out.dtype, lanes) for _ in rows]
             for (tap,) in grid([across.size]):
                 left = clamp(
                     as_value(across.start(span.start) + tap * across.dilation), -lanes, width
                 )
-                room = minimum(width - left, lanes).astype(INT32)
-                skipped = clamp(-left, 0, lanes).astype(INT32)
-                inside = (iota(lanes) >= skipped) & (iota(lanes) < room)
-                for later in grid(counts):
-                    taps = [first + n for first, n in zip(firsts, later, strict=True)]
-                    lines = [
-                        s.start(p) + t * s.dilation
-                        for s, p, t in zip(down, place, taps, strict=True)
-                    ]
+                inside = Masked.within(left, lanes, width).mask
+                for taps, lines in lines_of_taps(down, place, sides):
                     for row, total in zip(rows, totals, strict=True):
                         value = planes[*batch, row, *taps, tap, *lines, Span(left, lanes)]
                         total.set(where(inside, total + value, total))
