@@ -195,7 +195,8 @@ class Entry:
             self._offsets = list(itertools.accumulate(sizes, initial=start + length))
             if self._offsets[-1] != size:
                 raise OSError("it is cut short")
-            self._kept = _Mapping(file, size) if keep else None
+            # Windows could not replace a mapped entry that `prepare` finds damaged.
+            self._kept = _Mapping(file, size) if keep and not is_preparing() else None
         if is_preparing():
             self._check_for_others(status)
         elif not _is_prepared(status):  # in a container, even this would copy the whole file

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -168,16 +169,17 @@ def test_entries_of_a_third_user_do_not_count(path, folder, said):
     assert "another user than this one or root could have written it" in said()[1]
 
 
-@posix
-@pytest.mark.slow
 def test_a_damaged_entry_costs_time_until_it_is_prepared_again(path, folder, no_compiling):
     lw.prepare(path, folder)
     largest, _ = max(cache.entries(), key=lambda entry: entry[1])
+    mode = largest.stat().st_mode
 
     def damage():
         largest.chmod(0o600)
-        largest.write_bytes(largest.read_bytes()[:-2000] + bytes(2000))
-        largest.chmod(0o444)
+        with largest.open("r+b") as file:
+            file.seek(-2000, os.SEEK_END)
+            file.write(bytes(2000))
+        largest.chmod(mode)
 
     damage()
     lw.prepare(path, folder)
@@ -185,6 +187,20 @@ def test_a_damaged_entry_costs_time_until_it_is_prepared_again(path, folder, no_
     assert any(whole[-2000:])
     damage()
     served(path)
+
+
+def test_preparing_again_while_the_folder_is_served(path, folder, no_compiling):
+    """Windows replaces no file that is mapped, as the model is, or open, as any may be."""
+    lw.prepare(path, folder)
+    session = served(path)
+    reading = threading.Timer(1, cache.open_entry(prepared.STAMP).close)
+    reading.start()
+    lw.prepare(path, folder)
+    reading.cancel()
+    reading.function()
+    with no_compiling():
+        np.testing.assert_array_equal(session.run(None, {"ids": IDS})[0], -WEIGHTS[IDS])
+        served(path)
 
 
 @posix
