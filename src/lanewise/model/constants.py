@@ -87,7 +87,8 @@ class StoredConstant(Constant):
 
     @property
     def head(self) -> bytes:
-        return self._head or super().head
+        self._head = self._head or super().head
+        return self._head
 
     @property
     def array(self) -> Array:

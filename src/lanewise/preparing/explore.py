@@ -5,11 +5,13 @@ the most usual point that no attempt takes yet is planned, until none is left. T
 made around those that were planned, until they bring nothing new.
 """
 
+import contextlib
 import functools
+import gc
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -53,6 +55,18 @@ def _affordable(arrival: Arrival) -> Arrival:
     held = np.broadcast_to(_bytes(arrival.state), len(arrival.points))
     is_usual = (arrival.points == 0) & (arrival.distance == 0)
     return arrival.rows((held <= _MOST_BYTES) | is_usual)
+
+
+@contextlib.contextmanager
+def _collecting_afterwards() -> Iterator[None]:
+    """A plan is garbage once it is made. Passes over it before then take a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _table_limits(column: int, example: int, is_seen: bool) -> tuple[float, float]:
@@ -160,7 +174,8 @@ class Explorer:
             planner.plan.symbols.least_dimension = 1
             made.append(Attempt(planner, self._flow, arrival.block, held, self._expected))
 
-        planning(self._resources.settings, plan)
+        with _collecting_afterwards():
+            planning(self._resources.settings, plan)
         return made[0]
 
     def _keep(self, block: Block, attempt: Attempt) -> None:
