@@ -227,3 +227,20 @@ def test_threads_share_a_large_scatter_without_reordering(reduction, rng):
         got = lw.scatter_nd(data, rows[:, None], updates, reduction=reduction)
         (np.add.at if reduction == "add" else np.ndarray.__setitem__)(data, rows, updates)
         np.testing.assert_array_equal(got, data)
+
+
+@pytest.mark.parametrize(("reduction", "dtype"), [("max", "f4"), ("min", "f4"), ("max", "i2")])
+def test_many_updates_to_few_places(reduction, dtype, rng):
+    combine, sign = (np.maximum, 1) if reduction == "max" else (np.minimum, -1)
+    for rise in (0, 0.1):
+        data, places = np.zeros((2, 21), dtype), rng.integers(-21, 21, (2, 9001))
+        updates = (sign * (rng.normal(0, 300, places.shape) + rise * np.arange(9001))).astype(dtype)
+        if dtype == "f4":
+            data[0, 20] = updates[1, 7000] = np.nan
+        got = lw.scatter_elements(data, places, updates, 1, reduction=reduction)
+        with np.errstate(invalid="ignore"):
+            combine.at(data, ([[0], [1]], places), updates)
+        np.testing.assert_array_equal(got, data)
+    places[1, 8000], updates[1, 8000] = 21, 0
+    with pytest.raises(lw.InvalidInputError, match="index 21"):
+        lw.scatter_elements(data, places, updates, 1, reduction=reduction)

@@ -54,3 +54,12 @@ def test_the_table_nearly_always_equals_float64(scale, rng):
         errors = abs(got - steps.clip(0, 255))
         assert errors.max() <= 1
         assert errors.mean() < 0.002
+
+
+@pytest.mark.parametrize("shape", [(7, 500), (2, 3001), (1, 70_001)])
+def test_long_rows_in_place(shape, rng):
+    q = rng.integers(0, 256, shape, np.uint8)
+    wanted = (np.rint(log_softmax64(q, -1, 0.02) * 16) + 255).clip(0, 255)
+    errors = abs(lw.quantized_log_softmax(q, 0.02, out=q) - wanted)
+    assert errors.max() <= 1
+    assert errors.mean() < 0.01

@@ -15,6 +15,7 @@ from lanewise.ops.onnx.reductions.layer_normalization import normalise
 LAYOUTS = [
     ((3, 203), (1,)),
     ((37, 11), (1,)),
+    ((203, 19), (1,)),
     ((37, 50), (1,)),
     ((2, 19, 71), (1,)),
     ((300, 5), (0,)),

@@ -136,13 +136,22 @@ def _atanh_rest(s: Value) -> Value:
     return s * s * polynomial(s * s, terms)
 
 
+def _log1p_less_itself(f: Value) -> Value:
+    """log(1 + f) = 2 atanh(s) = f - s (f - rest)"""
+    s = f / (f + 2)
+    return s * (_atanh_rest(s) - f)
+
+
+def log1p_near_zero(f: Value) -> Value:
+    """log(1 + f), for 1 + f between sqrt(1/2) and sqrt(2)."""
+    return _log1p_less_itself(f) + f
+
+
 def log(x: Value) -> Value:
     """The natural logarithm, within 2 ULP."""
     n, f = _exponent_and_fraction(x)
-    # log(1 + f) = 2 atanh(s) = f - s (f - rest)
-    s = f / (f + 2)
     high, low = _LN2[x.dtype.bits]
-    result = fma(n, high, fma(n, low, s * (_atanh_rest(s) - f)) + f)
+    result = fma(n, high, fma(n, low, _log1p_less_itself(f)) + f)
     special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), result, special)
 

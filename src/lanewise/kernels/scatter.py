@@ -5,10 +5,10 @@ at every index, and applies the updates that land in its own part of the output.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from lanewise.dtypes import INT64, UINT64
+from lanewise.dtypes import BOOL, INT64, UINT64
 from lanewise.jit import (
     Int,
     Pointer,
@@ -18,6 +18,7 @@ from lanewise.jit import (
     any_lane,
     as_value,
     either,
+    fold_lanes,
     grid,
     is_static,
     loop,
@@ -33,14 +34,16 @@ from lanewise.jit import (
     when,
 )
 from lanewise.kernels import journal
-from lanewise.kernels.compaction import append
-from lanewise.kernels.rows.folds import Fold
+from lanewise.kernels.compaction import append, can_compress
+from lanewise.kernels.rows.folds import Fold, highest, larger, lowest, smaller
 from lanewise.kernels.rows.traverse import Row
 from lanewise.kernels.views import Fused, View
 
 _MESSAGE = "index {} is out of range for axis {}, which has length {}"
 _BATCH_BITS = 8
 _BATCH = 1 << _BATCH_BITS  # updates whose places are worked out together
+_BETWEEN_BARS = 8 * _BATCH  # updates, and the most places that have a `_Bar`
+_CROWDED = 64  # updates for each place, from which most are void
 _UNROLL = 4
 _AHEAD = 8  # slices that are prefetched
 _WIDE = 16  # threads gain if slices are this long,
@@ -71,6 +74,32 @@ def check_indices(indices: Row, *, axis: Axis) -> None:
         _checked(extreme, axis)
 
 
+class _Bar:
+    """For a maximum or minimum over few places. An update that the worst of those beats is void.
+
+    After a while nearly all are, and whole batches of them are passed over.
+    """
+
+    def __init__(self, places: View, *, largest: bool) -> None:
+        self._places, self._largest = places, largest
+        self._bar = Variable(self._end(is_best=False), places.dtype.compute)
+
+    def _end(self, *, is_best: bool) -> float:
+        return (highest if is_best == self._largest else lowest)(self._places.dtype.compute)
+
+    def renew(self) -> None:
+        """It passes over NaN, which no update can change."""
+        places, worse = self._places, minimum if self._largest else maximum
+        lanes = target().lanes(places.dtype)
+        worst = Variable(self._end(is_best=True), self._bar.dtype, lanes)
+        for span in spans(0, places.shape[0], lanes):
+            worst.set(worse(worst.get(), span.keep(places[span], self._end(is_best=True))))
+        self._bar.set(fold_lanes(worst.get(), worse))
+
+    def passes(self, updates: Value) -> Value:
+        return ~(updates < self._bar if self._largest else updates > self._bar)
+
+
 @dataclass(frozen=True)
 class _Share:
     """The updates that one thread applies: those whose first index is `owned`, or else all."""
@@ -81,6 +110,7 @@ class _Share:
     axes: Sequence[Axis]
     combine: Callable[[Value, Value], Value] | None
     owned: tuple[Int, Int] | None
+    bar: _Bar | None = None
 
     def locate(self, at: Sequence[Int], span: Span) -> tuple[Value, Value]:
         """The offsets that the indices give, and which of them are this thread's."""
@@ -104,18 +134,26 @@ class _Share:
         return spans(0, width, lanes)
 
     def _list(self, index: Sequence[Int], start: Int, count: Int, words: Pointer) -> Int:
-        """Write a batch's offsets, and tell how many. Those `owned` carry their number too."""
+        """Write a batch's offsets, and tell how many. Selected ones carry their numbers."""
         steps = [leaf.strides[len(index)] for listing in self.indices for leaf in listing.leaves]
         is_dense = all(is_static(step, 1) or is_static(step, 2) for step in steps)
         listed = Variable(0)
-        for span in spans(0, count, target().lanes(INT64) if is_dense else 1):
+        width = target().lanes(INT64) * (_UNROLL if self.bar else 1)
+        for span in spans(0, count, width if is_dense else 1):
             offsets, is_mine = self.locate(index, span.at(start + span.start))
-            if not self.owned:
+            if not self._selects:
                 words[Span(span.start, span.width)] = offsets
                 continue
-            word = offsets.astype(INT64) << _BATCH_BITS | span.positions(INT64)
-            append(words, listed, word, is_mine)
-        return listed.get() if self.owned else count
+            if self.bar:
+                is_mine &= self.bar.passes(self.updates[*index, span.at(start + span.start)])
+            with when(not self.bar or any_lane(is_mine)):
+                word = offsets.astype(INT64) << _BATCH_BITS | span.positions(INT64)
+                append(words, listed, word, is_mine)
+        return listed.get() if self._selects else count
+
+    @property
+    def _selects(self) -> bool:
+        return bool(self.owned or self.bar)
 
     def slices(self, index: Sequence[Int]) -> None:
         """Apply the updates along the axis after `index`. Each has one index for all its slice."""
@@ -125,11 +163,14 @@ class _Share:
 
             def entry(number: Int, *within: Int) -> tuple[Pointer, list[Int]]:
                 offset = words[number]
-                if self.owned:
+                if self._selects:
                     offset, number = offset >> _BATCH_BITS, offset & (_BATCH - 1)
                 at = [*index, start + number, *within]
                 return self.out.at(at) + offset, at
 
+            if self.bar:
+                with when(start & (_BETWEEN_BARS - 1) == 0):
+                    self.bar.renew()
             count = self._list(index, start, minimum(length - start, _BATCH), words)
             whole = count & -_UNROLL if is_point else 0
             for group in loop(0, whole, _UNROLL):
@@ -201,8 +242,18 @@ def scatter(
     by_slices = _are_fixed_from(inner, indices)
     for index, owned in _shares(updates.shape, outer, axes, threads):
         share = _Share(out, indices, updates, axes, combine, owned)
-        for rest in grid(updates.shape[outer : inner - 1 if by_slices else -1]):
-            (share.slices if by_slices else share.elements)([*index, *rest])
+        is_crowded: Value | bool = False
+        is_points = ranks[1] == len(axes) == 1 and is_static(volume(updates.shape[inner:]), 1)
+        if is_points and combine in (larger, smaller) and not owned and out.dtype is not BOOL:
+            places = View((axes[0].length,), (axes[0].stride,), out.at(index))
+            is_few = axes[0].length <= _BETWEEN_BARS
+            is_crowded = is_few & (updates.shape[outer] >= _CROWDED * axes[0].length)
+        for has_bar in either(can_compress() and is_crowded):
+            if has_bar:
+                replace(share, bar=_Bar(places, largest=combine is larger)).slices(index)
+                continue
+            for rest in grid(updates.shape[outer : inner - 1 if by_slices else -1]):
+                (share.slices if by_slices else share.elements)([*index, *rest])
 
 
 def save_places(

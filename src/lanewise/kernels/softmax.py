@@ -3,7 +3,7 @@
 import math
 
 from lanewise.dtypes import FLOAT32, INT32, DType, integer
-from lanewise.jit import Value, call, constant, maths, minimum, per_register, target, where
+from lanewise.jit import Value, call, constant, fma, maths, minimum, per_register, target, where
 from lanewise.kernels.rows.folds import LARGEST_NUMBER, SUM
 from lanewise.kernels.rows.traverse import Row
 
@@ -66,13 +66,23 @@ def weight(v: Value) -> Value:
     return per_register(power_of_two, v * math.log2(math.e))
 
 
+def _log_of_one_plus(rest: Value) -> Value:
+    """For a sum that is finite or NaN. Short rows wait for this, so it does less than `log1p`."""
+    dtype, whole = rest.dtype, integer(rest.dtype.bits)
+    one, root = (constant(number, dtype).view(whole) for number in (1, math.sqrt(0.5)))
+    exponent = ((rest + 1).view(whole) - root) >> dtype.mantissa_bits
+    scale = (one - (exponent << dtype.mantissa_bits)).view(dtype)
+    fraction = fma(rest, scale, scale - 1)  # 1 + rest = 2^exponent (1 + fraction)
+    return fma(exponent.astype(INT32).astype(dtype), math.log(2), maths.log1p_near_zero(fraction))
+
+
 def _log_total(shifted: Row) -> Value:
     """log(sum(exp)). The peak's own 1 stays out of the sum, where it would swamp tiny terms."""
     # Adding -0.0 changes nothing, which lets the compiler mask the addition instead.
     rest = shifted.map(lambda v: where(v == 0, -0.0, weight(v)))
     peaks = shifted.map(lambda v: where(v == 0, constant(1, v.dtype), -0.0))
     rest_total, peak_count = rest.fold_with(SUM, peaks)
-    return shifted.once(maths.log1p, rest_total + (peak_count - 1))
+    return shifted.once(_log_of_one_plus, rest_total + (peak_count - 1))
 
 
 def softmax(x: Row, beta: Row | None, out: Row) -> None:

@@ -13,7 +13,7 @@ class Table(NamedTuple):
     planes: Any  # if not None, uint8[4, ENTRIES]: each byte of the entries apart
 
 
-def _choose(table: Pointer, index: Value, start: int = 0, size: int = ENTRIES) -> Value:
+def choose(table: Pointer, index: Value, start: int = 0, size: int = ENTRIES) -> Value:
     """For one register of indices, which are as wide as the table's elements."""
     lanes = index.lanes
     if size == 2 * lanes:
@@ -21,7 +21,7 @@ def _choose(table: Pointer, index: Value, start: int = 0, size: int = ENTRIES) -
         name = f"llvm.x86.avx512.vpermi2var.{'qi' if table.dtype is UINT8 else 'd'}.512"
         return call(name, table.dtype, lanes, low, index, high)
     half = size // 2
-    low, high = _choose(table, index, start, half), _choose(table, index, start + half, half)
+    low, high = choose(table, index, start, half), choose(table, index, start + half, half)
     return where((index & half) != 0, high, low)
 
 
@@ -35,7 +35,7 @@ def _interleaved(a: Value, b: Value) -> list[Value]:
 def _by_planes(planes: Pointer, index: Value) -> Value:
     # This order undoes the one that interleaving leaves.
     index = shuffle(index, index, [n & 3 | (n >> 2 & 12) | (n << 2 & 48) for n in range(64)])
-    parts = [_choose(planes + plane * ENTRIES, index) for plane in range(4)]
+    parts = [choose(planes + plane * ENTRIES, index) for plane in range(4)]
     halves = zip(_interleaved(*parts[:2]), _interleaved(*parts[2:]), strict=True)
     return concat([x for a, b in halves for x in _interleaved(a.view(UINT16), b.view(UINT16))])
 
@@ -46,7 +46,7 @@ def look_up(table: Table, index: Value) -> Value:
     if table.planes is not None and index.lanes % 64 == 0:
         found = [_by_planes(table.planes.pointer, part) for part in split(index, 64)]
     elif target().has("avx512f") and index.lanes % 16 == 0:
-        found = [_choose(entries.view(INT32), part.astype(INT32)) for part in split(index, 16)]
+        found = [choose(entries.view(INT32), part.astype(INT32)) for part in split(index, 16)]
     else:
         return entries.gather(index.astype(INT32))
     return concat(found).view(entries.dtype)

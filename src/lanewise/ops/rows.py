@@ -18,6 +18,7 @@ RowOperand: TypeAlias = Operand | Tensor | None
 
 # These choose between methods that give the same result, so they only bear on speed.
 _STASH_ELEMENTS = 8192  # of 32 bits, that a row or strip may keep on the stack
+_STRIP_STASH_ELEMENTS = 1 << 16  # on Lanewise's own stacks: the second level beats working twice
 _SHARED_ROW = 1 << 14  # elements from which one row is worth waking threads for
 _SHARED_STRIP = _SHARED_ROW // MOST_SIDE  # the same for a strip, which holds many rows
 _FEW_TASKS = 16  # from this many on, whole rows or strips keep the threads busy
@@ -142,6 +143,12 @@ def _across_strip(method: Method, x: Tensor, needs_transposing: bool) -> Method:
     return replace(method, across=True, height=lanes * registers, depth=1)
 
 
+def _squares(count: Size, side: int) -> int:
+    """Each costs code, and registers for what the kernel keeps."""
+    has_room = current().target.threaded and _has_many_registers()
+    return UNROLL if has_room and at_least(count, _LEAST_WIDE_STRIPS * UNROLL * side) else 1
+
+
 def _along_or_transposed(method: Method, x: Tensor, needs_transposing: bool) -> Method:
     """For rows that lie one after the other. Short ones would leave lanes along them empty."""
     lanes, rank, side = method.depth, method.rank, min(method.depth, MOST_SIDE)
@@ -153,7 +160,10 @@ def _along_or_transposed(method: Method, x: Tensor, needs_transposing: bool) -> 
         if is_dense:
             ends = [end for end in (LEAST_SIDE, 2 * LEAST_SIDE) if end < side]
             bounds = *ends, side, *(side + end for end in ends), short
-            return replace(across, transposed=True, longest=_bound(length, *bounds), fits=True)
+            longest = _bound(length, *bounds)
+            squares = 1 if needs_transposing else _squares(count, side)
+            across = replace(across, height=side * squares, squares=squares)
+            return replace(across, transposed=True, longest=longest, fits=True)
         if length <= side // 2:
             return across
     # Rows side by side hide each other's latencies. Long ones need not, and would crowd the cache.
@@ -170,7 +180,12 @@ def _sized(method: Method, x: Tensor) -> Method:
     if method.transposed:
         return method
     length = product(x.shape[-rank:])
-    room = _STASH_ELEMENTS // height // (2 if x.dtype.bits == 64 else 1)
+    is_roomy = method.across and method.is_costly and target.threaded
+    room = (
+        (_STRIP_STASH_ELEMENTS if is_roomy else _STASH_ELEMENTS)
+        // height
+        // (2 if x.dtype.bits == 64 else 1)
+    )
     limits = () if method.across else (depth, BLOCK_STEPS * depth)  # one vector, and one block
     if rank == 1 and 0 < (longest := _bound(length, *limits, room)) <= room:
         return replace(method, longest=longest, fits=target.vector_bytes > 0)

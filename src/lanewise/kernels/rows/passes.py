@@ -44,6 +44,7 @@ class Method:
     height: int = 1  # rows in one segment
     across: bool = False
     transposed: bool = False  # across rows that are contiguous, by transposing them
+    squares: int = 1  # that are transposed one below the other, to hide each other's latencies
     shared: bool = False  # threads share each row, instead of taking whole ones
     longest: int = 0  # if not 0, the row has one axis and is no longer than this
     fits: bool = False  # a copy of the rows that are in the lanes together fits on the stack

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lanewise.dtypes import FLOAT64, DType
-from lanewise.jit import Int, Value, as_value, fma, maths, target
+from lanewise.jit import Int, Value, as_value, fma, maths, target, where
 from lanewise.kernels.rows.folds import LARGEST, PRODUCT, SMALLEST, SUM, Fold, best_position
 from lanewise.kernels.rows.traverse import Row
 
@@ -63,8 +63,8 @@ def arg_best(
 
 
 def hardmax(x: Row, out: Row, *, counter: DType) -> None:
-    winner = best_of(x, counter)
-    out.store(x.positions(counter).map(lambda at: (at == winner).astype(x.dtype), dtype=x.dtype))
+    winner, one = best_of(x, counter), as_value(1, x.dtype)
+    out.store(x.positions(counter).map(lambda at: where(at == winner, one, 0), dtype=x.dtype))
 
 
 def normalise(

@@ -13,6 +13,7 @@ from lanewise.jit import (
     Span,
     Value,
     Variable,
+    concat,
     constant,
     loop,
     maximum,
@@ -23,6 +24,7 @@ from lanewise.jit import (
     when,
     where,
 )
+from lanewise.jit.memory import opaque
 
 MOST_UNIT = 16
 _CACHED = 2048  # words that stay in the first-level cache
@@ -49,10 +51,24 @@ def _fronts(start: Int, stop: Value, bits: Value) -> Iterator[Value]:
         front.set(((front | bits) + unit()) & ~bits)
 
 
+def _in_front(bits: int, width: int) -> Value:
+    """The lanes that come before those whose numbers differ in `bits`."""
+    lanes, top = target().lanes(INT64), 1 << bits.bit_length() - 1
+    if top < lanes and target().has("avx512f"):  # LLVM would blend, and not mask, by a constant
+        return concat([opaque(range(lanes), INT64, lanes) & top == 0] * (width // lanes))
+    return constant([not lane & top for lane in range(width)], BOOL)
+
+
+def _side_by_side(start: Int, stop: Value) -> Iterator[Span]:
+    """Two units at once hide each other's latencies, where they fit in registers."""
+    width = unit() * (2 if target().has("avx512f") else 1)
+    return (Span(at, width) for at in loop(start, stop, width))
+
+
 def _exchanged(x: Value, steps: Sequence[int]) -> Value:
     """In each step, order every lane with the one whose number differs in those bits."""
     for bits in steps:
-        in_front = constant([lane < lane ^ bits for lane in range(unit())], BOOL)
+        in_front = _in_front(bits, x.lanes)
         other = _flipped(x, bits)
         x = where(in_front, maximum(x, other), minimum(x, other))
     return x
@@ -104,8 +120,8 @@ def _merge(words: Pointer, count: Value, end: Value, run: Value) -> None:
             _halve(words, start, stop, end, near, 2)
         with when(near == unit()):
             _halve(words, start, stop, end, near, 1)
-        for at in loop(start, stop, unit()):
-            words[Span(at, unit())] = _exchanged(words[Span(at, unit())], _halvings(unit()))
+        for span in _side_by_side(start, stop):
+            words[span] = _exchanged(words[span], _halvings(unit()))
 
 
 def _runs_follow_on(words: Pointer, count: Value, run: Value) -> Value:
@@ -122,8 +138,8 @@ def sort(words: Pointer, count: Value) -> None:
     """This overwrites two units after the words."""
     end = (count + (unit() - 1)) & -unit()
     words[Span(count, unit())] = words[Span(end, unit())] = INT64.lowest
-    for at in loop(0, count, unit()):
-        words[Span(at, unit())] = sorted_unit(words[Span(at, unit())])
+    for span in _side_by_side(0, count):
+        words[span] = sorted_unit(words[span])
     run = Variable(unit())  # the length of the sorted runs, which are merged in pairs
     with repeat(lambda: run < count):
         with when(~_runs_follow_on(words, count, run.get())):

@@ -152,9 +152,15 @@ class _Selection:
         step = min(_MOST_STEP, 4 * target().lanes(bar.dtype))
         reaches = _test(bar, self.x.dtype.compute, largest=self.largest)
         with repeat(lambda: (position < self.stop) & (count < room)):
-            bits, first = Variable(0, UINT64), position.get()
-            for is_whole in either(first + step <= self.stop):
-                span = Span(first, step, None if is_whole else self.stop - first)
+            bits, last = Variable(0, UINT64), self.stop - step
+            with repeat(lambda: position <= last) as found:
+                bits.set(mask_bits(reaches(self.x[*self.row, Span(position.get(), step)])))
+                with when(bits != 0):
+                    found()
+                position += step
+            first = position.get()
+            with when((first > last) & (first < self.stop)):
+                span = Span(first, step, self.stop - first)
                 bits.set(mask_bits(reaches(self.x[*self.row, span]) & span.mask))
             for lane in set_bits(bits.get()):
                 self._collect(count.get(), Span(first + lane, 1))

@@ -42,6 +42,9 @@ class Stash:
     def part(self, position: Int, rows: Span) -> Value:
         return self._memory[rows.at(position * self._height + rows.start)]
 
+    def write_part(self, position: Int, rows: Span, value: Value) -> None:
+        self._memory[rows.at(position * self._height + rows.start)] = value
+
 
 def is_needed(passes: Passes, views: Sequence[View]) -> bool:
     """Whether the lanes lie across rows that are contiguous in one of these views."""
@@ -55,7 +58,7 @@ def is_needed(passes: Passes, views: Sequence[View]) -> bool:
 
 
 def _side(passes: Passes) -> int:
-    return min(passes.lanes.height, MOST_SIDE)
+    return min(passes.lanes.height // passes.method.squares, MOST_SIDE)
 
 
 def _at(position: Int) -> Segment:
@@ -87,15 +90,14 @@ def _places(lanes: Across, first: Int, side: int, columns: Span) -> Iterator[Seq
 
 
 def load(passes: Passes, operand: Fused | View) -> Stash:
-    """The whole of a strip that is one square high."""
+    """The whole of a strip."""
     assert isinstance(passes.lanes, Across)
-    stash = Stash(passes, operand.dtype.compute, passes.method.longest)
-    for columns in _columns(passes):
-        square = transpose(
-            [operand[place] for place in _places(passes.lanes, 0, _side(passes), columns)]
-        )
-        for column, vector in enumerate(square):
-            stash.write(_at(columns.start + column), vector)
+    stash, side = Stash(passes, operand.dtype.compute, passes.method.longest), _side(passes)
+    for first in loop(0, passes.lanes.height, side):
+        for columns in _columns(passes):
+            rows = [operand[place] for place in _places(passes.lanes, first, side, columns)]
+            for column, vector in enumerate(transpose(rows)):
+                stash.write_part(columns.start + column, Span(first, side), vector)
     return stash
 
 

@@ -35,7 +35,7 @@ from lanewise.jit import (
 from lanewise.kernels.rows import transposed
 from lanewise.kernels.rows.folds import Fold, State
 from lanewise.kernels.rows.lanes import Across, Along, Lanes, Segment
-from lanewise.kernels.rows.passes import UNROLL, Method, Passes
+from lanewise.kernels.rows.passes import MOST_SIDE, UNROLL, Method, Passes
 from lanewise.kernels.sizes import OpenAxes, open_sizes
 from lanewise.kernels.views import Fused, View
 
@@ -165,12 +165,17 @@ def _open(passes: Passes, operand: Fused | View) -> Row:
     return row
 
 
+def _always_masks(method: Method) -> bool:
+    """That spares tracing a strip twice. Only a wide one that is quickly done feels the masks."""
+    return target().has("avx512bw") and (method.is_costly or method.height <= MOST_SIDE)
+
+
 def _strips(start: Int, count: Int, method: Method) -> Iterator[Span]:
     width = method.height
     if isinstance(count, int) and count % width == 0:
         yield Span(start, width)
-    elif method.transposed or (isinstance(count, Value) and target().has("avx512bw")):
-        yield Span(start, width, minimum(count - start, width))  # masks are free: trace only one
+    elif method.transposed or (isinstance(count, Value) and _always_masks(method)):
+        yield Span(start, width, minimum(count - start, width))
     else:
         for is_whole in either(start + width <= count):
             if is_whole:
