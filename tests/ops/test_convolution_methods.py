@@ -90,7 +90,7 @@ def test_tap_by_tap(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     x, w, attributes = drawn(rng, pick(rng, 1, 1, 3), pick(rng, 1, 20), pick(rng, 1, 2, 5))
     force(monkeypatch, Method.TAP_BY_TAP)
-    attributes["strides"] = [1] * (x.ndim - 2)
+    attributes |= {"strides": [1] * (x.ndim - 2), "pads": [*[1] * (x.ndim - 2), *w.shape[2:]]}
     assert "shifted_sum" in kernels(check(x // 4, w, attributes, declared=seed % 2))
 
 

@@ -19,12 +19,14 @@ from lanewise.graph.operands import Operand, Term, merged, ordered, result
 from lanewise.graph.plan import current, defer, empty, launch
 from lanewise.graph.tensor import Tensor, merge_axes
 from lanewise.kernels.product import blocked, dots
+from lanewise.kernels.product.pruned import pruned_product
 from lanewise.kernels.product.recoded import recoded_product
 from lanewise.kernels.product.short import short_product
 from lanewise.kernels.product.slices import MOST_FLOAT32_TERMS
 from lanewise.kernels.product.tile import Tile
 from lanewise.ops.onnx.reductions.reduce import reduce_sum
 from lanewise.ops.panels import Packing, is_streamed, narrowest, packed, packed_in_each_call
+from lanewise.ops.pruning import pruning
 from lanewise.ops.recoding import recoding, suits_groups
 
 _SHORT_SUM, _MANY_ROWS, _LIGHT_EPILOGUE = 64, 128, 6  # in steps of the dot, rows and operations
@@ -162,6 +164,9 @@ def _method(left: Tensor, right: Tensor, batch_rank: int, dot: dots.Dot, rows: S
         dot = replace(dot, right=narrowest(right))
         in_runs = same(left.strides[-1], 1) and left.dtype is FLOAT32
         matrix = _as_one_matrix(left, right, batch_rank) if in_runs else None
+        if matrix is right and (pruned := pruning(right, rows)):
+            values = pruned.values.broadcast_to((*left.shape[:batch_rank], pruned.values.size))
+            return _Method(pruned_product, left, values, pruned.keywords["tile"], pruned.keywords)
         if matrix and (found := recoding(matrix, run, dot, rows)):
             panels = found.panels.broadcast_to((*left.shape[:batch_rank], found.panels.size))
             return _Method(

@@ -23,6 +23,7 @@ from lanewise.ops.convolution_costs import Layer, Method, cheapest
 from lanewise.ops.fast_convolution import by_winograd
 from lanewise.ops.live_taps import all_finite, by_live_taps
 from lanewise.ops.planar import depthwise_in_planes, planar, tap_by_tap
+from lanewise.ops.pruning import kept_share
 from lanewise.ops.registry import operator
 from lanewise.ops.side_by_side import dot_of_groups, side_by_side
 from lanewise.ops.sparse_rows import held_as, may_skip, product_of_sparse_rows
@@ -68,6 +69,7 @@ def layer_of(
         product_dot=dot_for(x.dtype if zeros else total, w, total),
         groups_dot=dot_of_groups(x, w, total, zeros),
         target=on,
+        kept=kept_share(w) if in_floats and group == 1 else 1,
         may_recode=in_floats and is_constant(w),
         masks=on.masks(x.dtype),
         constant_weights=is_constant(w),

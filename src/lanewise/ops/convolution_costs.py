@@ -22,6 +22,7 @@ from lanewise.kernels.product.thin import thin_tile
 from lanewise.kernels.product.tile import Tile
 from lanewise.ops.fast_convolution import LEAST_CHANNELS, LEAST_MAPS
 from lanewise.ops.planar import MOST_THIN_MAPS
+from lanewise.ops.pruning import pruned_time
 from lanewise.ops.recoding import time_over_plain
 
 _MULTIPLY_ADD = 0.5
@@ -82,6 +83,7 @@ class Layer:
     from_pixels: bool  # or the channels of a pixel; with one channel it has both
     to_planes: bool  # whether the result is wanted in planes
     nonzero: float  # the likely share of the input, or 1 if zeros may not be skipped
+    kept: float  # the same, of the weights
     fixed_weights: bool  # whether their numbers of maps and channels are the same in all calls
     constant_weights: bool
     skips_padding: bool  # whether it may, since the weights are known to be finite floats
@@ -128,7 +130,9 @@ def _product(layer: Layer) -> float:
         tile = Tile.for_weights(layer.target, dot, layer.maps, runs, run)
     step = _MULTIPLY_ADD
     recoded = time_over_plain(layer.maps, layer.groups, run) if layer.may_recode else 1
-    if layer.suits_winograd:
+    if (pruned := pruned_time(layer.kept, runs * run, layer.maps)) < 1:
+        step, recoded = step * pruned, 1
+    elif layer.suits_winograd:
         step *= min(_WINOGRAD + _WINOGRAD_CHANNELS / min(layer.channels, layer.maps), recoded)
     else:
         step *= recoded

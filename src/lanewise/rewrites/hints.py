@@ -6,6 +6,7 @@ from collections.abc import Callable
 from lanewise.graph.compute import contiguous
 from lanewise.graph.dims import hint
 from lanewise.ops.axes import ELEMENTWISE, MOVES
+from lanewise.ops.pruning import kept_share, pruned_time
 from lanewise.ops.sparse_rows import may_skip, product_of_sparse_rows
 from lanewise.ops.tflite.scaling import activated
 from lanewise.rewrites.graph import Edge, Operation, apply, current_graph, reapply
@@ -91,8 +92,7 @@ def rectified_rows(root: Operation, x: Edge, w: Edge) -> Edge | None:
         return None
     depth, columns = w.tensor.shape
     pays = depth >= _LEAST_DEPTH and columns >= _LEAST_COLUMNS
-    return (
-        apply(product_of_sparse_rows, x, w)
-        if pays and may_skip(x.tensor, w.tensor, depth)
-        else None
-    )
+    if not (pays and may_skip(x.tensor, w.tensor, depth)):
+        return None
+    is_pruned = pruned_time(kept_share(w.tensor), int(depth), int(columns)) < _AFTER_RELU
+    return None if is_pruned else apply(product_of_sparse_rows, x, w)

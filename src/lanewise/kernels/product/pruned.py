@@ -1,0 +1,181 @@
+"""A product that skips the zeros of constant weights, of which pruning leaves most.
+
+Lanes lie along the rows, so each thread first turns its block of them. A column then takes only its
+own terms, from a slice of the block that stays in the first-level cache.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lanewise.dtypes import BOOL, FLOAT32
+from lanewise.jit import (
+    Int,
+    Odometer,
+    Pointer,
+    Span,
+    Value,
+    Variable,
+    any_lane,
+    as_value,
+    ceil_div,
+    either,
+    fma,
+    grid,
+    is_nan,
+    loop,
+    minimum,
+    parallel,
+    scratch,
+    shared,
+    target,
+    transpose,
+    volume,
+    worker,
+)
+from lanewise.kernels.product.blocked import HeldBlocks, write_sums
+from lanewise.kernels.product.tile import PRODUCTS_PER_OPERATION, Tile
+from lanewise.kernels.sizes import OpenAxes, open_sizes
+from lanewise.kernels.views import Fused, Strided, View
+
+SLICE, PANEL = 128, 128  # terms and columns, which bytes number
+
+
+class Lists(NamedTuple):
+    """The weights that are not zero, in pairs. A slice has its columns in the order of their
+    lengths, so that the end of each one's loop is foreseen."""
+
+    heads: View  # [panel, slice, PANEL, 2]: a column, and its pairs
+    starts: View  # [panel, slice], in
+    terms: View  # and in the values, which are the kernel's right operand
+
+
+def _turn(lines: Sequence[Pointer], span: Span, into: Pointer, stride: int) -> list[Value]:
+    vectors = transpose([line[span] for line in lines])
+    for number, vector in enumerate(vectors):
+        into[Span(number * stride, span.width)] = vector
+    return vectors
+
+
+def _turn_rows(
+    left: Pointer, offsets: Pointer, run: Value, into: Pointer, is_flawed: Pointer, height: int
+) -> None:
+    """A `run` of terms from a vector of rows, as [term, row]. Notes if any is not finite."""
+    lanes = target().lanes(FLOAT32)
+    flaws, lines = Variable(0, FLOAT32, lanes), [left + offsets[row] for row in range(lanes)]
+    for start in loop(0, run, lanes):
+        span = Span(start, lanes, minimum(run - start, lanes))
+        vectors = _turn(lines, span, into + start * height, height)
+        flaws.set(fma(sum(vectors[1:], vectors[0]), 0, flaws))
+    is_flawed[0] |= any_lane(is_nan(flaws))
+
+
+def _add_slice(
+    block: Pointer,
+    depth: Value,
+    columns: Value,
+    heads: Pointer,
+    terms: Pointer,
+    values: Pointer,
+    sums: Pointer,
+    adds: Value,
+    is_flawed: Value,
+    height: int,
+) -> None:
+    """From [term, row] to [column, row]."""
+    lanes, index, done = target().lanes(FLOAT32), target().index, Variable(0)
+    parts = [Span(start, lanes) for start in range(0, height, lanes)]
+
+    def add(totals: Sequence[Variable], term: Int, weight: Value) -> None:
+        for total, span in zip(totals, parts, strict=True):
+            total.set(fma((block + term * height)[span], weight, total))
+
+    for number in loop(columns):
+        line, count = sums + heads[2 * number].astype(index) * height, heads[2 * number + 1]
+        even, odd = ([Variable(0, FLOAT32, lanes) for _ in parts] for _ in range(2))
+        first, stop = done.get(), done + 2 * count.astype(index)
+        for takes_all in either(is_flawed):
+            if takes_all:  # a zero makes NaN of what is not finite
+                weights = scratch(FLOAT32, SLICE)
+                weights[Span(0, SLICE)] = 0
+                for at in loop(first, stop):
+                    weights[terms[at].astype(index)] += values[at]
+                for term in loop(depth):
+                    add(even, term, weights[term])
+                continue
+            for at in loop(first, stop, 2):
+                add(even, terms[at].astype(index), values[at])
+                add(odd, terms[at + 1].astype(index), values[at + 1])
+        done.set(stop)
+        for has_sums in either(adds):
+            for span, a, b in zip(parts, even, odd, strict=True):
+                line[span] = a + b + line[span] if has_sums else a + b
+
+
+def _turn_sums(sums: Pointer, columns: Value, into: Pointer, height: int) -> None:
+    """A vector of rows, from [column, row] to [row, column]."""
+    lanes = target().lanes(FLOAT32)
+    for start in loop(0, columns, lanes):
+        lines = [sums + (start + number) * height for number in range(lanes)]
+        _turn(lines, Span(0, lanes), into + start, PANEL)
+
+
+def _open_axes(left: Any, _: Any, out: Any, **__: Any) -> OpenAxes:
+    lefts, outs = (range(1, len(x.shape)) for x in (left, out))
+    return {0: lefts, 1: [1], 2: outs, "lists": range(2), "workspace": range(2)}
+
+
+@open_sizes(_open_axes)
+def pruned_product(
+    left: View,
+    right: View,
+    out: Fused,
+    *,
+    batch_rank: int,
+    depth_rank: int,
+    lists: Lists,
+    workspace: View,
+    tile: Tile,
+    whole_panels: bool,
+) -> None:
+    """As `blocked.product`, for a batch of one. The `workspace` is [thread, element]."""
+    assert batch_rank == 1
+    rows = Strided(left.shape[1:-depth_rank], left.strides[1:-depth_rank])
+    *taps, run = left.shape[-depth_rank:]
+    runs, depth = Strided(tuple(taps), left.strides[-depth_rank:-1]), volume(taps) * run
+    lanes, height, count, columns = tile.dot.lanes, tile.rows, volume(rows.shape), out.shape[-1]
+    held, panels = HeldBlocks(workspace.shape[0]), tile.panels(columns)
+    cost = height * (right.shape[-1] // (panels * PRODUCTS_PER_OPERATION) + 2 * PANEL)
+    for number, panel in parallel([ceil_div(count, height), panels], cost):
+        first, stop = number * height, minimum((number + 1) * height, count)
+        is_flawed, block = workspace.at(worker()).view(BOOL), workspace.at(worker()) + lanes
+        with held.if_new(number):
+            walker, offsets = Odometer(rows.shape, first), scratch(target().index, lanes)
+            is_flawed[0] = False
+            for top in loop(0, height, lanes):
+                for row in loop(lanes):  # the last row is repeated
+                    offsets[row] = rows.locate(walker.index)[0]
+                    walker.advance(as_value(first + top + row + 1 < stop).astype(target().index))
+                into = Variable(top)
+                for tap in grid(taps):
+                    given = left.pointer + runs.locate(tap)[0], offsets, as_value(run)
+                    shared(_turn_rows)(*given, block + into.get(), is_flawed, height)
+                    into += run * height
+        sums, turned = scratch(FLOAT32, PANEL * height), scratch(FLOAT32, lanes * PANEL)
+        width = as_value(minimum(columns - panel * PANEL, PANEL))
+        for start in loop(0, depth, SLICE):
+            at = lists.starts[panel, start // SLICE].astype(target().index)
+            shared(_add_slice)(
+                block + start * height,
+                as_value(minimum(depth - start, SLICE)),
+                width,
+                lists.heads.at([panel, start // SLICE]),
+                lists.terms.pointer + at,
+                right.pointer + at,
+                sums,
+                as_value(start > 0),
+                is_flawed[0],
+                height,
+            )
+        for top in loop(first, stop, lanes):
+            shared(_turn_sums)(sums + (top - first), width, turned, height)
+            write_sums(out, turned, tile, [0], top, minimum(top + lanes, stop), panel, whole_panels)
