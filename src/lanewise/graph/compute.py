@@ -1,5 +1,6 @@
 """Elementwise steps and copies, of which most operators are composed."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -37,6 +38,14 @@ def _side(length: Size) -> int:
     return _SIDES[-1]
 
 
+def _is_turned(leaf: Tensor) -> bool:
+    """Whether it has neighbours only along an axis before the last two, and enough to transpose."""
+    *outer, (_, step), _ = zip(leaf.shape, leaf.strides, strict=True)
+    is_far = isinstance(step, Dim) or abs(step) > SMALL_STRIDE
+    has_runs = any(same(stride, 1) and hint(size) > 2 for size, stride in outer)
+    return is_far and has_runs and leaf.buffer.varies and leaf.buffer is not COUNTER
+
+
 def fill(out: Operand) -> None:
     """Launch the step that computes `out`, walking its target in memory order."""
     assert out.target is not None
@@ -49,7 +58,11 @@ def fill(out: Operand) -> None:
     (*_, group), target = out.shape, out.tensors[0]
     dense = target.rank > 1 and same(target.strides[-1], 1) and same(target.strides[-2], group)
     if dense and isinstance(group, int) and group <= SMALL_STRIDE:
-        launch(kernels.interleaving, out, group)
+        if group == 2 and any(map(_is_turned, out.leaves)):
+            for member in range(group):
+                fill(out.viewed(functools.partial(Tensor.select, axis=-1, position=member)))
+        else:
+            launch(kernels.interleaving, out, group)
         return
     for leaf in out.leaves:
         unit = [axis for axis, stride in enumerate(leaf.strides[:-1]) if same(stride, 1)]

@@ -21,13 +21,13 @@ from lanewise.kernels.product.sparse_rows import SLICE, panel_vectors
 from lanewise.kernels.product.thin import thin_tile
 from lanewise.kernels.product.tile import Tile
 from lanewise.ops.fast_convolution import LEAST_CHANNELS, LEAST_MAPS
-from lanewise.ops.planar import MOST_THIN_MAPS
 from lanewise.ops.pruning import pruned_time
 from lanewise.ops.recoding import time_over_plain
 
 _MULTIPLY_ADD = 0.5
 _LATENCY = 4  # of a multiply-add, which a tile with few sums waits for
 _SHUFFLED = 1.15  # the factor for lanes that take their channel from a shuffle of one vector
+_THIN = 1.08  # and for a tile whose operands are not packed
 _UNALIGNED_LOAD = 1.2
 _SHUFFLE = 0.35  # or a load, beside the multiply-adds that it feeds
 _SHARED_LOADS = 1.25  # the factor for a run of pixels, which load for every few multiply-adds
@@ -35,7 +35,7 @@ _RESULT = 2  # a vector through the epilogue
 _PRODUCT_ROW = 3  # a row's address, and its sums' way through memory
 _SHORT_LOOP = 4  # entering the innermost loop of a tile
 _COPY, _TURN = 2.5, 5  # a vector, copied or moved between planes and pixels
-_CACHED_VECTORS, _UNCACHED_TURN = 1 << 13, 7  # where both layouts outgrow the second level
+_CACHED_VECTORS, _UNCACHED_TURN = 1 << 13, 9  # where both layouts outgrow the second level
 _PADDED_ROW = 12  # the ends of a row of a plane, which fill no vector
 _DETOUR = 2  # the factor for turning to planes and back, where all other layers keep to pixels
 _READ = 4  # a vector of weights that no other rows share
@@ -172,20 +172,14 @@ def _side_by_side(layer: Layer) -> float | None:
 def _thin(layer: Layer, width: int, maps: int, depth: int, load: float) -> float:
     """Of one row of a group's result. `load` is that of a vector of the input."""
     rows, vectors = thin_tile(layer.target.registers, maps, math.ceil(width / layer.lanes))
-    step = max(rows * vectors * _MULTIPLY_ADD * _SHUFFLED, vectors * load, _LATENCY)
+    step = max(rows * vectors * _MULTIPLY_ADD * _THIN, vectors * load, _LATENCY)
     tile = depth * step + rows * vectors * _RESULT + _SHORT_LOOP * _LATENCY
     return math.ceil(width / (vectors * layer.lanes)) * maps / rows * tile
 
 
 def _pointwise(layer: Layer, pixels: int, maps: int) -> float:
     """Of all planes, with this many `pixels` in each."""
-    plane = _thin(layer, pixels, maps, layer.channels, _UNALIGNED_LOAD)
-    if maps > MOST_THIN_MAPS:
-        tile = Tile.for_columns(layer.target, layer.groups_dot, pixels)
-        vectors = math.ceil(pixels / tile.width) * tile.vectors
-        row = tile.cost(pixels, 1, layer.channels) * _MULTIPLY_ADD + vectors * _RESULT
-        plane = maps * (row + _PRODUCT_ROW) + vectors * layer.channels * _COPY
-    return layer.batch * layer.groups * plane
+    return layer.batch * layer.groups * _thin(layer, pixels, maps, layer.channels, _UNALIGNED_LOAD)
 
 
 def _suits_planes(layer: Layer) -> bool:

@@ -39,6 +39,7 @@ _FEWEST_GROUPS, _MOST_GROUPS = 3, 6  # register tiles in a block, which share ea
 _USUAL_LENGTH = 96  # stands in for a length that changes between calls
 _PRODUCT_COST = 1.1  # the products are short, so storing their sums counts
 _TRANSFORM_COST = 14  # of one point of one channel or map
+_MEMORY_COST = 0.15  # the largest weights must gain this much more, to be worth their memory
 _WORTHWHILE = 0.9  # of the plain cost; the estimate is too rough to go for a smaller gain
 # Half-normal inputs, half of them zeros as after a ReLU, have a mass of 0.4 and a mean square of
 # 0.5. Weights that demand most of their evenness would send too many tiles to the plain sum.
@@ -121,7 +122,9 @@ def _cheapest(w: Tensor, window: Window) -> Tiling | None:
     for points in _POINT_CHOICES.get(tiled, ()):
         tiling = _tiling(window, points, channels, tile, on.caches)
         cost = _cost(tiling, window, maps)
-        if cost < lowest and tiling.points * tiling.depth * maps * groups <= most:
+        size = tiling.points * tiling.depth * maps * groups
+        cost *= 1 + _MEMORY_COST * size / _LARGEST_WEIGHTS
+        if cost < lowest and size <= most:
             best, lowest = tiling, cost
     return best
 

@@ -3,21 +3,18 @@
 from collections.abc import Sequence
 
 from lanewise.dtypes import DType
-from lanewise.graph.compute import cast, contiguous, reshape
+from lanewise.graph.compute import contiguous, reshape
 from lanewise.graph.dims import Dim, Size, hint, product, same
 from lanewise.graph.known import constant
 from lanewise.graph.operands import result, viewed
 from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor, merge_axes
 from lanewise.kernels.pooling import Slide
-from lanewise.kernels.product import dots
 from lanewise.kernels.product.planar_depthwise import planar_depthwise
 from lanewise.kernels.product.shifted_sum import shifted_sum
 from lanewise.kernels.product.thin import thin_product
-from lanewise.ops.contraction import contract
 from lanewise.ops.windows import Window
 
-MOST_THIN_MAPS = 18  # more of them pay for packing the input
 _MAPS_AT_ONCE = 8
 _LONG_ROW = 512  # pixels; longer rows all take the same kernel
 
@@ -30,13 +27,10 @@ def _pointwise(x: Tensor, w: Tensor, out: Tensor) -> Tensor:
     """`w` is [group, M, C], and `out` is contiguous."""
     (batch, _, *sides), (group, maps, channels) = x.shape, w.shape
     right = reshape(contiguous(x), (batch, group, channels, product(sides)))
-    left = contiguous(cast(w, out.dtype)).broadcast_to((batch, *w.shape))
-    sums = reshape(out, (batch, group, maps, product(sides)))
-    if isinstance(maps, int) and maps <= MOST_THIN_MAPS:
-        usual, flops = _usual(sums.shape[-1]), 2 * sums.size * channels
-        launch(thin_product, left, right, result(sums), usual, flops=flops)
-    else:
-        contract(left, right, 2, dots.plain(current().target, out.dtype, x.dtype, out.dtype), sums)
+    left = contiguous(w.slice(1, 0, int(maps))).broadcast_to((batch, group, int(maps), channels))
+    sums = reshape(out, (*left.shape[:-1], product(sides)))
+    usual, flops = _usual(sums.shape[-1]), 2 * sums.size * channels
+    launch(thin_product, left, right, result(sums), usual, flops=flops)
     return out
 
 

@@ -21,6 +21,7 @@ from lanewise.jit import (
 from lanewise.jit.memory import Masked
 from lanewise.kernels.chunks import row_chunks
 from lanewise.kernels.pooling import Slide
+from lanewise.kernels.product.prefetching import outgrows_cache
 from lanewise.kernels.product.shifted_sum import lines_of_taps
 from lanewise.kernels.views import Fused, View
 
@@ -43,6 +44,7 @@ def planar_depthwise(x: View, weights: View, out: Fused, slides: Sequence[Slide]
     *beyond, down, across = slides
     rows = min(_ROWS, height) if isinstance(height, int) else _ROWS
     cost = minimum(height, _BAND) * volume(weights.shape[1:])
+    is_large = outgrows_cache(volume(x.shape) // 4)
     tasks = row_chunks([*outer, ceil_div(height, _BAND)], length, _STRETCH, cost)
     for (image, channel, *place, band), start, stop in tasks:
         for first in loop(start, stop, lanes):
@@ -54,6 +56,14 @@ def planar_depthwise(x: View, weights: View, out: Fused, slides: Sequence[Slide]
                         weights.within([channel, *taps]),
                     )
                     _add_plane(totals, plane, own, (down.start(top), across.start(first)), slides)
+                with when(is_large):  # a strip of columns is no stream that a processor follows
+                    ahead = [image, channel, *place]
+                    for row in range(rows * down.stride):
+                        below = down.start(top + _BAND) + row
+                        for n in range(across.stride):
+                            x.at([*ahead, below, first * across.stride + n * lanes]).prefetch(2)
+                    for row in range(rows):
+                        out.views[0].at([*ahead, top + _BAND + row, first]).prefetch(2)
                 count = minimum(stop - first, lanes)
                 span = Masked(first, lanes, count, Span(first, lanes, count).mask)
                 for number, total in enumerate(totals):

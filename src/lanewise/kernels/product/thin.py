@@ -31,7 +31,12 @@ def thin_product(left: View, right: View, out: Fused, usual_columns: int = _STRE
     # One wide tail keeps all the accumulators busy, where the target can mask it.
     widths = (lanes * vectors, 1) if target().masks(right.dtype) else (lanes, vectors)
     cost, whole = ceil_div(volume(depth_shape) * rows, 2), rows - rows % height
-    for batch, start, stop in row_chunks(batch_shape, columns, _STRETCH, cost):
+    stretch, caches = _STRETCH, target().caches
+    if caches and rows > height and isinstance(lines := depth_shape[0], int):
+        # Each tile of rows reads the stretch again.
+        fitting = caches.working_set // (2 * max(lines, 1) * right.dtype.itemsize)
+        stretch = min(max(fitting // (lanes * vectors), 1) * lanes * vectors, _STRETCH)
+    for batch, start, stop in row_chunks(batch_shape, columns, stretch, cost):
         for count, (first, last) in {height: (0, whole), rows - whole: (whole, rows)}.items():
             for top in loop(first, last, height):
                 for span in spans(start, stop, *widths):

@@ -137,7 +137,7 @@ def _convolved(
     method = cheapest(layer, layer, count).method
     # A border of zeros would turn a weight that is not finite into NaN.
     is_finite = zeros or x.is_empty or (is_constant(w) and verdict(all_finite, w))
-    if method is Method.TAP_BY_TAP or not is_finite:
+    if (method is Method.TAP_BY_TAP and len(every) > 1) or not is_finite:
         planes = products_of_taps(x, by_taps, total)
         return {
             runs: added_taps(_picked(runs, planes, 2), befores(runs), [r.gap for r in runs], blocks)
