@@ -39,7 +39,7 @@ else:
     import fcntl
 
     # Not every build of Python names these.
-    _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+    _MAP_FIXED, _MADV_POPULATE_READ, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 22, 23, 25
     _OFD_GETLK, _OFD_SETLK, _ADD_SEALS, _GET_SEALS = 36, 37, 1033, 1034
     _SEALABLE = 0x3  # MFD_CLOEXEC and MFD_ALLOW_SEALING
     _SEALS = 0xF  # against writing, shrinking, growing and further seals
@@ -47,7 +47,7 @@ else:
     _DESCRIPTORS = 1 << 32  # an offset is a process times this, plus a descriptor
     _OFFSETS = 1 << 62
     _MOST_LOOKUPS = 256
-    _PIECE_BYTES = 2 * HUGE_PAGE
+    _SLOW_PAGE_SECONDS, _MOST_SLOW_PAGES = 0.001, 3  # one that is at hand takes a fifth of that
     # Another process is waited for as long as a slow disk would take over the block.
     _LEAST_WAIT_SECONDS, _SLOW_BYTES_A_SECOND, _POLL_SECONDS = 1, 50e6, 0.001
 
@@ -70,12 +70,27 @@ else:
         unmap = weakref.finalize(pages, _call, "munmap", start, room)
         unmap.atexit = False  # a thread may be reading them
         _call("mmap", address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0)
-        with helpers.sharing() as later:  # a virtual machine can be slow to find new pages
-            for at in range(0, size - size % HUGE_PAGE, _PIECE_BYTES):
-                # Shared memory seldom gets huge pages unasked. Before Linux 6.1 this does nothing.
-                piece = address + at, min(_PIECE_BYTES, size - at) & -HUGE_PAGE, _MADV_COLLAPSE
-                later(functools.partial(_libc("madvise", 3), *piece))
         return np.ndarray(size, np.uint8, pages), unmap
+
+    def _populate(memory: Array, with_small_pages: int) -> None:
+        """Shared memory seldom gets huge pages unasked. They are taken while they come quickly.
+
+        Where memory must be compacted, or a virtual machine's host must find it, they cost more
+        than the few percent that they gain. Before Linux 6.1 there are none.
+        """
+        slow: list[int] = []
+
+        def take(start: int) -> None:
+            size, began = min(HUGE_PAGE, len(memory) - start), time.perf_counter()
+            is_huge = size == HUGE_PAGE and len(slow) < _MOST_SLOW_PAGES
+            advice = _MADV_COLLAPSE if is_huge else with_small_pages
+            _libc("madvise", 3)(memory.ctypes.data + start, size, advice)
+            if time.perf_counter() - began > _SLOW_PAGE_SECONDS:
+                slow.append(start)
+
+        with helpers.sharing() as later:
+            for start in range(0, len(memory), HUGE_PAGE):
+                later(functools.partial(take, start))
 
     def _lock(board: int, command: int, kind: int, start: int, length: int) -> tuple[int, ...]:
         asked = _LOCK.pack(kind, os.SEEK_SET, start, length, 0)
@@ -117,6 +132,7 @@ else:
             for start in range(0, size, HUGE_PAGE):  # only a page with something in it turns huge
                 os.pwrite(made, b"\0", start)
             memory, unmap = _mapped(made, size, mmap.PROT_READ | mmap.PROT_WRITE)
+            _populate(memory, _MADV_POPULATE_WRITE)
             os.posix_fallocate(made, 0, size)  # so that a lack of memory is an error, not a signal
             fill(memory)
             unmap()
@@ -159,4 +175,5 @@ else:
             logger().info("this process holds its own copy of the weights: %s", error)
             return None
         memory.flags.writeable = False
+        _populate(memory, _MADV_POPULATE_READ)
         return memory
