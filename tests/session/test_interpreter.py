@@ -108,7 +108,7 @@ def test_tensors_are_copied_in_and_out(interpreter):
 @pytest.mark.parametrize("threads", [1, 2])
 def test_large_tensors_are_copied_too(threads, rng):
     interpreter = lw.Interpreter(model_content=content(dense()), num_threads=threads)
-    x = rng.integers(-9, 9, (30_001, 4)).astype(np.float32)
+    x = rng.integers(-9, 9, (90_001, 4)).astype(np.float32)
     interpreter.resize_tensor_input(0, x.shape)
     for form in (x, np.asfortranarray(-x), x[::-1], np.ma.array(x * 2), interpreter.tensor(0)()):
         interpreter.set_tensor(0, form)
@@ -116,6 +116,29 @@ def test_large_tensors_are_copied_too(threads, rng):
         interpreter.get_tensor(3).fill(-1)
         np.testing.assert_array_equal(interpreter.get_tensor(0), form)
         np.testing.assert_array_equal(interpreter.get_tensor(3), relu_dense(np.asarray(form)))
+
+
+def test_outputs_that_are_handed_out_stay_right_in_any_order_of_calls(rng):
+    given = T("float32", (20_000,))
+    model = content(graph(op("NEG", [given], given.like())))
+    for _ in range(12):
+        interpreter, x, y = lw.Interpreter(model_content=model), np.zeros(20_000, np.float32), 0
+        held = []
+        for action in rng.choice(["set", "invoke", "get", "view"], 12, p=[0.35, 0.35, 0.25, 0.05]):
+            if action == "set":
+                interpreter.set_tensor(0, x := rng.random(20_000, np.float32))
+            elif action == "invoke":
+                interpreter.invoke()
+                y = -x
+            elif action == "view":
+                np.testing.assert_array_equal(interpreter.tensor(1)(), y)
+                interpreter.tensor(0)()[:] = x = x + 1
+            else:
+                held.append(interpreter.get_tensor(1))
+                np.testing.assert_array_equal(held[-1], y)
+                held[-1].fill(7)
+            np.testing.assert_array_equal(interpreter.get_tensor(0), x)
+        assert all((array == 7).all() for array in held)
 
 
 def test_any_layout_of_an_input_gives_the_same_answer(interpreter):

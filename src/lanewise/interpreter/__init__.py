@@ -12,11 +12,10 @@ import numpy as np
 from lanewise.dtypes import Array
 from lanewise.errors import InvalidInputError, InvalidModelError, UnsupportedError, listed, quote
 from lanewise.formats import files
-from lanewise.interpreter.entry import Details, Entry, scalar_type
+from lanewise.interpreter.entry import LEAST_HANDED_OUT, Details, Entry, scalar_type
 from lanewise.model.limits import MOST_RANK
 from lanewise.runtime import native
 from lanewise.runtime.bound import labels
-from lanewise.runtime.copying import LEAST_BYTES
 from lanewise.runtime.settings import Precision, Settings
 from lanewise.runtime.state import State
 
@@ -53,7 +52,7 @@ class SignatureRunner:
         for index, array in self._fitting(inputs).items():
             entry.fill(index, array)
         entry.step()
-        return {name: entry.copy_of(entry.array(i)) for name, i in self._signature.outputs.items()}
+        return {name: entry.take(i) for name, i in self._signature.outputs.items()}
 
     def run_into(self, buffers: Mapping[str, Array], /, **inputs: Any) -> dict[str, Array]:
         """A call that copies no input, and computes the outputs named in `buffers` in those.
@@ -163,12 +162,12 @@ class Interpreter:
     def set_tensor(self, tensor_index: int, value: Any) -> None:
         """Copy `value` into an input or a variable tensor, whose dtype and shape it must have."""
         try:
-            array, dtype, shape, is_large = self._slots[tensor_index]
+            array, dtype, shape, is_plain = self._slots[tensor_index]
             if value.dtype == dtype and value.shape == shape:
-                if is_large:
-                    self._main.copy(array, value)
-                else:
+                if is_plain:
                     array[...] = value
+                else:
+                    self._main.fill(tensor_index, value)
                 return
         except (KeyError, TypeError, AttributeError):
             pass
@@ -185,10 +184,11 @@ class Interpreter:
         """A copy of any tensor. One that is no input or output is computed on demand."""
         entry = self._entry(subgraph_index) if subgraph_index else self._main
         try:
-            array = entry.results[entry.places[tensor_index]]
+            if (array := entry.results[entry.places[tensor_index]]).nbytes < LEAST_HANDED_OUT:
+                return array.copy()
         except (LookupError, TypeError):
-            array = entry.array(tensor_index)
-        return array.copy() if array.nbytes < LEAST_BYTES else entry.copy_of(array)
+            pass
+        return entry.take(tensor_index)
 
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
         """A function that gives the tensor without a copy. Writing to an input's array sets it."""

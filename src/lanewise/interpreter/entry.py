@@ -34,9 +34,13 @@ if TYPE_CHECKING:
     from lanewise.formats.tflite.file import Subgraph
 
 Details = dict[str, Any]
+# An input, its dtype and shape, and whether an assignment is all that sets it.
+_Slot = tuple[Array, object, object, bool]
 _Shape = tuple[int | None, ...]
 
 _MOST_FIXED = 2
+_INDICES = int, np.integer
+LEAST_HANDED_OUT = 1 << 16  # bytes, which take longer to copy than to keep track of
 
 
 def _as_array(value: Any, label: str) -> Array:
@@ -86,19 +90,24 @@ class Entry:
         self.variables = {variable.name for variable in model.variables}
         self._state, self._carrier = state, Carrier(model, state, settings)
         self.inputs: dict[int, Array] = {}
-        # Each input, its dtype and shape, and whether it is large.
-        self.slots: dict[int, tuple[Array, object, object, bool]] = {}
+        self.slots: dict[int, _Slot] = {}
         self.arguments: list[Array] = []  # the inputs, and then the variables before the last run
         self.results: list[Array] = []  # the outputs, and then the variables after it
         self.repeated: list[Any] = []  # all that `run` needs in the next invoke, if that is known
-        self._has_views = False
+        self._has_views, self._threads = False, settings.threads
+        # Large outputs are handed out and not copied. The last run's arguments are then kept, so
+        # that one which is asked for again can be computed again.
+        self._may_hand_out = not self.variables and len(set(source.inputs)) == len(source.inputs)
+        self._kept: list[Array] = []
+        self._handed_out: set[int] = set()  # places among the results
+        self._spares: dict[int, _Slot] = {}  # for inputs that are set while they are kept
         self._runs: dict[tuple[_Shape, ...], Callable[..., list[Array]]] = {}
         self.places = {index: place for place, index in enumerate(source.outputs)}
         self.resize({index: source.tensors[index].spec.shape for index in source.inputs})
 
     def checked(self, index: Any) -> int:
         count = len(self.source.tensors)
-        if not isinstance(index, int | np.integer) or not 0 <= index < count:
+        if not isinstance(index, _INDICES) or not 0 <= index < count:
             raise InvalidInputError(
                 f"there is no tensor {index!r}: indices run from 0 to {count - 1}"
             )
@@ -149,13 +158,18 @@ class Entry:
 
     def resize(self, shapes: dict[int, tuple[int, ...]]) -> None:
         self.inputs.update({index: self._zeros(index, shape) for index, shape in shapes.items()})
-        for index, array in self.inputs.items():
-            self.slots[index] = array, array.dtype, array.shape, copying.is_worthwhile(array)
-        inputs = (self.inputs[index] for index in self.source.inputs)
-        self.arguments[:] = [*inputs, *self._carrier.before()]
-        self.results, self.repeated = [], []
+        self.results, self.repeated, self._kept, self._spares = [], [], [], {}
+        self._handed_out.clear()
+        self._list_inputs()
         self._carrier.forget()
         self.run: Callable[..., list[Array]] = self._run_after_resize
+
+    def _list_inputs(self) -> None:
+        for index, array in self.inputs.items():
+            is_plain = not (self._kept or copying.is_worthwhile(array, self._threads))
+            self.slots[index] = array, array.dtype, array.shape, is_plain
+        inputs = (self.inputs[index] for index in self.source.inputs)
+        self.arguments[:] = [*inputs, *self._carrier.before()]
 
     def _run_after_resize(self, *arguments: Array) -> list[Array]:
         """The first few sets of shapes are constants. After those, sizes that vary are symbols."""
@@ -172,19 +186,51 @@ class Entry:
 
     def step(self) -> None:
         """Run once, and update the variables."""
+        if self._kept:
+            self.invoke()
+            return
         source, carrier = self.source, self._carrier
         self.arguments[len(source.inputs) :] = carrier.before()
         self.results = carrier.step(self.run, self.arguments, len(source.outputs))
+        if self._may_hand_out:
+            large = sum(array.nbytes for array in self.results if array.nbytes >= LEAST_HANDED_OUT)
+            # Otherwise the spare inputs would take more memory than the copies did.
+            if large >= sum(array.nbytes for array in self.arguments) > 0:
+                self._kept, self.repeated = self.arguments.copy(), []
+                self._list_inputs()
 
     def invoke(self) -> None:
-        """A `step`. Without variables, later ones write into its outputs."""
+        """A `step`. Later ones write into its outputs, if those stay here and are all its state."""
+        if self._kept:
+            self._handed_out.clear()
+            self.results = []  # a new output may then take the memory of the last
+            self.results, self._kept = self.run(*self.arguments), self.arguments.copy()
+            return
         self.step()
-        if not self.variables:
+        if not (self.variables or self._kept):
             loan = [] if self._has_views else [plain_loan(self.results)]
             self.repeated = [*self.arguments, *loan]
 
+    def take(self, index: Any) -> Array:
+        """A tensor in memory that is the caller's alone."""
+        place = self.places.get(int(index)) if isinstance(index, _INDICES) else None
+        if place is not None and self._kept and self.results:
+            array = self.results[place]
+            if array.nbytes >= LEAST_HANDED_OUT and place not in self._handed_out:
+                self._handed_out.add(place)
+                return array
+        if not copying.is_worthwhile(array := self.array(index), self._threads):
+            return array.copy()
+        return self._copy(np.empty(array.shape, array.dtype), array)
+
+    def _stop_handing_out(self) -> None:
+        if self._handed_out:
+            self.results = self.run(*self._kept)
+        self._may_hand_out, self._kept, self._handed_out, self._spares = False, [], set(), {}
+
     def view(self, index: int) -> Array:
         """A tensor without a copy. No later run changes an output that was seen so."""
+        self._stop_handing_out()
         if index in self.places and not self._has_views:
             self._has_views, self.repeated = True, []
         return self.array(index).view()
@@ -198,6 +244,7 @@ class Entry:
         places = [buffers.get(i) if self.places[i] == n else None for n, i in enumerate(outputs)]
         self.arguments[len(self.source.inputs) :] = self._carrier.before()
         self.results = []
+        self._handed_out.clear()
         return self._carrier.step(self.run, arguments, len(outputs), places, label)
 
     def _variable(self, index: int) -> str | None:
@@ -206,18 +253,23 @@ class Entry:
         return next((name for name, updated in self.model.variables if updated == latest), None)
 
     @functools.cached_property
-    def copy(self) -> Callable[[Array, Any], Array]:
+    def _copy(self) -> Callable[[Array, Any], Array]:
         return copying.builtin(self.settings)
-
-    def copy_of(self, array: Array) -> Array:
-        is_large = copying.is_worthwhile(array)
-        return self.copy(np.empty(array.shape, array.dtype), array) if is_large else array.copy()
 
     def fill(self, index: int, value: Array) -> None:
         """Set an input to a value of its shape."""
-        array, dtype, _, is_large = self.slots[index]
-        if is_large and value.dtype == dtype:
-            self.copy(array, value)
+        array, dtype, shape, _ = slot = self.slots[index]
+        if self._kept and array is self._kept[place := self.source.inputs.index(index)]:
+            spare = self._spares.get(index) or (
+                self._zeros(index, array.shape),
+                dtype,
+                shape,
+                False,
+            )
+            self._spares[index], self.slots[index] = slot, spare
+            self.inputs[index] = self.arguments[place] = array = spare[0]
+        if copying.is_worthwhile(array, self._threads) and value.dtype == dtype:
+            self._copy(array, value)
         else:
             array[...] = value
 
@@ -255,6 +307,8 @@ class Entry:
         if index in self.inputs:
             return self.inputs[index]
         if index in self.places and self.results:
+            if self.places[index] in self._handed_out:
+                self._stop_handing_out()
             return self.results[self.places[index]]
         if index in self.places:
             return self._zeros(index, self.shape(index))

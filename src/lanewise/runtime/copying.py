@@ -29,18 +29,19 @@ from lanewise.runtime.cpython import call_python, python, tuple_item, words_of
 from lanewise.runtime.running import Described, Run
 from lanewise.runtime.settings import Setting, Settings
 
-LEAST_BYTES = 1 << 17  # NumPy copies fewer as quickly
+_LEAST_SHARED = 1 << 18  # bytes
 _PIECE = 1 << 15  # bytes
+_HEAD = 1 << 19  # bytes that are copied last, so that a kernel begins with what is in the cache
 _PIECE_WORK = _PIECE // 8
 
 
 def _copy(arguments: Pointer) -> None:
     into, given, size = arguments.follow(0, UINT8), arguments.follow(1, UINT8), arguments[2]
     for first, last in parallel_ranges(ceil_div(size, _PIECE), _PIECE_WORK):
-        # Backwards: kernels go forwards, and so begin and end with what is in the cache.
-        for number in loop(last - first):
-            start = (last - 1 - number) * _PIECE
-            copy_elements(into + start, given + start, minimum(size - start, _PIECE))
+        start, stop = first * _PIECE, minimum(size, last * _PIECE)
+        middle = minimum(start + _HEAD, stop)
+        for low, high in ((middle, stop), (start, middle)):
+            copy_elements(into + low, given + low, high - low)
 
 
 def trace() -> Source:
@@ -76,8 +77,11 @@ def _assign(into: Array, given: Any) -> Array:
     return into
 
 
-def is_worthwhile(array: Array) -> bool:
-    return array.nbytes >= LEAST_BYTES and not array.dtype.hasobject
+def is_worthwhile(array: Array, threads: int) -> bool:
+    """Whether NumPy's own copy would be slower."""
+    return (
+        array.nbytes >= (_LEAST_SHARED if threads > 1 else 2 * _HEAD) and not array.dtype.hasobject
+    )
 
 
 def builtin(settings: Settings) -> Callable[[Array, Any], Array]:
