@@ -1,17 +1,20 @@
 """Pooling inside boxes of images."""
 
-import itertools
+import functools
 import math
 
 from lanewise.jit import (
     Int,
+    Span,
     Value,
     Variable,
     as_value,
     clamp,
+    concat,
     fma,
     grid,
     intrinsic,
+    is_static,
     loop,
     maths,
     maximum,
@@ -53,36 +56,62 @@ def roi_align(
     aligned: bool,
     largest: bool,
 ) -> None:
-    """`x` is [image, height, width, channels], and `out` is the same for each box."""
+    """`x` is [image, height, width, channels], and `out` is the same for each box.
+
+    If the channels of `x` lie apart, it is at least 2 wide.
+    """
     count, *bins, channels = out.shape
-    dtype = x.dtype.compute
-    for box, *place in parallel([count, *bins], channels * 16):
-        image = _checked_image(images[box], x.shape[0])
-        firsts, steps, samples = [], [], []
-        for column, position, parts in zip((1, 0), place, bins, strict=True):
+    dtype, is_planar = x.dtype.compute, not is_static(x.strides[3], 1)
+    lanes = target().lanes(dtype)
+    lanes = min(lanes, 1 << (channels - 1).bit_length()) if isinstance(channels, int) else lanes
+
+    def side_by_side(line: View, columns: list[Value], span: Span) -> list[Value]:
+        """The channels of two neighbouring columns."""
+        if not is_planar or span.width == 1:
+            return [line[column, span] for column in columns]
+        start = minimum(columns[0], line.shape[0] - 2)
+        both = concat([line[Span(start, 2), span.start + n] for n in span.existing_lanes()])
+        return [where(columns[0] == start, both[::2], both[1::2]), both[1::2]]
+
+    for box, bin_row in parallel([count, bins[0]], bins[1] * (channels + 4) * 16):
+        image = x.within([_checked_image(images[box], x.shape[0])])
+        starts, sizes, steps, samples = [], [], [], []
+        for column, parts in zip((1, 0), bins, strict=True):
             start, end = (rois[box, c] * scale - 0.5 * aligned for c in (column, column + 2))
-            size = (end - start if aligned else maximum(end - start, 1)) / as_value(parts).astype(
-                dtype
-            )
+            extent = end - start if aligned else maximum(end - start, 1)
+            sizes.append(size := extent / as_value(parts).astype(dtype))
             number = as_value(ratio, dtype) if ratio else maximum(maths.ceil(size), 0)
             require(number <= _MOST_SAMPLES, "box {} is too large, or not a number", box)
+            starts.append(start)
             steps.append(size / number)
-            firsts.append(start + as_value(position).astype(dtype) * size)
             samples.append(number.astype(target().index))
         area = samples[0] * samples[1]
-        for span in spans(0, channels, target().lanes(dtype), unroll=4):
-            total = Variable(-math.inf if largest else 0, dtype, span.width)
-            for row in loop(samples[0]):
-                down = _neighbours(
-                    fma(as_value(row).astype(dtype) + 0.5, steps[0], firsts[0]), x.shape[1]
-                )
-                for column_ in loop(samples[1]):
-                    at = fma(as_value(column_).astype(dtype) + 0.5, steps[1], firsts[1])
-                    for (i, a), (j, b) in itertools.product(down, _neighbours(at, x.shape[2])):
-                        term = where(a * b == 0, 0, x[image, i, j, span] * (a * b))
-                        total.set(maximum(total.get(), term) if largest else total + term)
-            mean = total.get() if largest else total / area.astype(dtype)
-            out[box, *place, span] = where(area > 0, mean, 0)
+
+        def around(axis: int, position: Int, sample: Int) -> list[tuple[Value, Value]]:
+            first = starts[axis] + as_value(position).astype(dtype) * sizes[axis]
+            at = fma(as_value(sample).astype(dtype) + 0.5, steps[axis], first)
+            return _neighbours(at, image.shape[axis])
+
+        for span in spans(0, channels, lanes, unroll=1 if is_planar else 4):
+            for bin_column in loop(bins[1]):
+                total = Variable(-math.inf if largest else 0, dtype, span.width)
+                for row in loop(samples[0]):
+                    down = around(0, bin_row, row)
+                    for sample in loop(samples[1]):
+                        columns, shares = zip(*around(1, bin_column, sample), strict=True)
+                        terms = [
+                            where(a * b == 0, 0, value * (a * b))
+                            for i, a in down
+                            for value, b in zip(
+                                side_by_side(image.within([i]), [*columns], span),
+                                shares,
+                                strict=True,
+                            )
+                        ]
+                        combine = maximum if largest else Value.__add__
+                        total.set(functools.reduce(combine, terms, total.get()))
+                mean = total.get() if largest else total / area.astype(dtype)
+                out[box, bin_row, bin_column, span] = where(area > 0, mean, 0)
 
 
 def max_roi_pool(out: Fused, x: View, rois: View, scale: float) -> None:

@@ -12,6 +12,7 @@ from lanewise.jit import (
     Value,
     Variable,
     as_value,
+    ceil_div,
     clamp,
     concat,
     either,
@@ -33,9 +34,11 @@ from lanewise.kernels.views import Fused, View
 Pair: TypeAlias = Callable[[Value, Value], Value]
 
 MOST_UNROLLED = 13  # taps along one axis
-_UNROLLED = 3  # taps down a column
+_UNROLLED = 4  # taps down a column
 _TILE = 4  # neighbouring windows, which share what they read
-_WINDOWS = 16 * _TILE  # along one axis, that one task takes
+_MOST_TILE = 5  # where that suits a fixed length
+_WINDOWS = 60  # along one axis, that one task takes
+_SHALLOW = 3  # vectors of channels, up to which windows away from the borders get their own code
 _CHUNK = 4096  # elements of a flat run that one task takes
 
 
@@ -81,46 +84,67 @@ def _lanes(out: Fused, x: Fused | View) -> int:
     return min(target().lanes(dtype) for dtype in (x.dtype, *(view.dtype for view in views)))
 
 
-def _tile(slide: Slide) -> list[list[int]]:
-    """The positions that each of a few windows reads. Their values must fit in registers."""
-    count = _TILE if target().caches else 1
-    while True:
-        windows = [
-            [number * slide.stride + tap * slide.dilation for tap in range(slide.size)]
-            for number in range(count)
-        ]
-        if count == 1 or len(set().union(*windows)) <= target().registers * 3 // 4:
-            return windows
-        count //= 2
+def _tile(slide: Slide, length: Int) -> list[list[int]]:
+    """The positions that each of a few windows reads, so that a row takes the fewest reads."""
+
+    def reads(windows: list[list[int]]) -> int:
+        return len(set().union(*windows))
+
+    taps = range(0, slide.size * slide.dilation, slide.dilation)
+    most = _MOST_TILE if isinstance(length, int) else _TILE
+    tiles = [
+        [[number * slide.stride + tap for tap in taps] for number in range(count)]
+        for count in range(1, (most if target().caches else 1) + 1)
+        if _WINDOWS % count == 0
+    ]
+    fitting = [tile for tile in tiles if reads(tile) <= target().registers * 3 // 4] or tiles[:1]
+    row = length if isinstance(length, int) else _WINDOWS
+    return min(fitting, key=lambda tile: ceil_div(row, len(tile)) * (reads(tile) + 1))
 
 
 @open_sizes(lambda *_: {0: [0], 1: [0]})
 def pool(out: Fused, x: Fused, down: Slide, across: Slide, pair: Pair, identity: float) -> None:
     """Both are [..., height, width, lanes]. Columns are pooled first, and then those across."""
     (*outer, length, depth), (*_, height, width, _) = out.shape, x.shape
-    windows, lanes = _tile(across), _lanes(out, x)
+    windows, lanes = _tile(across, length), _lanes(out, x)
     reached, overhangs = sorted(set().union(*windows)), down.overhangs or across.overhangs
+    is_shallow = target().threaded and isinstance(depth, int) and depth <= _SHALLOW * lanes
     cost = depth * (down.size + across.size)
     for (*index, row), first, last in row_chunks(outer, length, _WINDOWS, cost):
         top, count = down.within(row, height)
         for place in loop(first, last, len(windows)):
-            columns = [as_value(across.start(place) + offset) for offset in reached]
-            inside = [not overhangs or (c >= 0) & (c < width) & (count > 0) for c in columns]
-            sources = [x.starting_at([*index, top, clamp(c, 0, width - 1)]) for c in columns]
-            zeros = [0] * len(index)
-            for span in spans(0, depth, lanes, unroll=max(_TILE // len(reached), 1)):
-                totals = [Variable(source[*zeros, 0, 0, span]) for source in sources]
-                for tap in down.later_taps(count):
-                    for total, source in zip(totals, sources, strict=True):
-                        total.set(pair(total.get(), source[*zeros, tap, 0, span]))
-                values = {
-                    offset: where(is_inside, total.get(), identity)
-                    for offset, total, is_inside in zip(reached, totals, inside, strict=True)
-                }
-                for number, window in enumerate(windows):
-                    pooled = functools.reduce(pair, [values[offset] for offset in window])
-                    with when(number == 0 or place + number < length):
-                        out[*index, row, place + number, span] = pooled
+            left = as_value(across.start(place))
+            is_whole = (left >= 0) & (left + reached[-1] < width) & (place + len(windows) <= length)
+            for is_inner in either(is_shallow and is_whole & (count == down.size)):
+                columns = [left + offset for offset in reached]
+                inside = [
+                    is_inner or not overhangs or (c >= 0) & (c < width) & (count > 0)
+                    for c in columns
+                ]
+                columns = columns if is_inner else [clamp(c, 0, width - 1) for c in columns]
+                sources = [x.starting_at([*index, top, column]) for column in columns]
+                for span in spans(0, depth, lanes, unroll=max(_TILE // len(reached), 1)):
+                    taps = down.later_taps(down.size if is_inner else count)
+                    totals = _down_columns(sources, taps, span, pair)
+                    values = {
+                        offset: where(is_inside, total, identity)
+                        for offset, total, is_inside in zip(reached, totals, inside, strict=True)
+                    }
+                    for number, window in enumerate(windows):
+                        pooled = functools.reduce(pair, [values[offset] for offset in window])
+                        with when(is_inner or number == 0 or place + number < length):
+                            out[*index, row, place + number, span] = pooled
+
+
+def _down_columns(
+    sources: Sequence[Fused], taps: Iterable[Int], span: Span, pair: Pair
+) -> list[Value]:
+    zeros = [0] * (len(sources[0].shape) - 3)
+    totals = [Variable(source[*zeros, 0, 0, span]) for source in sources]
+    for tap in taps:
+        for total, source in zip(totals, sources, strict=True):
+            total.set(pair(total.get(), source[*zeros, tap, 0, span]))
+    return [total.get() for total in totals]
 
 
 def _flat(x: View, lanes: int, is_within: bool, at: Int) -> Value:

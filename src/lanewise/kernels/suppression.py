@@ -12,9 +12,11 @@ from lanewise.jit import (
     Variable,
     any_lane,
     as_value,
+    clamp,
     concat,
     fold_lanes,
     grid,
+    intrinsic,
     is_nan,
     loop,
     mask_bits,
@@ -36,6 +38,7 @@ from lanewise.kernels.rows.top_k import MOST_LENGTH, key_of, word_of
 from lanewise.kernels.views import Fused, View
 
 SLACK = 2 * MOST_UNIT  # words that sorting overwrites after a list
+FEW = 32  # boxes
 _SAMPLES = 64  # of the candidates, by which the best are split from the rest
 _GROWTH = 4  # each round ranks this many times as many candidates as the one before
 _SCAN = 4  # vectors of scores that are tested at once
@@ -59,12 +62,16 @@ def _number(word: Value) -> Value:
     return (~word & MOST_LENGTH).astype(target().index)
 
 
+def _passes(scores: Value, least: View | None) -> Value:
+    return ~is_nan(scores) if least is None else scores > least[()]
+
+
 def _list_candidates(words: Pointer, scores: View, least: View | None) -> Value:
     """Each is a word that sorts by its score, and then by its number. Tells how many there are."""
     count, lanes = Variable(0), target().lanes(FLOAT32)
 
     def passes(span: Span) -> Value:
-        return span.mask & (~is_nan(scores[span]) if least is None else scores[span] > least[()])
+        return span.mask & _passes(scores[span], least)
 
     for wide in spans(0, scores.shape[0], lanes, _SCAN):
         with when(any_lane(passes(wide))):
@@ -174,6 +181,46 @@ def suppress(
         for ranked, count in _rounds(listed, spare, found, most + most // 2, picking.has_room):
             picking.consider(ranked, count)
         counts[image, class_] = picking.count.get()
+
+
+def suppress_few(
+    picks: View,
+    counts: View,
+    boxes: View,
+    scores: View,
+    most: Int,
+    iou: View,
+    least: View | None,
+    *,
+    centred: bool,
+) -> None:
+    """The same for up to `FEW` boxes. Which of them overlap is found once, for all the classes."""
+    images, classes, total = scores.shape
+    span = Span(0, FEW, total)
+    for (image,) in parallel([images], classes * total):
+        spared, ranked = scratch(UINT64, FEW), scratch(target().index, FEW)
+        everyone = _corners([boxes[image, span, i] for i in range(4)], centred)
+        for box in loop(total):
+            corners = _corners([boxes[image, box, i] for i in range(4)], centred)
+            spared[box] = ~mask_bits(_overlap(corners, everyone) > iou[()])
+        for class_ in loop(classes):
+            given, found = scores[image, class_, span], Variable(0)
+            candidates = mask_bits(span.mask & _passes(given, least))
+            for box in set_bits(candidates):
+                score, earlier = scores[image, class_, box], (1 << box.astype(UINT64)) - 1
+                better = mask_bits(given > score) | mask_bits(given == score) & earlier
+                place = intrinsic("ctpop", better & candidates & ~(earlier + 1))
+                ranked[place.astype(target().index)] = box
+                found += 1
+            alive, count = Variable(candidates), Variable(0)
+            for number in loop(found.get()):
+                # The limits only matter if another thread changes the scores meanwhile.
+                box = clamp(ranked[number], 0, total - 1)
+                is_pick = ((alive >> box.astype(UINT64)) & 1 != 0) & (count < most)
+                alive.set(where(is_pick, alive & spared[box], alive))
+                picks[image, class_, count] = box
+                count += is_pick.astype(target().index)
+            counts[image, class_] = count.get()
 
 
 def list_picks(out: View, length: Fused, picks: View, counts: View) -> None:

@@ -207,6 +207,22 @@ def test_suppression_of_few_candidates_among_many_boxes(rng, candidates):
     agree("NonMaxSuppression", random_boxes(rng, 1, 500), scores, *limits)
 
 
+@pytest.mark.parametrize("count", [2, 17, 32])
+def test_suppression_of_few_boxes_in_many_classes(rng, count):
+    scores = rng.integers(-3, 9, (2, 20, count)).astype(np.float32)
+    for most, least in [(50, np.float32([0])), (3, None)]:
+        limits = np.array([most]), np.float32([0.1]), least
+        agree("NonMaxSuppression", random_boxes(rng, 2, count), scores, *limits)
+
+
+@pytest.mark.parametrize("channels", [1, 19])
+def test_few_boxes_in_a_large_image(rng, channels):
+    boxes = np.float32([[3, 2, 20.5, 30], [35, 30, 41, 41], [-2, -2, 5, 6]])
+    how = {"output_height": 2, "output_width": 3, "sampling_ratio": 2, "opset": 16}
+    x, images = normal(rng, 2, channels, 37, 40), np.array([1, 1, 0])
+    agree("RoiAlign", x, boxes, images, tolerance=1e-4, **how)
+
+
 def test_suppression_that_needs_several_rounds_of_candidates(rng):
     boxes = random_boxes(rng, 1, 40)[:, rng.integers(40, size=3000)]  # most repeat a better one
     limits = np.array([39]), np.float32([0.9]), np.float32([-9])

@@ -14,6 +14,7 @@ from lanewise.jit import (
     Value,
     Variable,
     concat,
+    intrinsic,
     is_nan,
     maximum,
     minimum,
@@ -58,7 +59,8 @@ def _extreme(name: str, portable: Callable[[Value, Value], Value], a: Value, b: 
     if target().triple.startswith("x86"):
         # Its instruction gives one fixed operand if either is NaN, and any bits added keep a NaN.
         either_way, bits = maximum if name == "maximum" else minimum, integer(a.dtype.bits)
-        return (either_way(a, b).view(bits) | either_way(b, a).view(bits)).view(a.dtype)
+        joined = (either_way(a, b).view(bits) | either_way(b, a).view(bits)).view(a.dtype)
+        return intrinsic("arithmetic.fence", joined)  # or the next one would blend integers
     return emit(a.dtype, a.lanes, f"call nsz {a.type} @llvm.{name}({b.typed}, {a.typed})")
 
 

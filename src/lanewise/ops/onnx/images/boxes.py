@@ -1,30 +1,33 @@
 """The operators of object detection."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lanewise.dtypes import FLOAT32, INT32, INT64
 from lanewise.graph import known
 from lanewise.graph.compute import contiguous
-from lanewise.graph.dims import Size, larger, smaller
+from lanewise.graph.dims import Size, hint, larger, product, smaller
 from lanewise.graph.operands import mutable, result
-from lanewise.graph.plan import empty, launch, threads
+from lanewise.graph.plan import current, empty, launch, threads
 from lanewise.graph.tensor import Tensor
 from lanewise.kernels import boxes as kernels
 from lanewise.kernels import suppression
 from lanewise.ops.attributes import one_of
 from lanewise.ops.checks import expect, floating, integral
 from lanewise.ops.registry import operator
+from lanewise.ops.rows import at_most
+
+_USUAL_RATIO = 2  # samples along the side of a bin, where each box has its own number
 
 
 def _channels_last(
     x: Tensor, rois: Tensor, columns: int, bins: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
-    """The images, and an output for their boxes."""
+    """The images, as a view, and an output for their boxes."""
     floating(x, rois)
     expect(x.rank == 4 and x.shape[2] * x.shape[3] != 0, f"it needs 2-D images, but got {x}")
     expect(rois.rank == 2 and rois.shape[1] == columns, f"rois {rois} must have {columns} columns")
     expect(len(bins) == 2 and min(bins) > 0, f"a box cannot be pooled to {list(bins)}")
-    return contiguous(x.move_axis(1, 3)), empty(x.dtype, (rois.shape[0], *bins, x.shape[1]))
+    return x.move_axis(1, 3), empty(x.dtype, (rois.shape[0], *bins, x.shape[1]))
 
 
 @operator("RoiAlign")
@@ -46,6 +49,9 @@ def roi_align(
     transform = coordinate_transformation_mode
     one_of("mode", mode, ("avg", "max"))
     one_of("coordinate_transformation_mode", transform, ("half_pixel", "output_half_pixel"))
+    pixels_read = product(out.shape[:3]) * 4 * (sampling_ratio or _USUAL_RATIO) ** 2
+    if x.shape[3] == 1 or hint(pixels_read) >= hint(x.shape[0] * x.shape[2] * x.shape[3]):
+        images = contiguous(images)  # with the channels last, a pixel is read in whole vectors
     arguments = result(out), images, rois, batch_indices, spatial_scale, max(sampling_ratio, 0)
     launch(kernels.roi_align, *arguments, aligned=transform == "half_pixel", largest=mode == "max")
     return out.move_axis(3, 1)
@@ -56,7 +62,7 @@ def max_roi_pool(
     x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
 ) -> Tensor:
     images, out = _channels_last(x, rois, 5, pooled_shape)
-    launch(kernels.max_roi_pool, result(out), images, rois, spatial_scale)
+    launch(kernels.max_roi_pool, result(out), contiguous(images), rois, spatial_scale)
     return out.move_axis(3, 1)
 
 
@@ -68,10 +74,16 @@ def suppressed(
     expect(count < 1 << 30, f"{count} boxes are too many")
     limit = smaller(most, count)
     picks, counts = empty(INT32, (images, classes, limit + 2)), empty(INT32, (images, classes))
-    words = empty(INT64, (threads(), 2, count + suppression.SLACK))
-    workspace = picks, counts, words, empty(FLOAT32, (threads(), limit + 2, 4))
-    arguments = *map(mutable, workspace), boxes, scores, limit, iou, least
-    launch(suppression.suppress, *arguments, centred=centred)
+    kernel: Callable[..., None] = suppression.suppress_few
+    workspace = [picks, counts]
+    is_shared = current().target.vector_bytes > 0 and hint(classes) > 1
+    if not (is_shared and count != 0 and at_most(count, suppression.FEW)):
+        kernel, words = (
+            suppression.suppress,
+            empty(INT64, (threads(), 2, count + suppression.SLACK)),
+        )
+        workspace += words, empty(FLOAT32, (threads(), limit + 2, 4))
+    launch(kernel, *map(mutable, workspace), boxes, scores, limit, iou, least, centred=centred)
     return picks.slice(2, 0, limit), counts
 
 

@@ -119,11 +119,20 @@ def _scaled(x: Tensor, axes: Sequence[int], ratios: Sequence[Fraction]) -> list[
     ]
 
 
+def _in_terms_of(old: Size, new: Size, axis: int) -> Size:
+    """`new`. A guard is worth it where that spares a pass, or lets a copy repeat the elements."""
+    if axis == 0 and new == old:
+        return old
+    return 2 * old if current().specialise and new == 2 * old else new
+
+
 def _sized(x: Tensor, axes: Sequence[int], sizes: Sequence[Size], policy: str) -> list[_Axis]:
     olds = [x.shape[axis] for axis in axes]
     for old, new in zip(olds, sizes, strict=True):
         expect(new >= 0 and (old != 0 or new == 0), f"{x} cannot be resized to {list(sizes)}")
-    ratios = [(new, larger(old, 1)) for old, new in zip(olds, sizes, strict=True)]
+    if policy == "stretch":
+        sizes = [*map(_in_terms_of, olds, sizes, axes)]
+    ratios = [(new, old or 1) for old, new in zip(olds, sizes, strict=True)]
     if policy == "stretch":
         return [_Axis(a, old, r[0], *r) for a, old, r in zip(axes, olds, ratios, strict=True)]
     one_of("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
