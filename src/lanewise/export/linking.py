@@ -13,15 +13,18 @@ from lanewise.dtypes import ADDRESS, INT32, INT64, UINT8, Array
 from lanewise.errors import LimitError
 from lanewise.export.blind import Form
 from lanewise.export.memory import Cell, Copy, Place, lay_out
+from lanewise.export.objects import PART
 from lanewise.export.planning import Planned
 from lanewise.export.sizes import Sizes
 from lanewise.export.versions import Rows, Version, Way
 from lanewise.jit import Pointer, Value, Variable, as_value, copy_elements, leave, scratch, when
 from lanewise.jit.foreign import invoke, parameter
+from lanewise.jit.helpers import with_parts
 from lanewise.jit.kernel import Context
 from lanewise.jit.module import Source, current, tracing
 from lanewise.jit.targets import Target
 from lanewise.model.constants import Constant
+from lanewise.runtime.weights import alignment_of
 
 _ESCAPES = np.array([b"\\%02X" % byte for byte in range(256)])
 
@@ -42,10 +45,14 @@ def _read_only(name: str, array: Array, alignment: int) -> Pointer:
     return Pointer(Value(ADDRESS, 1, name, None), UINT8)
 
 
-def _internal(kernel: Source, name: str) -> str:
-    """A kernel under a new name. It is not inlined, so that kernels' stack frames do not add up."""
-    text = kernel.text.rpartition("\nattributes #0")[0].replace(f"@{kernel.entry}", name)
-    header = rf"^define (void {re.escape(name)}\(.*\)) #0"
+def _internal(source: Source, names: Mapping[Source, str]) -> str:
+    """Under a new name. It is not inlined, so that kernels' stack frames do not add up."""
+    text = source.text.rpartition("\nattributes #0")[0]
+    for part in source.parts:
+        text = re.sub(rf"^declare .*@{part.entry}\(.*$", "", text, flags=re.MULTILINE)
+    for each in (*source.parts, source):
+        text = text.replace(f"@{each.entry}", names[each])
+    header = rf"^define (void {re.escape(names[source])}\(.*\)) #0"
     return re.sub(header, r"define internal \1 noinline #0", text, flags=re.MULTILINE)
 
 
@@ -70,6 +77,8 @@ class _Linker:
     def _constant(self, label: str, array: Array) -> Pointer:
         wide = array.nbytes >= 4 * self.target.vector_bytes
         alignment = max(array.itemsize, min(4, array.nbytes), self.target.vector_bytes * wide)
+        if wide and self.target.caches:
+            alignment = alignment_of(array.nbytes)
         return _read_only(f"@{self.name}.{label}", array, 1 << (alignment - 1).bit_length())
 
     def _header(self, returns: str, suffix: str, parameters: Sequence[str]) -> str:
@@ -97,12 +106,13 @@ class _Linker:
         module, outputs = current(), self.planned.outputs
         count = len(self.planned.inputs) + len(outputs) + sum(output.varies for output in outputs)
         names = ["arena", *(f"tensor{number}" for number in range(count))]
-        sources = dict.fromkeys(kernel for program in self.programs for kernel in program.kernels)
+        called = dict.fromkeys(kernel for program in self.programs for kernel in program.kernels)
         kernels = {
-            kernel: f"@{self.name}.{kernel.entry.removeprefix('lanewise_')}.{number}"
-            for number, kernel in enumerate(sources)
+            source: f"@{self.name}.{source.entry.removeprefix('lanewise_')}.{number}"
+            + PART * (source not in called)
+            for number, source in enumerate(with_parts(called))
         }
-        module.declarations |= {name: _internal(kernel, name) for kernel, name in kernels.items()}
+        module.declarations |= {name: _internal(each, kernels) for each, name in kernels.items()}
         with module.define(self._header("i32", "run", names), "unreachable"):
             arena, *given = (Pointer(parameter(name, ADDRESS), UINT8) for name in names)
             entry = _Entry(self, kernels, arena, given)

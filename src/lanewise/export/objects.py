@@ -12,6 +12,7 @@ from lanewise.export import libm
 from lanewise.jit import llvm
 from lanewise.jit.targets import Target
 
+PART = ".part"  # ends the name of a function that kernels share
 _NOT_LOADED = re.compile(r"$|\.(rela?\.|symtab|strtab|note|comment|llvm|\w+\.attributes)")
 _FUNCTION = re.compile(
     r"^(\w[\w.]*):$(.*?)(?:\.cfi_endproc|\.fnend|\.seh_endproc|end_function)", re.M | re.S
@@ -54,10 +55,11 @@ def _frame_bytes(function: str, target: Target) -> int:
 
 
 def _stack_bytes(assembly: str, target: Target) -> int:
-    """The entry calls kernels, which call nothing but the maths functions and the runtime."""
-    deepest = {"entry": 0, "kernel": 0, "maths": 0}
+    """The entry calls kernels, which call their parts, the maths functions and the runtime."""
+    deepest = {"entry": 0, "kernel": 0, "part": 0, "maths": 0}
     for name, function in _FUNCTION.findall(assembly):
         level = "kernel" if "." in name else "maths" if name in libm.FUNCTIONS else "entry"
+        level = "part" if name.endswith(PART) else level
         deepest[level] = max(deepest[level], _frame_bytes(function, target))
     red_zone = 128 if target.triple.startswith("x86") else 0
     return sum(deepest.values()) + red_zone

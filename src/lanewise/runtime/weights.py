@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import itertools
 import mmap
 import sys
 import weakref
@@ -24,6 +23,7 @@ from lanewise.runtime.prepared import Build
 from lanewise.runtime.shared_memory import HUGE_PAGE
 
 _SLOW_TO_READ_BYTES = 1 << 18  # such a constant is worth handing to another thread
+_PAGE, _STREAMED_BYTES = 1 << 12, 1 << 18
 
 
 def _new_block(size: int) -> Array:
@@ -47,12 +47,26 @@ def _release_free_memory() -> None:
         libc.malloc_trim(0)
 
 
-def _room(value: Constant) -> int:
-    return value.nbytes + -value.nbytes % ALIGNMENT
+def alignment_of(size: int) -> int:
+    """Large weights stream from memory several percent faster if they start on a page."""
+    return _PAGE if size >= _STREAMED_BYTES else ALIGNMENT
+
+
+def _bounds(values: Sequence[Constant]) -> list[int]:
+    """Where each starts in a block, and then its size."""
+    bounds = [0]
+    for value in values:
+        bounds[-1] += -bounds[-1] % alignment_of(value.nbytes)
+        bounds.append(bounds[-1] + value.nbytes)
+    return [*bounds[:-1], bounds[-1] + -bounds[-1] % ALIGNMENT]
+
+
+def _room(values: Sequence[Constant]) -> int:
+    return _bounds(values)[-1]
 
 
 def _laid_out(values: Sequence[Constant], block: Array) -> Iterator[tuple[Constant, Array]]:
-    starts = itertools.accumulate(map(_room, values), initial=0)
+    starts = _bounds(values)
     return ((v, block[start : start + v.nbytes]) for v, start in zip(values, starts, strict=False))
 
 
@@ -124,10 +138,10 @@ class Weights:
             for value in homeless():
                 if (home := homes.by_key.get(value.key)) is not None:
                     settle(value, home)
-            check_memory(sum(map(_room, homeless())), self._allowance, "packing its weights")
+            check_memory(_room(homeless()), self._allowance, "packing its weights")
             for value, home in self._shared(homeless()):
                 settle(value, home)
-            block = _new_block(sum(map(_room, new := homeless())))
+            block = _new_block(_room(new := homeless()))
             if is_read := all(map(self._is_at_hand, new)):
                 _fill(new, block)
             for value, home in _laid_out(new, block):
@@ -148,6 +162,6 @@ class Weights:
         for group in self._groups:
             if all(key in stored for key in group.keys):
                 members = [stored[key] for key in group.keys]
-                size, fill = sum(map(_room, members)), functools.partial(_fill, members)
+                size, fill = _room(members), functools.partial(_fill, members)
                 if (block := shared_memory.block(group.entry, size, fill)) is not None:
                     yield from _laid_out(members, block)
