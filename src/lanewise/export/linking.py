@@ -77,7 +77,7 @@ class _Linker:
     def _constant(self, label: str, array: Array) -> Pointer:
         wide = array.nbytes >= 4 * self.target.vector_bytes
         alignment = max(array.itemsize, min(4, array.nbytes), self.target.vector_bytes * wide)
-        if wide and self.target.caches:
+        if wide and self.target.pointer_bits == 64:
             alignment = alignment_of(array.nbytes)
         return _read_only(f"@{self.name}.{label}", array, 1 << (alignment - 1).bit_length())
 

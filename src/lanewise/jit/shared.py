@@ -67,9 +67,9 @@ def shared(function: Callable[Arguments, None], when: bool = True) -> Callable[A
     """`function`, compiled apart from the kernel, once for all calls that differ only in values.
 
     Those are the scalars in its arguments, also inside tuples and dataclasses: `as_value` makes
-    one of a number. It may neither fail nor share work. A microcontroller has it inline.
+    one of a number. It may neither fail nor share work. A 32-bit export has it inline.
     """
-    if not (when and (target().threaded or target().caches)):
+    if not (when and target().pointer_bits == 64):
         return function
 
     def call(*arguments: Any, **keywords: Any) -> None:
