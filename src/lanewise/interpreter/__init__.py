@@ -12,7 +12,7 @@ import numpy as np
 from lanewise.dtypes import Array
 from lanewise.errors import InvalidInputError, InvalidModelError, UnsupportedError, listed, quote
 from lanewise.formats import files
-from lanewise.interpreter.entry import LEAST_HANDED_OUT, Details, Entry, scalar_type
+from lanewise.interpreter.entry import Details, Entry, scalar_type
 from lanewise.model.limits import MOST_RANK
 from lanewise.runtime import native
 from lanewise.runtime.bound import labels
@@ -184,7 +184,7 @@ class Interpreter:
         """A copy of any tensor. One that is no input or output is computed on demand."""
         entry = self._entry(subgraph_index) if subgraph_index else self._main
         try:
-            if (array := entry.results[entry.places[tensor_index]]).nbytes < LEAST_HANDED_OUT:
+            if (array := entry.results[entry.places[tensor_index]]).nbytes < entry.least_taken:
                 return array.copy()
         except (LookupError, TypeError):
             pass

@@ -40,7 +40,7 @@ _Shape = tuple[int | None, ...]
 
 _MOST_FIXED = 2
 _INDICES = int, np.integer
-LEAST_HANDED_OUT = 1 << 16  # bytes, which take longer to copy than to keep track of
+_LEAST_HANDED_OUT = 1 << 16  # bytes, which take longer to copy than to keep track of
 
 
 def _as_array(value: Any, label: str) -> Array:
@@ -95,6 +95,7 @@ class Entry:
         self.results: list[Array] = []  # the outputs, and then the variables after it
         self.repeated: list[Any] = []  # all that `run` needs in the next invoke, if that is known
         self._has_views, self._threads = False, settings.threads
+        self.least_taken = 0  # bytes, below which `take` only copies as NumPy does
         # Large outputs are handed out and not copied. The last run's arguments are then kept, so
         # that one which is asked for again can be computed again.
         self._may_hand_out = not self.variables and len(set(source.inputs)) == len(source.inputs)
@@ -165,6 +166,7 @@ class Entry:
         self.run: Callable[..., list[Array]] = self._run_after_resize
 
     def _list_inputs(self) -> None:
+        self.least_taken = _LEAST_HANDED_OUT if self._kept else copying.least_bytes(self._threads)
         for index, array in self.inputs.items():
             is_plain = not (self._kept or copying.is_worthwhile(array, self._threads))
             self.slots[index] = array, array.dtype, array.shape, is_plain
@@ -193,7 +195,7 @@ class Entry:
         self.arguments[len(source.inputs) :] = carrier.before()
         self.results = carrier.step(self.run, self.arguments, len(source.outputs))
         if self._may_hand_out:
-            large = sum(array.nbytes for array in self.results if array.nbytes >= LEAST_HANDED_OUT)
+            large = sum(array.nbytes for array in self.results if array.nbytes >= _LEAST_HANDED_OUT)
             # Otherwise the spare inputs would take more memory than the copies did.
             if large >= sum(array.nbytes for array in self.arguments) > 0:
                 self._kept, self.repeated = self.arguments.copy(), []
@@ -216,7 +218,7 @@ class Entry:
         place = self.places.get(int(index)) if isinstance(index, _INDICES) else None
         if place is not None and self._kept and self.results:
             array = self.results[place]
-            if array.nbytes >= LEAST_HANDED_OUT and place not in self._handed_out:
+            if array.nbytes >= _LEAST_HANDED_OUT and place not in self._handed_out:
                 self._handed_out.add(place)
                 return array
         if not copying.is_worthwhile(array := self.array(index), self._threads):

@@ -128,7 +128,11 @@ def _suits_one_pass(x: Tensor, samples: Sequence[Samples]) -> bool:
         return False
     if any(each.axis == inner for each in samples):
         return same(taps[0], 1) or not any(each.grows for each in samples)
-    return hint(x.shape[inner]) >= max(current().target.lanes(FLOAT32), 2)
+    # Two passes would fill the lanes, but the first works out many pixels that nothing then reads.
+    skips = all(
+        _MOST_NEAR * hint(s.positions.shape[s.axis + 1]) < hint(x.shape[s.axis]) for s in samples
+    )
+    return hint(x.shape[inner]) >= max(current().target.lanes(FLOAT32) // (1 + skips), 2)
 
 
 def _along_pixels(x: Tensor, each: Samples) -> Tensor | None:

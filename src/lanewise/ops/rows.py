@@ -54,6 +54,7 @@ def over_rows(
     works_in: DType | None = None,
     cost: int = 1,
     prefers_across: bool = False,
+    state: int = 1,
     **keywords: Any,
 ) -> None:
     """Call `kernel(*rows, **keywords)` for each row along `axes` of the first operand.
@@ -61,13 +62,23 @@ def over_rows(
     The others have its shape, or that of `per_row`; plain tensors are broadcast to it. `works_in`
     is the widest type that the kernel computes in, and `cost` its operations for one element.
     It `prefers_across` if merging the lanes of one row would cost it more than transposing rows.
+    Its folds keep `state` values for each row.
     """
     assert operands[0] is not None
     shape = operands[0].shape
     operands = tuple(o.broadcast_to(shape) if isinstance(o, Tensor) else o for o in operands)
     flops = product(shape) * cost
     defer(
-        _lower, kernel, tuple(axes), operands, keywords, works_in, cost, prefers_across, flops=flops
+        _lower,
+        kernel,
+        tuple(axes),
+        operands,
+        keywords,
+        works_in,
+        cost,
+        prefers_across,
+        state,
+        flops=flops,
     )
 
 
@@ -123,7 +134,7 @@ def _has_many_registers() -> bool:
     return current().target.registers > _FEW_REGISTERS
 
 
-def _across_strip(method: Method, x: Tensor, needs_transposing: bool) -> Method:
+def _across_strip(method: Method, x: Tensor, needs_transposing: bool, state: int) -> Method:
     """For rows that lie side by side. A wider strip reads longer runs of memory."""
     lanes, count, length = method.depth, x.shape[-method.rank - 1], x.shape[-1]
     is_narrow = at_most(count, min(lanes, MOST_SIDE))
@@ -140,6 +151,8 @@ def _across_strip(method: Method, x: Tensor, needs_transposing: bool) -> Method:
         registers = widest if can_double else _WIDE_STRIP
     else:
         registers = _CRAMPED_UNROLL if method.is_costly and not _has_many_registers() else UNROLL
+    while registers > 1 and registers * state > current().target.registers * 3 // 4:
+        registers //= 2
     return replace(method, across=True, height=lanes * registers, depth=1)
 
 
@@ -208,6 +221,7 @@ def _lower(
     works_in: DType | None,
     cost: int,
     prefers_across: bool,
+    state: int,
 ) -> None:
     lined, rank = line_up(operands, axes)
     assert lined[0] is not None
@@ -220,7 +234,7 @@ def _lower(
     if lanes > 1 and not same(x.shape[-rank - 1], 1):
         is_window = same(x.strides[-1], x.strides[-rank - 1]) and at_most(x.shape[-1], lanes)
         if is_window or lies_across(x, rank):
-            method = _across_strip(method, x, not all(crossings))
+            method = _across_strip(method, x, not all(crossings), state)
         else:
             method = _along_or_transposed(method, x, prefers_across or any(crossings))
     if method.across and x.rank == rank + 1:  # so that a batch of 1 has the kernel of any batch

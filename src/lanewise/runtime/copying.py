@@ -77,11 +77,13 @@ def _assign(into: Array, given: Any) -> Array:
     return into
 
 
+def least_bytes(threads: int) -> int:
+    """NumPy copies fewer as quickly."""
+    return _LEAST_SHARED if threads > 1 else 2 * _HEAD
+
+
 def is_worthwhile(array: Array, threads: int) -> bool:
-    """Whether NumPy's own copy would be slower."""
-    return (
-        array.nbytes >= (_LEAST_SHARED if threads > 1 else 2 * _HEAD) and not array.dtype.hasobject
-    )
+    return array.nbytes >= least_bytes(threads) and not array.dtype.hasobject
 
 
 def builtin(settings: Settings) -> Callable[[Array, Any], Array]:

@@ -6,7 +6,8 @@ Qm.n is an int32 with m integer bits and n = 31 - m fraction bits. Multiplying a
 import math
 
 from lanewise.dtypes import INT32, INT64
-from lanewise.jit import Int, Value, as_value, call, clamp, maximum, minimum, where
+from lanewise.jit import Int, Value, as_value, call, clamp, maximum, minimum, shuffle, target, where
+from lanewise.jit.values import unify
 
 ONE = (1 << 31) - 1  # as near as Q0.31 gets
 
@@ -17,7 +18,14 @@ def _fixed(number: float, integer_bits: int = 0) -> int:
 
 def high_multiply(a: Value, b: Int) -> Value:
     """a * b / 2^31, with halves rounded up. They must not both be the lowest int32."""
-    wide = a.astype(INT64) * as_value(b, INT32).astype(INT64)
+    a, b = unify(a, as_value(b, INT32))
+    if a.lanes >= 4 and target().has("sse4.1"):  # x86 multiplies every other lane where it lies
+        pairs = a.view(INT64), b.view(INT64)
+        even = (pairs[0] << 32 >> 32) * (pairs[1] << 32 >> 32) + (1 << 30)
+        odd = (pairs[0] >> 32) * (pairs[1] >> 32) + (1 << 30)
+        order = [lane + lane % 2 * a.lanes for lane in range(a.lanes)]
+        return shuffle((even >> 31).view(INT32), (odd << 1).view(INT32), order)
+    wide = a.astype(INT64) * b.astype(INT64)
     return ((wide + (1 << 30)) >> 31).astype(INT32)
 
 

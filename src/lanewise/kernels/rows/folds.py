@@ -109,13 +109,17 @@ def leaders(count: int, parts: int = 1) -> Fold:
     """
 
     def insert(state: State, element: State) -> State:
-        new, ranked = element[:parts], list[Value]()
+        # Each place takes its own, the new one, or its neighbour's. So none waits for another.
+        new = offered = element[:parts]
+        ranked = list[Value]()
         for old in (state[place : place + parts] for place in range(0, len(state), parts)):
-            wins = new[0] > old[0]
-            if parts == 2:
-                wins |= (new[0] == old[0]) & (new[1] > old[1])
-            ranked += (where(wins, a, b) for a, b in zip(new, old, strict=True))
-            new = tuple(where(wins, b, a) for a, b in zip(new, old, strict=True))
+            if parts == 1:
+                ranked.append(maximum(old[0], offered[0]))
+                offered = (minimum(old[0], new[0]),)
+                continue
+            wins = (new[0] > old[0]) | ((new[0] == old[0]) & (new[1] > old[1]))
+            ranked += (where(wins, a, b) for a, b in zip(offered, old, strict=True))
+            offered = tuple(where(wins, b, a) for a, b in zip(new, old, strict=True))
         return tuple(ranked)
 
     def merge(a: State, b: State) -> State:

@@ -69,6 +69,7 @@ def _few(x: Tensor, axis: int, count: int, largest: bool) -> tuple[Tensor, Tenso
     indices = empty(INT64, (*x.shape[:axis], count, *x.shape[axis + 1 :]), order)
     places = (result(indices.slice(axis, place, 1)) for place in range(count))
     how: dict[str, Any] = {"works_in": INT64, "cost": 4, "prefers_across": True}
+    how["state"] = count * (2 if x.dtype.bits == 64 else 1)
     over_rows(kernels.few, [axis], source(x), *places, largest=largest, **how)
     return gather_elements(x, indices, axis=axis), indices
 
@@ -89,9 +90,8 @@ def top_k(
         indices = arg_max(x, axis=axis)
         return gather_elements(x, indices, axis=axis), indices
     if not x.is_empty and length < 1 << 31:
-        is_small = isinstance(count, int) and at_most(count * length, _FEW_EXCHANGES)
-        if x.dtype.bits == 64:
-            is_few, is_small = is_few and count <= _FEW_WIDE, False
+        is_small = (is_few or isinstance(count, int)) and at_most(count * length, _FEW_EXCHANGES)
+        is_few = is_few and (x.dtype.bits < 64 or count <= _FEW_WIDE)
         if (is_few or is_small) and count > 0 and _suits_lanes(x, axis, is_few):
             return _few(x, axis, int(count), bool(largest))
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
