@@ -123,7 +123,7 @@ def test_groups_of_few_maps_read_wide_planes_as_they_lie(rng, depth, maps, strid
     how = {"group": 20, "strides": [1, stride], "pads": [1, 0, 0, 2]}
     layer = function(lambda x: conv(x, constant(w), to_planes=1, **how))
     assert_close(*layer.call(x), convolved(x.astype(float), w, **how))
-    assert "lanewise_thin_product" in kernels_of(layer)
+    assert kernels_of(layer) & {"lanewise_thin_product", "lanewise_planar_depthwise"}
 
 
 @pytest.mark.parametrize("seed", range(16))

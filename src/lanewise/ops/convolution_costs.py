@@ -37,7 +37,9 @@ _SHORT_LOOP = 4  # entering the innermost loop of a tile
 _COPY, _TURN = 2.5, 5  # a vector, copied or moved between planes and pixels
 _CACHED_VECTORS, _UNCACHED_TURN = 1 << 13, 9  # where both layouts outgrow the second level
 _PADDED_ROW = 12  # the ends of a row of a plane, which fill no vector
-_DETOUR = 2  # the factor for turning to planes and back, where all other layers keep to pixels
+# The factor for turning to planes or back, where other layers keep to pixels. A residual that is in
+# planes would have each later sum turned too.
+_DETOUR = 5
 _READ = 4  # a vector of weights that no other rows share
 _STEP = 1500  # a further step; its time in a run is less, but it has to be compiled too
 _SPARSE_SLICE = 30  # staging a slice of a row, and leaving its loop at a place not foreseen
