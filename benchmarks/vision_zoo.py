@@ -36,9 +36,6 @@ TUNED = {
     "mobilenet_v3_large-qdq": _PHOTO,
     "squeezenet1_1-qdq": _PHOTO,
     "efficientnet_v2_s-qdq": _PHOTO,
-}
-# No kernel was tuned on these.
-HELD_OUT = {
     "mobilenet_v3_small": _PHOTO,
     "googlenet": _PHOTO,
     "regnet_x_800mf": _PHOTO,
@@ -55,6 +52,41 @@ HELD_OUT = {
     "regnet_y_800mf-qdq": _PHOTO,
     "timm/tinynet_a-qdq": (3, 192, 192),
     "timm/dla34-qdq": _PHOTO,
+    "timm/mixnet_s": _PHOTO,
+    "timm/res2net50_26w_4s": _PHOTO,
+    "timm/levit_128s": _PHOTO,
+    "timm/edgenext_xx_small": _PHOTO,
+    "timm/poolformer_s12": _PHOTO,
+    "timm/resnest14d": _PHOTO,
+    "timm/efficientvit_b0": _PHOTO,
+    "timm/hrnet_w18_small": _PHOTO,
+    "timm/mobileone_s0": _PHOTO,
+    "timm/nf_regnet_b0": _PHOTO,
+    "timm/coat_lite_tiny": _PHOTO,
+    "shufflenet_v2_x0_5-qdq": _PHOTO,
+    "timm/deit_tiny_patch16_224-qdq": _PHOTO,
+    "timm/mixnet_s-qdq": _PHOTO,
+    "lraspp_mobilenet_v3_large-qdq": _PHOTO,
+    "s3d": (3, 16, 224, 224),
+}
+# No kernel was tuned on these.
+HELD_OUT = {
+    "timm/lcnet_100": _PHOTO,
+    "timm/spnasnet_100": _PHOTO,
+    "timm/cs3darknet_s": _PHOTO,
+    "timm/skresnet18": _PHOTO,
+    "timm/fastvit_t8": _PHOTO,
+    "timm/pvt_v2_b0": _PHOTO,
+    "timm/efficientformer_l1": _PHOTO,
+    "inception_v3": (3, 299, 299),
+    "fcn_resnet101": (3, 128, 128),
+    "retinanet_resnet50_fpn": (3, 192, 192),
+    "ssd300_vgg16": (3, 300, 300),
+    "r3d_18": (3, 4, 112, 112),
+    "timm/fbnetc_100-qdq": _PHOTO,
+    "timm/repvgg_a0-qdq": _PHOTO,
+    "timm/efficientnet_lite0-qdq": _PHOTO,
+    "timm/seresnext26d_32x4d-qdq": _PHOTO,
 }
 ARCHITECTURES = TUNED | HELD_OUT
 MEDIAPIPE = [
