@@ -12,12 +12,12 @@ from lanewise.graph.operands import mutable
 from lanewise.graph.plan import current, empty, threads
 from lanewise.graph.tensor import Tensor
 from lanewise.kernels.product import dots
-from lanewise.kernels.product.pruned import PANEL, SLICE, Lists
+from lanewise.kernels.product.pruned import PANEL, SLICE, TERMS_AT_ONCE, Lists
 from lanewise.kernels.product.tile import Tile
 
 # In multiply-adds of a plain product: a term that is taken, the start and end of a column's slice,
 # and the turning of a term or a sum
-_TERM, _LIST, _TURN = 1.85, 3, 7
+_TERM, _LIST, _TURN = 1.6, 3, 7
 _WORTHWHILE = 0.9
 _LEAST_ROWS = 32  # fewer leave most lanes empty
 _LEAST_LANES = 8
@@ -72,7 +72,8 @@ def _listed(weights: Array, heads: Array) -> Iterator[tuple[Array, Array]]:
 
 
 def _terms(weights: Array, heads: Array) -> Array:
-    return np.concatenate([terms.astype(np.uint8) for terms, _ in _listed(weights, heads)])
+    lists = [terms.astype(np.uint8) for terms, _ in _listed(weights, heads)]
+    return np.concatenate([*lists, np.zeros(TERMS_AT_ONCE, np.uint8)])
 
 
 def _values(weights: Array, heads: Array) -> Array:
@@ -103,7 +104,7 @@ def pruning(weights: Tensor, rows: Size) -> Pruning | None:
         return None
     starts, terms = (
         derive(_starts, INT32, blocks, heads),
-        derive(_terms, UINT8, [count], weights, heads),
+        derive(_terms, UINT8, [count + TERMS_AT_ONCE], weights, heads),
     )
     heights = [vectors * lanes for vectors in _VECTORS]
     height = min(heights, key=lambda n: -rows % n) if isinstance(rows, int) else heights[0]

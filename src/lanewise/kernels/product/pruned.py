@@ -7,7 +7,7 @@ own terms, from a slice of the block that stays in the first-level cache.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lanewise.dtypes import BOOL, FLOAT32
+from lanewise.dtypes import BOOL, FLOAT32, UINT16, UINT64
 from lanewise.jit import (
     Int,
     Odometer,
@@ -25,11 +25,13 @@ from lanewise.jit import (
     loop,
     minimum,
     parallel,
+    repeat,
     scratch,
     shared,
     target,
     transpose,
     volume,
+    when,
     worker,
 )
 from lanewise.kernels.product.blocked import HeldBlocks, write_sums
@@ -38,6 +40,7 @@ from lanewise.kernels.sizes import OpenAxes, open_sizes
 from lanewise.kernels.views import Fused, Strided, View
 
 SLICE, PANEL = 128, 128  # terms and columns, which bytes number
+TERMS_AT_ONCE = 8  # so many may be read past the last
 
 
 class Lists(NamedTuple):
@@ -90,9 +93,10 @@ def _add_slice(
             total.set(fma((block + term * height)[span], weight, total))
 
     for number in loop(columns):
-        line, count = sums + heads[2 * number].astype(index) * height, heads[2 * number + 1]
+        head = heads.view(UINT16)[number].astype(index)
+        line, count = sums + (head & 0xFF) * height, head >> 8
         even, odd = ([Variable(0, FLOAT32, lanes) for _ in parts] for _ in range(2))
-        first, stop = done.get(), done + 2 * count.astype(index)
+        first, stop = done.get(), done + 2 * count
         for takes_all in either(is_flawed):
             if takes_all:  # a zero makes NaN of what is not finite
                 weights = scratch(FLOAT32, SLICE)
@@ -102,9 +106,16 @@ def _add_slice(
                 for term in loop(depth):
                     add(even, term, weights[term])
                 continue
-            for at in loop(first, stop, 2):
-                add(even, terms[at].astype(index), values[at])
-                add(odd, terms[at + 1].astype(index), values[at + 1])
+            position = Variable(first)
+            with repeat() as leave:
+                # A load of a general register holds up those of vectors, so one gives several terms.
+                word = terms[Span(position, TERMS_AT_ONCE)].view(UINT64)
+                for n in range(TERMS_AT_ONCE):
+                    with when(n % 2 == 0 and position + n == stop):
+                        leave()
+                    term = (word >> 8 * n & 0xFF).astype(index)
+                    add(odd if n % 2 else even, term, values[position + n])
+                position += TERMS_AT_ONCE
         done.set(stop)
         for has_sums in either(adds):
             for span, a, b in zip(parts, even, odd, strict=True):
