@@ -18,6 +18,7 @@ from support.sums import (
 )
 
 from lanewise.graph.known import constant
+from lanewise.ops import fast_convolution
 from lanewise.ops.convolution import conv
 from lanewise.ops.onnx.layers.transposed_convolution import conv_transpose
 from lanewise.ops.products import matmul, sums_of_products
@@ -71,6 +72,23 @@ def test_winograd_keeps_the_rule(case):
 @pytest.mark.usefixtures("unpaired")
 def test_winograd_keeps_the_rule_for_many_seeds(case):
     for seed in range(1, 6):
+        assert "normal" in check_winograd(*case, seed)
+
+
+@pytest.mark.parametrize(
+    ("case", "seeds"),
+    [
+        (((1, 70, 13, 14), (40, 70, 3, 3), {"pads": [1] * 4}), [0]),
+        pytest.param(
+            ((1, 200, 1, 18, 17), (64, 100, 1, 3, 2), {"group": 2}), [1], marks=pytest.mark.slow
+        ),
+    ],
+)
+@pytest.mark.usefixtures("unpaired")
+def test_winograd_keeps_the_rule_with_weights_transformed_in_each_call(case, seeds, monkeypatch):
+    monkeypatch.setattr(fast_convolution, "_LARGEST_WEIGHTS", 0)
+    monkeypatch.setattr(fast_convolution, "_LEAST_FRESH", 0)
+    for seed in seeds:
         assert "normal" in check_winograd(*case, seed)
 
 

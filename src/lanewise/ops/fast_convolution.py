@@ -20,6 +20,7 @@ from lanewise.graph.tensor import Tensor
 from lanewise.jit.tuning import Caches
 from lanewise.kernels.product import dots
 from lanewise.kernels.product.evenness import Gate, needed_evenness
+from lanewise.kernels.product.slices import FLOAT_TERMS
 from lanewise.kernels.product.tile import Tile
 from lanewise.kernels.product.transforms import Axis
 from lanewise.kernels.product.winograd import Tiling, Weights, winograd
@@ -39,7 +40,12 @@ _FEWEST_GROUPS, _MOST_GROUPS = 3, 6  # register tiles in a block, which share ea
 _USUAL_LENGTH = 96  # stands in for a length that changes between calls
 _PRODUCT_COST = 1.1  # the products are short, so storing their sums counts
 _TRANSFORM_COST = 14  # of one point of one channel or map
-_MEMORY_COST = 0.15  # the largest weights must gain this much more, to be worth their memory
+# Weights may be transformed in each call instead. They then take no more memory and come sooner
+# from it, but the products are shorter still.
+_FRESH_PRODUCT_COST, _WEIGHING_COST = 1.25, 4
+_LEAST_FRESH = 1 << 15  # weights of a tap; fewer are cheap to hold
+_FRESH_BLOCK = 54  # tiles
+_MEMORY_COST = 0.1  # the largest weights must gain this much more, to be worth their memory
 _WORTHWHILE = 0.9  # of the plain cost; the estimate is too rough to go for a smaller gain
 # Half-normal inputs, half of them zeros as after a ReLU, have a mass of 0.4 and a mean square of
 # 0.5. Weights that demand most of their evenness would send too many tiles to the plain sum.
@@ -90,6 +96,14 @@ def _tiling(window: Window, points: int, channels: int, tile: Tile, caches: Cach
     return replace(group, block=min(max(groups, _FEWEST_GROUPS), _MOST_GROUPS) * tile.rows)
 
 
+def _with_fresh_weights(tiling: Tiling, window: Window, caches: Caches) -> Tiling:
+    """Its blocks are tall, since each transforms all the weights. A slice fills the cache."""
+    tile, tiles = tiling.tile, int(_tiles(tiling, _usual_output(window)))
+    block = min(-(-tiles // tile.rows), _FRESH_BLOCK // tile.rows) * tile.rows
+    channels = caches.working_set // (tiling.points * tile.width * FLOAT32.itemsize)
+    return replace(tiling, block=block, fresh_channels=min(channels, FLOAT_TERMS))
+
+
 def _tiles(tiling: Tiling, output: Sequence[Size]) -> Size:
     lengths = zip(tiling.axes, output, strict=True)
     return product([ceil_div(n, a.outputs * a.dilation) * a.dilation for a, n in lengths])
@@ -98,6 +112,8 @@ def _tiles(tiling: Tiling, output: Sequence[Size]) -> Size:
 def _cost(tiling: Tiling, window: Window, maps: int) -> float:
     tiles = int(_tiles(tiling, _usual_output(window)))
     per_weight = _PRODUCT_COST * tiles + current().target.tuning.products_per_read
+    if tiling.fresh_channels:
+        per_weight = _FRESH_PRODUCT_COST * tiles + _WEIGHING_COST * -(-tiles // tiling.block)
     maps += -maps % tiling.tile.width
     transforms = _TRANSFORM_COST * tiles * (tiling.strides[0] + maps)
     return tiling.points * (tiling.depth * maps * per_weight + transforms)
@@ -118,15 +134,16 @@ def _cheapest(w: Tensor, window: Window) -> Tiling | None:
         * math.prod(_usual_output(window))
         * time_over_plain(maps, groups, channels * kernel[-1])
     )
-    best, lowest = None, _WORTHWHILE * direct
-    for points in _POINT_CHOICES.get(tiled, ()):
-        tiling = _tiling(window, points, channels, tile, on.caches)
-        cost = _cost(tiling, window, maps)
-        size = tiling.points * tiling.depth * maps * groups
-        cost *= 1 + _MEMORY_COST * size / _LARGEST_WEIGHTS
-        if cost < lowest and size <= most:
-            best, lowest = tiling, cost
-    return best
+    tilings = [_tiling(window, n, channels, tile, on.caches) for n in _POINT_CHOICES.get(tiled, ())]
+    costs: dict[Tiling | None, float] = {None: _WORTHWHILE * direct}
+    for tiling in tilings:
+        if (size := tiling.points * tiling.depth * maps * groups) <= most:
+            memory = 1 + _MEMORY_COST * size / _LARGEST_WEIGHTS
+            costs[tiling] = _cost(tiling, window, maps) * memory
+        if tiled == 2 and max(kernel) == 3 and channels * maps >= _LEAST_FRESH:
+            fresh = _with_fresh_weights(tiling, window, on.caches)
+            costs[fresh] = _cost(fresh, window, maps)
+    return min(costs, key=costs.__getitem__)
 
 
 def _gates(w: Array, share: float) -> Array:
@@ -150,7 +167,8 @@ def by_winograd(x: Tensor, w: Tensor, window: Window, groups: int) -> Tensor | N
         return None
     packing = replace(Packing.of(tile, channels, streamed=False), dtype=w.dtype)
     plain = packed(w.move_axis(2, -1).move_axis(1, -1), 1, packing)
-    transformed = derive(_transformed, FLOAT32, _packed_shape(groups, maps, tiling), w, tiling)
+    shape = _packed_shape(groups, maps, tiling)
+    transformed = None if tiling.fresh_channels else derive(_transformed, FLOAT32, shape, w, tiling)
     plain = plain.split_axis(1, [-(-maps // tile.width), *w.shape[3:], channels, tile.width])
     gains, needs = gates.slice(1, 0, channels), gates.slice(1, channels, 2)
     weights = Weights._make([transformed, plain, gains, needs])

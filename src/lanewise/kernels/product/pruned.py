@@ -108,7 +108,7 @@ def _add_slice(
                 continue
             position = Variable(first)
             with repeat() as leave:
-                # A load of a general register holds up those of vectors, so one gives several terms.
+                # Loading a general register holds up the vectors, so one load gives many terms.
                 word = terms[Span(position, TERMS_AT_ONCE)].view(UINT64)
                 for n in range(TERMS_AT_ONCE):
                     with when(n % 2 == 0 and position + n == stop):

@@ -64,6 +64,19 @@ class Axis:
         ]
         return np.array([*rows, np.eye(self.taps)[-1]])
 
+    def weigh(self, taps: Sequence[Value]) -> list[Value]:
+        """`weight_matrix` times the taps. A point and its negative share their even terms."""
+        if self.points == 1:
+            return list(taps)
+        first, *pairs, last = self.weight_matrix
+        points = [_combination(first, taps)]
+        for positive, negative in zip(pairs[::2], pairs[1::2], strict=True):
+            even = _combination(positive[::2], taps[::2])
+            points += [
+                _combination([1, *row[1::2]], [even, *taps[1::2]]) for row in (positive, negative)
+            ]
+        return [*points, _combination(last, taps)]
+
     def spread(self, x: Sequence[Value]) -> list[Value]:
         """Inputs to points. A point and its negative share their even and odd terms."""
 

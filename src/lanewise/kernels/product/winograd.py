@@ -8,9 +8,11 @@ sums instead.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
+
+import numpy as np
 
 from lanewise.dtypes import BOOL, FLOAT32
 from lanewise.jit import (
@@ -44,7 +46,7 @@ from lanewise.jit import (
 from lanewise.kernels.product.blocked import Blocks, HeldBlocks
 from lanewise.kernels.product.evenness import Check
 from lanewise.kernels.product.row_block import Streams, add_slice, rows_of
-from lanewise.kernels.product.slices import FLOAT_TERMS, slices
+from lanewise.kernels.product.slices import FLOAT_TERMS, Slice, slices
 from lanewise.kernels.product.tile import PRODUCTS_PER_OPERATION, Tile
 from lanewise.kernels.product.transforms import Axis, flat, transform
 from lanewise.kernels.sizes import OpenAxes, open_sizes
@@ -58,12 +60,14 @@ class Tiling:
     """The shape of the work, and of a thread's workspace.
 
     That holds a block of tiles, their sums for one panel, and whether each tile, and any, is even.
+    Then come the points of a slice of the panel, if weights are transformed as they are needed.
     """
 
     axes: tuple[Axis, ...]
     tile: Tile  # of registers, whose rows are tiles of the input
     channels: int
     block: int  # tiles
+    fresh_channels: int = 0  # of such a slice; 0 where the weights are held transformed
 
     @property
     def point_shape(self) -> list[int]:
@@ -97,9 +101,15 @@ class Tiling:
         return row, (self.block * row // lanes | 1) * lanes, self.block * self.tile.width + lanes
 
     @property
-    def size(self) -> int:
+    def fresh(self) -> tuple[int, int]:
+        """Where the transformed weights start, and the stride between their points."""
         flags = (self.block // self.tile.width + 1) * self.tile.width
-        return self.points * sum(self.strides[1:]) + flags
+        stride = self.fresh_channels * self.tile.width + self.tile.dot.lanes
+        return self.points * sum(self.strides[1:]) + flags, stride if self.fresh_channels else 0
+
+    @property
+    def size(self) -> int:
+        return self.fresh[0] + self.points * self.fresh[1]
 
     def offset(self, point: Sequence[Int], part: Sequence[Int]) -> Int:
         """Of the first channel, within a tile of the workspace."""
@@ -110,7 +120,7 @@ class Tiling:
 class Weights(NamedTuple):
     """Of one group. The kernel is given those of all, along a first axis."""
 
-    transformed: View  # [vector, panel, point, depth, lane]
+    transformed: View | None  # [vector, panel, point, depth, lane]
     plain: View  # [panel, *kernel, C, column]
     gains: View  # [C], and
     needs: View  # `own` and `mixed`, as `evenness.Gate` has them
@@ -204,10 +214,31 @@ def _spread_tile(values: Pointer, tiling: Tiling) -> None:
         )
 
 
+def _weigh_slice(plain: View, channels: Int, into: Pointer, tiling: Tiling) -> None:
+    """From [*kernel, channel and column] to [point, channel and column], in registers."""
+    lanes = tiling.tile.dot.lanes
+    for start in loop(0, channels * tiling.tile.width, lanes):
+        values = np.empty([axis.length for axis in tiling.axes], object)
+        for tap in np.ndindex(values.shape):
+            values[tap] = plain.at(tap)[Span(start, lanes)]
+        for turn, axis in enumerate(
+            tiling.axes, 1
+        ):  # each in turn comes first, and its points go last
+            lines = values.reshape(len(values), -1).T
+            values, rest = np.empty((len(lines), axis.points), object), values.shape[1:]
+            for number, line in enumerate(lines):
+                for point, value in enumerate(axis.weigh(list(line))):
+                    values[number, point] = value
+                    if turn == len(tiling.axes):
+                        at = (number * axis.points + point) * tiling.fresh[1]
+                        into[Span(at + start, lanes)] = value
+            values = values.reshape(*rest, axis.points)
+
+
 def _multiply_points(
     values: Pointer,
     count: Int,
-    weights: View,
+    weights: Weights,
     panel: Int,
     sums: Pointer,
     tiling: Tiling,
@@ -216,13 +247,28 @@ def _multiply_points(
     """Each point of `count` tiles times its matrix."""
     tile, (row, point_stride, sums_stride) = tiling.tile, tiling.strides
     rows = rows_of(Strided((count,), (row,)), 0, count, tiling.block, tile, inline)
-    for point in loop(tiling.points):
-        for piece in slices([tiling.depth], FLOAT_TERMS):
-            matrix = weights.at([0, panel, point, piece.start])
-            left = values + (point * point_stride + piece.start)
-            streams, depth = Streams(matrix, weights.strides[0]), Strided(piece.shape, (1,))
-            into = sums + point * sums_stride
-            add_slice(left, rows, depth, streams, tile, into, piece.start > 0)
+
+    def add(point: Int, piece: Slice, matrix: Streams | Pointer) -> None:
+        left, depth = values + (point * point_stride + piece.start), Strided(piece.shape, (1,))
+        add_slice(left, rows, depth, matrix, tile, sums + point * sums_stride, piece.start > 0)
+
+    if held := weights.transformed:
+        for point in loop(tiling.points):
+            for piece in slices([tiling.depth], FLOAT_TERMS):
+                add(point, piece, Streams(held.at([0, panel, point, piece.start]), held.strides[0]))
+        return
+    fresh, taps = values + tiling.fresh[0], [axis.length for axis in tiling.axes]
+    share = -(-tiling.fresh_channels * tile.vectors // tiling.points) * tile.dot.lanes
+    for piece in slices([tiling.depth], tiling.fresh_channels):
+        plain = weights.plain.within([panel])
+        plain = replace(plain, pointer=plain.pointer + piece.start * tile.width)
+        _weigh_slice(plain, piece.shape[0], fresh, tiling)
+        for point in loop(tiling.points):
+            following = piece.shape[0] * tile.width + point * share
+            for tap in grid(taps):  # each point fetches its share of the next slice
+                for line in range(0, share, tile.dot.lanes):
+                    (plain.at(tap) + (following + line)).prefetch(level=2)
+            add(point, piece, fresh + point * tiling.fresh[1])
 
 
 def _collect_tile(sums: Pointer, into: Pointer, tiling: Tiling) -> None:
@@ -307,7 +353,7 @@ def winograd(
     held, is_fixed = HeldBlocks(workspace.shape[0]), isinstance(blocks.rows, int)
     cost = tiling.points * tiling.block * tiling.depth * tile.width // PRODUCTS_PER_OPERATION
     for block, group, panel in parallel([blocks.count, groups, tile.panels(columns)], cost):
-        weights = Weights._make(view.within([group]) for view in all_weights)
+        weights = Weights._make(view and view.within([group]) for view in all_weights)
         own = x.starting_at([0] * (len(x.shape) - 1) + [group * tiling.channels])
         first, stop = blocks.bounds(block)
         count = stop - first
@@ -332,7 +378,7 @@ def winograd(
                     evens[tiling.block] = True
                     _spread_tile(into, tiling)
         with when(evens[tiling.block]):
-            _multiply_points(values, count, weights.transformed, panel, sums, tiling, is_fixed)
+            _multiply_points(values, count, weights, panel, sums, tiling, is_fixed)
         column, is_whole = panel * tile.width, is_static(columns % tile.width, 0)
         width = tile.width if is_whole else minimum(tile.width, columns - column)
         finished = scratch(FLOAT32, (math.prod(tiling.output_shape) + tile.rows) * tile.width)
