@@ -11,8 +11,10 @@ from lanewise.ops.sparse_rows import may_skip, product_of_sparse_rows
 from lanewise.ops.tflite.scaling import activated
 from lanewise.rewrites.graph import Edge, Operation, apply, current_graph, reapply
 from lanewise.rewrites.matcher import constant, op, rule, tensor
+from lanewise.rewrites.quantized import DEQUANTIZE, QUANTIZE
 
 _LONGEST_EPILOGUE = 6  # operations
+_KEEP_LAYOUT = {*ELEMENTWISE, *QUANTIZE, *DEQUANTIZE}
 _FURTHEST_RELU = 5  # likewise
 _MUCH_LARGER = 4
 _ADDITIONS = "Add", "Sum", "tflite.ADD"
@@ -25,7 +27,7 @@ def _only_leaves(edge: Edge) -> bool:
     edges = {edge}
     for _ in range(_LONGEST_EPILOGUE + 1):
         readers = {reader for x in edges for reader, _ in x.readers} - {current_graph().results}
-        if any(reader.operator not in ELEMENTWISE for reader in readers):
+        if any(reader.operator not in _KEEP_LAYOUT for reader in readers):
             return False
         edges = {reader.output for reader in readers}
     return not edges
