@@ -28,7 +28,7 @@ _MULTIPLY_ADD = 0.5
 _LATENCY = 4  # of a multiply-add, which a tile with few sums waits for
 _SHUFFLED = 1.15  # the factor for lanes that take their channel from a shuffle of one vector
 _THIN = 1.08  # and for a tile whose operands are not packed
-_UNALIGNED_LOAD = 1.2
+_UNALIGNED_LOAD, _PICKED_LOAD = 1.2, 2.2  # the second for each vector that a strided one is from
 _SHUFFLE = 0.35  # or a load, beside the multiply-adds that it feeds
 _SHARED_LOADS = 1.25  # the factor for a run of pixels, which load for every few multiply-adds
 _RESULT = 2  # a vector through the epilogue
@@ -192,11 +192,12 @@ def _planar(layer: Layer) -> float | None:
     stride, width, taps = layer.strides[-1], layer.output[-1], math.prod(layer.kernel)
     if not _suits_planes(layer):
         return None
-    load = _UNALIGNED_LOAD * (stride if stride <= SMALL_STRIDE else layer.lanes)
+    picked = _PICKED_LOAD * stride if stride <= SMALL_STRIDE else _UNALIGNED_LOAD * layer.lanes
+    load = picked if stride > 1 else _UNALIGNED_LOAD
     rows = layer.pixels / width * layer.groups
     if taps > 1:
         return rows * _thin(layer, width, layer.maps, layer.channels * taps, load)
-    picking = rows * layer.channels * math.ceil(width / layer.lanes) * (load + _COPY)
+    picking = rows * layer.channels * math.ceil(width / layer.lanes) * (load + _COPY / 2)
     return _pointwise(layer, math.prod(layer.output), layer.maps) + picking * (
         not layer.is_pointwise
     )

@@ -37,6 +37,7 @@ _LARGEST_DOUBTFUL_WEIGHTS = _LARGEST_WEIGHTS // 10
 # By the number of axes that are tiled. More points than these would round too much.
 _POINT_CHOICES = {1: (4, 6, 8), 2: (4, 6)}
 _FEWEST_GROUPS, _MOST_GROUPS = 3, 6  # register tiles in a block, which share each read of weights
+_FREE_DILATION, _LEAST_FILL = 2, 3  # above the first, an axis needs this many outputs in each phase
 _USUAL_LENGTH = 96  # stands in for a length that changes between calls
 _PRODUCT_COST = 1.1  # the products are short, so storing their sums counts
 _TRANSFORM_COST = 14  # of one point of one channel or map
@@ -105,8 +106,12 @@ def _with_fresh_weights(tiling: Tiling, window: Window, caches: Caches) -> Tilin
 
 
 def _tiles(tiling: Tiling, output: Sequence[Size]) -> Size:
-    lengths = zip(tiling.axes, output, strict=True)
-    return product([ceil_div(n, a.outputs * a.dilation) * a.dilation for a, n in lengths])
+    """As `Axis.tiles` counts them; for a length that changes, about so."""
+    counts = []
+    for axis, length in zip(tiling.axes, output, strict=True):
+        tiles = axis.tiles(length) if isinstance(length, int) else None
+        counts.append(tiles if isinstance(tiles, int) else ceil_div(length, axis.outputs))
+    return product(counts)
 
 
 def _cost(tiling: Tiling, window: Window, maps: int) -> float:
@@ -122,8 +127,12 @@ def _cost(tiling: Tiling, window: Window, maps: int) -> float:
 def _cheapest(w: Tensor, window: Window) -> Tiling | None:
     on, (groups, maps, channels, *kernel) = current().target, map(int, w.shape)
     tiled = sum(length > 1 for length in kernel)
+    sides = zip(window.output, window.dilations, kernel, strict=True)
     fits = channels >= LEAST_CHANNELS and maps >= LEAST_MAPS and max(kernel) <= _LONGEST_FILTER
     if not fits or on.caches is None or max(window.strides) > 1:
+        return None
+    # Dilated tiles reach so far that a length which changes between calls may well not fill them.
+    if any(taps > 1 and gap > _FREE_DILATION and n < _LEAST_FILL * gap for n, gap, taps in sides):
         return None
     tile = Tile.for_columns(on, dots.plain(on, FLOAT32, FLOAT32, FLOAT32), maps)
     sure_to_pay = tiled == 2 or not any(isinstance(n, Dim) for n in window.output)

@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 
 from lanewise.dtypes import FLOAT32, Array
-from lanewise.jit import Int, Span, Value, ceil_div, fma, grid, scratch
+from lanewise.jit import Int, Span, Value, fma, grid, minimum, scratch
 from lanewise.kernels.views import Strided
 
 # With their negatives, zero and infinity. These keep the rounding error lowest.
@@ -119,7 +119,8 @@ class Axis:
 
     def tiles(self, length: Int) -> Int:
         """With a dilation, that many tiles interleave."""
-        return ceil_div(length, self.outputs * self.dilation) * self.dilation
+        period = self.outputs * self.dilation
+        return length // period * self.dilation + minimum(length % period, self.dilation)
 
     def origin(self, tile: Int) -> Int:
         return tile // self.dilation * (self.outputs * self.dilation) + tile % self.dilation
