@@ -102,6 +102,17 @@ def test_the_kernels_of_processors_with_caches_run_with_32_bit_sizes(tmp_path, r
         np.testing.assert_allclose(*pair, atol=1e-5 * np.abs(pair[1]).max())
 
 
+def test_many_large_weights_end_below_the_stack_and_the_arena(tmp_path, rng):
+    weights = {f"w{n}": rng.integers(-99, 99, (32769, 2), np.int32) for n in range(12)}
+    rows = " ".join(f"r{name} = Gather({name}, i)" for name in weights)
+    text = f"""g (int64[32769] i) => (y) {{ {rows}
+        every = Concat <axis = 0> (r{", r".join(weights)}) y = CumSum(every, zero) }}"""
+    source, at = model(text, zero=np.array(0), **weights), np.arange(32769)
+    (run,) = emulators.run(source, "wasm32", [[at]], tmp_path)[1]
+    expected = np.concatenate([table[at] for table in weights.values()]).cumsum(0)
+    np.testing.assert_array_equal(run.outputs[0], expected)
+
+
 @contextlib.contextmanager
 def _server(*command, says):
     """Gives the port that the command prints."""
