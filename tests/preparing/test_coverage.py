@@ -119,6 +119,25 @@ def test_sequences_as_inputs(prepared, no_compiling):
             assert count == len(rows)
 
 
+@pytest.mark.slow
+def test_a_whole_chat(prepared, no_compiling, rng):
+    text = """g (float[b, 4, new, 8] q, float[b, 2, new, 8] k, float[b, 2, past, 8] old_k,
+        float[b, 2, past, 8] old_v) => (y, keys, values) {
+        v = Neg(k) y, keys, values = Attention(q, k, v, "", old_k, old_v) }"""
+    path, result = prepared(data := model(text))
+    assert result.gaps == ()
+    session, theirs = lw.InferenceSession(path), peer(data)
+    for batch, turns in ((1, (1, 1, 70, 1)), (3, (1, 5, 1)), (1, (90, 2)), (2, (2, 1))):
+        past = [np.zeros((batch, 2, 0, 8), "f")] * 2
+        for new in turns:
+            q, k = (rng.standard_normal((batch, heads, new, 8), "f") for heads in (4, 2))
+            feeds = {"q": q, "k": k, "old_k": past[0], "old_v": past[1]}
+            with no_compiling():
+                y, *past = session.run(None, feeds)
+            for pair in zip([y, *past], theirs.run(None, feeds), strict=True):
+                np.testing.assert_allclose(*pair, atol=1e-5)
+
+
 def test_some_outputs_in_any_order_and_declared_sizes(prepared, no_compiling):
     text = "g (int32[n] x, int32[m] at) => (a, b) { a = Neg(x) b = Gather(x, at) }"
     path, _ = prepared(model(text), dimensions={"m": 1}, exact=True)
