@@ -2,6 +2,7 @@
 
 python -m benchmarks.prepared --out build/prepared.md   # as root, which can become `nobody`
 python -m benchmarks.prepared minilm --levels           # steady speed of each level, beside native
+python -m benchmarks.prepared piper t5-small --times    # only how long preparing takes
 
 `nobody` must be able to run the Python that serves; `--python` names another than this one.
 """
@@ -20,7 +21,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import contestants, harness, startup, zoo
+from benchmarks import contestants, decoder_exports, harness, startup, zoo
 
 _NOBODY = 65534
 _WORKERS = 4
@@ -146,6 +147,17 @@ def _tables(options: argparse.Namespace) -> list[str]:
     ]
 
 
+def _times(options: argparse.Namespace) -> list[str]:
+    rows = []
+    for name in options.models:
+        path = zoo.MODELS[name].path if name in zoo.MODELS else decoder_exports.exported(name)
+        with tempfile.TemporaryDirectory() as folder:
+            report = _prepare(options.python, path, Path(folder))
+        counts = report["programs"], report["kernels"], len(report["gaps"])
+        rows.append([name, *counts, f"{report['seconds']:.0f} s"])
+    return [harness.markdown(["With no --dim", "Programs", "Kernels", "Gaps", "CPU time"], rows)]
+
+
 def _from_folder(folder: str, path: Path, feeds: zoo.Feeds, threads: int) -> harness.Call:
     os.environ["LANEWISE_CACHE_DIR"] = folder
     return functools.partial(contestants.open_model("lanewise", path, threads), feeds)
@@ -187,9 +199,11 @@ def main() -> None:
     add("--turns", type=int, default=5)
     add("--python", default=sys.executable, help="one with Lanewise and onnxruntime")
     add("--levels", action="store_true", help="compare the levels instead")
+    add("--times", action="store_true", help="only prepare; it also takes the exported decoders")
     add("--out", type=Path, help="a Markdown file for the results")
     options = parser.parse_args()
-    parts = [harness.machine(), *(_levels if options.levels else _tables)(options)]
+    measure = _levels if options.levels else _times if options.times else _tables
+    parts = [harness.machine(), *measure(options)]
     print(text := "\n\n".join(parts))
     if options.out:
         options.out.parent.mkdir(parents=True, exist_ok=True)

@@ -18,6 +18,7 @@ from support.helpers import model
 import lanewise as lw
 from lanewise import cache
 from lanewise.cli import main
+from lanewise.formats import files
 from lanewise.jit import targets
 from lanewise.runtime import prepared
 
@@ -187,6 +188,24 @@ def test_a_damaged_entry_costs_time_until_it_is_prepared_again(path, folder, no_
     assert any(whole[-2000:])
     damage()
     served(path)
+
+
+@linux
+def test_small_weights_are_read_together_or_else_apart(tmp_path, folder, no_compiling):
+    tables = {f"w{n}": WEIGHTS[50 * n : 50 * n + 49 + n % 2] for n in range(12)}
+    rows = " ".join(f"r{name} = Gather({name}, ids)" for name in tables)
+    text = f"g (int64[1] ids) => (y) {{ {rows} y = Sum(r{', r'.join(tables)}) }}"
+    (path := tmp_path / "model.onnx").write_bytes(model(text, **tables))
+    lw.prepare(path, folder)
+    (group,) = prepared.best(files.load(path).key, "float32").groups
+    for is_damaged in (False, True):
+        if is_damaged:
+            (entry := folder / group.entry).chmod(0o644)
+            entry.write_bytes(entry.read_bytes()[:-5000] + bytes(5000))
+        with no_compiling():
+            (y,) = lw.InferenceSession(path).run(None, {"ids": np.array([48])})
+        np.testing.assert_array_equal(y[0], WEIGHTS[48::50].sum(0))
+        gc.collect()
 
 
 def test_preparing_again_while_the_folder_is_served(path, folder, no_compiling):

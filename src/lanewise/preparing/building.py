@@ -21,6 +21,7 @@ from lanewise.runtime.prepared import Group
 from lanewise.runtime.resources import Resources
 from lanewise.runtime.settings import Settings
 from lanewise.runtime.shared_memory import HUGE_PAGE
+from lanewise.runtime.weights import store_group
 
 _LEAST_SHARED_BYTES = HUGE_PAGE // 2  # a smaller block is not worth two descriptors
 
@@ -93,6 +94,5 @@ class Builder:
             if sum(value.nbytes for value in values) >= _LEAST_SHARED_BYTES:
                 keys = tuple(value.key for value in values)
                 groups.append(Group(cache.digest("block", self._resources.model.key, keys), keys))
-                if not cache.find(groups[-1].entry):  # running processes hold locks on it
-                    cache.write(groups[-1].entry, b"")
+                store_group(groups[-1].entry, values)
         return tuple(groups)

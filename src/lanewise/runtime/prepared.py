@@ -17,7 +17,7 @@ STAMP = cache.digest("a prepared folder")
 class Group(NamedTuple):
     """Constants that the same programs use. Processes share them as one block, in this order."""
 
-    entry: str  # an empty one, which stands for the block
+    entry: str  # stands for the block, and has a copy of its small constants
     keys: tuple[str, ...]
 
 

@@ -6,7 +6,7 @@ import functools
 import mmap
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -70,13 +70,34 @@ def _laid_out(values: Sequence[Constant], block: Array) -> Iterator[tuple[Consta
     return ((v, block[start : start + v.nbytes]) for v, start in zip(values, starts, strict=False))
 
 
-def _fill(values: Sequence[Constant], block: Array) -> None:
+def _is_small(value: Constant) -> bool:
+    return value.nbytes <= _SLOW_TO_READ_BYTES
+
+
+def _fill(homes: Iterable[tuple[Constant, Array]]) -> None:
     with helpers.sharing() as later:
-        for value, home in sorted(_laid_out(values, block), key=lambda pair: -pair[0].nbytes):
-            if value.nbytes > _SLOW_TO_READ_BYTES:
-                later(functools.partial(value.fill, home))
-            else:
+        for value, home in sorted(homes, key=lambda pair: -pair[0].nbytes):
+            if _is_small(value):
                 value.fill(home)
+            else:
+                later(functools.partial(value.fill, home))
+
+
+def store_group(entry: str, members: Sequence[Constant]) -> None:
+    """With a copy of the small ones, which would take longer to open than to read."""
+    if not cache.find(entry):  # running processes hold locks on it
+        small = (value.memory for value in members if _is_small(value))
+        cache.write(entry, b"", [np.concatenate([np.empty(0, np.uint8), *small])])
+
+
+def _fill_group(entry: str, members: Sequence[Constant], block: Array) -> None:
+    homes = dict(_laid_out(members, block))
+    small = [value for value in members if _is_small(value)]
+    copies = np.empty(sum(value.nbytes for value in small), np.uint8)
+    if (found := cache.find(entry)) and found.fill(0, copies):
+        for value in small:
+            homes.pop(value)[:], copies = copies[: value.nbytes], copies[value.nbytes :]
+    _fill(homes.items())
 
 
 class _Homes(forks.Turns):
@@ -143,7 +164,7 @@ class Weights:
                 settle(value, home)
             block = _new_block(_room(new := homeless()))
             if is_read := all(map(self._is_at_hand, new)):
-                _fill(new, block)
+                _fill(_laid_out(new, block))
             for value, home in _laid_out(new, block):
                 if not is_read:
                     value.fill(home)
@@ -162,6 +183,6 @@ class Weights:
         for group in self._groups:
             if all(key in stored for key in group.keys):
                 members = [stored[key] for key in group.keys]
-                size, fill = _room(members), functools.partial(_fill, members)
+                size, fill = _room(members), functools.partial(_fill_group, group.entry, members)
                 if (block := shared_memory.block(group.entry, size, fill)) is not None:
                     yield from _laid_out(members, block)
