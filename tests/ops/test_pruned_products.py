@@ -40,7 +40,7 @@ def test_matrices(rows, depth, columns, rng):
 def test_whole_numbers_stay_exact_for_any_number_of_rows(rng):
     w = np.rint(4 * pruned(rng, (200, 131), 0.2))
     compiled = function(lambda x: matmul(x, constant(w)))
-    for rows in (64, 1, 31, 32, 65, 200):
+    for rows in (64, 1, 31, 33, 65, 81, 200):
         x = rng.integers(-9, 9, (rows, 200)).astype(np.float32)
         np.testing.assert_array_equal(compiled.call(x)[0], x.astype(int) @ w.astype(int))
 

@@ -164,7 +164,7 @@ def _method(left: Tensor, right: Tensor, batch_rank: int, dot: dots.Dot, rows: S
         dot = replace(dot, right=narrowest(right))
         in_runs = same(left.strides[-1], 1) and left.dtype is FLOAT32
         matrix = _as_one_matrix(left, right, batch_rank) if in_runs else None
-        if matrix is right and (pruned := pruning(right, rows)):
+        if matrix is right and (pruned := pruning(right, rows, are_pixels=batch_rank > 0)):
             values = pruned.values.broadcast_to((*left.shape[:batch_rank], pruned.values.size))
             return _Method(pruned_product, left, values, pruned.keywords["tile"], pruned.keywords)
         if matrix and (found := recoding(matrix, run, dot, rows)):

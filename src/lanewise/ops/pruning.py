@@ -92,11 +92,14 @@ class Pruning(NamedTuple):
     keywords: dict[str, Any]
 
 
-def pruning(weights: Tensor, rows: Size) -> Pruning | None:
+def pruning(weights: Tensor, rows: Size, are_pixels: bool) -> Pruning | None:
     """For one matrix of weights."""
     columns, on = int(weights.shape[-1]), current().target
     depth, lanes = int(weights.size) // columns, on.lanes(FLOAT32)
-    if pruned_time(kept_share(weights), depth, columns) == 1 or rows < _LEAST_ROWS:
+    if pruned_time(kept_share(weights), depth, columns) == 1:
+        return None
+    # A sentence may well be short, so its length is worth a guard. An image's size is not.
+    if (isinstance(rows, int) or not are_pixels) and rows < _LEAST_ROWS:
         return None
     blocks = [-(-columns // PANEL), -(-depth // SLICE)]
     heads = derive(_heads, UINT8, [*blocks, PANEL, 2], weights)
@@ -106,8 +109,9 @@ def pruning(weights: Tensor, rows: Size) -> Pruning | None:
         derive(_starts, INT32, blocks, heads),
         derive(_terms, UINT8, [count + TERMS_AT_ONCE], weights, heads),
     )
-    heights = [vectors * lanes for vectors in _VECTORS]
-    height = min(heights, key=lambda n: -rows % n) if isinstance(rows, int) else heights[0]
+    needed = -(-rows // lanes) if isinstance(rows, int) else 0
+    # A last block of one or two vectors is computed as such.
+    height = lanes * min(_VECTORS, key=lambda n: -needed % n if needed % n > 2 else 0)
     # A flag comes first, and the last vector of terms is turned whole.
     workspace = mutable(empty(FLOAT32, (threads(), lanes + (depth + lanes) * height)))
     tile = Tile(dots.plain(on, FLOAT32, FLOAT32, FLOAT32), PANEL // lanes, height)

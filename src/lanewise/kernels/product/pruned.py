@@ -32,6 +32,7 @@ from lanewise.jit import (
     transpose,
     volume,
     when,
+    where,
     worker,
 )
 from lanewise.kernels.product.blocked import HeldBlocks, write_sums
@@ -83,10 +84,12 @@ def _add_slice(
     adds: Value,
     is_flawed: Value,
     height: int,
+    rows: int,
 ) -> None:
-    """From [term, row] to [column, row]."""
+    """From [term, row] to [column, row]. Both have room for `height` rows."""
     lanes, index, done = target().lanes(FLOAT32), target().index, Variable(0)
-    parts = [Span(start, lanes) for start in range(0, height, lanes)]
+    parts = [Span(start, lanes) for start in range(0, rows, lanes)]
+    turns = 2 if len(parts) > 2 else 4  # sets of sums, so that none is waited for
 
     def add(totals: Sequence[Variable], term: Int, weight: Value) -> None:
         for total, span in zip(totals, parts, strict=True):
@@ -95,7 +98,7 @@ def _add_slice(
     for number in loop(columns):
         head = heads.view(UINT16)[number].astype(index)
         line, count = sums + (head & 0xFF) * height, head >> 8
-        even, odd = ([Variable(0, FLOAT32, lanes) for _ in parts] for _ in range(2))
+        sets = [[Variable(0, FLOAT32, lanes) for _ in parts] for _ in range(turns)]
         first, stop = done.get(), done + 2 * count
         for takes_all in either(is_flawed):
             if takes_all:  # a zero makes NaN of what is not finite
@@ -104,7 +107,7 @@ def _add_slice(
                 for at in loop(first, stop):
                     weights[terms[at].astype(index)] += values[at]
                 for term in loop(depth):
-                    add(even, term, weights[term])
+                    add(sets[0], term, weights[term])
                 continue
             position = Variable(first)
             with repeat() as leave:
@@ -114,12 +117,12 @@ def _add_slice(
                     with when(n % 2 == 0 and position + n == stop):
                         leave()
                     term = (word >> 8 * n & 0xFF).astype(index)
-                    add(odd if n % 2 else even, term, values[position + n])
+                    add(sets[n % turns], term, values[position + n])
                 position += TERMS_AT_ONCE
         done.set(stop)
         for has_sums in either(adds):
-            for span, a, b in zip(parts, even, odd, strict=True):
-                line[span] = a + b + line[span] if has_sums else a + b
+            for span, total, *others in zip(parts, *sets, strict=True):
+                line[span] = sum([*others, line[span]] if has_sums else others, total.get())
 
 
 def _turn_sums(sums: Pointer, columns: Value, into: Pointer, height: int) -> None:
@@ -159,23 +162,25 @@ def pruned_product(
     for number, panel in parallel([ceil_div(count, height), panels], cost):
         first, stop = number * height, minimum((number + 1) * height, count)
         is_flawed, block = workspace.at(worker()).view(BOOL), workspace.at(worker()) + lanes
+        heights = lanes, 2 * lanes, height  # a short block takes the least that covers it
+        covered = where(stop - first > heights[1], height, ceil_div(stop - first, lanes) * lanes)
         with held.if_new(number):
             walker, offsets = Odometer(rows.shape, first), scratch(target().index, lanes)
             is_flawed[0] = False
-            for top in loop(0, height, lanes):
+            for top in loop(0, covered, lanes):
                 for row in loop(lanes):  # the last row is repeated
                     offsets[row] = rows.locate(walker.index)[0]
                     walker.advance(as_value(first + top + row + 1 < stop).astype(target().index))
                 into = Variable(top)
                 for tap in grid(taps):
-                    given = left.pointer + runs.locate(tap)[0], offsets, as_value(run)
-                    shared(_turn_rows)(*given, block + into.get(), is_flawed, height)
+                    lines = left.pointer + runs.locate(tap)[0], offsets, as_value(run)
+                    shared(_turn_rows)(*lines, block + into.get(), is_flawed, height)
                     into += run * height
         sums, turned = scratch(FLOAT32, PANEL * height), scratch(FLOAT32, lanes * PANEL)
         width = as_value(minimum(columns - panel * PANEL, PANEL))
         for start in loop(0, depth, SLICE):
             at = lists.starts[panel, start // SLICE].astype(target().index)
-            shared(_add_slice)(
+            given = (
                 block + start * height,
                 as_value(minimum(depth - start, SLICE)),
                 width,
@@ -185,8 +190,10 @@ def pruned_product(
                 sums,
                 as_value(start > 0),
                 is_flawed[0],
-                height,
             )
+            for taken in heights:
+                with when(covered == taken):
+                    shared(_add_slice)(*given, height, taken)
         for top in loop(first, stop, lanes):
             shared(_turn_sums)(sums + (top - first), width, turned, height)
             write_sums(out, turned, tile, [0], top, minimum(top + lanes, stop), panel, whole_panels)
