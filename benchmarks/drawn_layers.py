@@ -11,6 +11,7 @@ from benchmarks.drawn_files import Node, as_onnx, as_tflite
 
 _MOST_ELEMENTS, _MOST_PRODUCTS = 1 << 21, 1 << 29  # so that no call takes long
 _MOST_TAPS = 125
+_LONGEST_RESIZED = 450  # beyond this, the peers' float32 coordinates change their answers
 _CHANNELS = 1, 3, 4, 8, 16, 24, 32, 40, 64, 96, 128, 144, 256, 512, 960
 _SIDES = {1: (50, 300, 1500, 16000), 2: (7, 14, 19, 28, 40, 56, 112, 224), 3: (4, 8, 14, 28)}
 
@@ -136,7 +137,7 @@ class Draw:
         rank = self._of(*[2] * 6, 1, 3)
         x, scale = self._image(rank), self._of(0.25, 0.5, 0.7, 1.5, 2, 2, 2, 4, 8)
         sizes = np.int64([*x.shape[:2], *(max(int(side * scale), 2) for side in x.shape[2:])])
-        if sizes.prod() > _MOST_ELEMENTS:
+        if sizes.prod() > _MOST_ELEMENTS or max(x.shape[2:]) > _LONGEST_RESIZED:
             return None
         mode = self._of(
             "nearest", "nearest", "linear", "linear", "cubic" if rank == 2 else "linear"

@@ -29,10 +29,10 @@ from lanewise.runtime.cpython import call_python, python, tuple_item, words_of
 from lanewise.runtime.running import Described, Run
 from lanewise.runtime.settings import Setting, Settings
 
-_LEAST_SHARED = 1 << 18  # bytes
-_PIECE = 1 << 15  # bytes
+_LEAST_SHARED = 1 << 16  # bytes
+_PIECE = 1 << 12  # bytes
 _HEAD = 1 << 19  # bytes that are copied last, so that a kernel begins with what is in the cache
-_PIECE_WORK = _PIECE // 8
+_PIECE_WORK = _PIECE // 2
 
 
 def _copy(arguments: Pointer) -> None:

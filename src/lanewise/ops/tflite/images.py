@@ -162,7 +162,9 @@ def resize_bilinear(
         below, fraction = np.divmod(places, one)
         sources = np.clip([below, below + 1], 0, int(x.shape[axis]) - 1)
         tables[axis] = sources, np.array([one - fraction, fraction], dtype.numpy)
-    if x.dtype.is_integer and at_least(x.shape[3], current().target.lanes(dtype)):
+    reads_every_column = tables[2][0].size > int(x.shape[2])
+    is_deep = at_least(x.shape[3], current().target.lanes(dtype))
+    if x.dtype.is_integer and is_deep and reads_every_column:
         rows, columns = (numbers([*tables[axis][0], tables[axis][1][1]]) for axis in (1, 2))
         sums = empty(dtype, (x.shape[0], rows.shape[1], columns.shape[1], x.shape[3]))
         lines = empty(dtype, (threads(), *x.shape[2:]))
