@@ -177,7 +177,7 @@ def _builtin(node: Node, x: lite.T) -> lite.Op | None:
 def as_tflite(node: Node, quantized: bool) -> File | None:
     """The node's counterpart, if it has one."""
     x = node.inputs[0]
-    if x.dtype in (np.float16, np.float64):
+    if x.dtype in (np.float16, np.float64) or (x.dtype == np.uint8 and node.operator == "Resize"):
         return None
     if node.operator.endswith(("Conv", "Pool", "Resize", "ToSpace", "ToDepth")):
         x = np.ascontiguousarray(np.moveaxis(x, 1, -1))

@@ -144,6 +144,7 @@ class Draw:
         )
         transform = self._of("half_pixel", "asymmetric" if mode == "nearest" else "align_corners")
         how: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": transform}
+        x = self._typed(x, np.uint8) if mode != "cubic" and rank == 2 else x
         how |= {"nearest_mode": "floor"} if transform == "asymmetric" else {}
         if scale < 1 and transform == "half_pixel" and mode != "nearest" and rank == 2:
             how["antialias"] = self._of(0, 1)

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from lanewise.dtypes import FLOAT32, FLOAT64, INT32, DType
+from lanewise.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from lanewise.errors import LimitError
 from lanewise.graph.compute import copy, elementwise, iota, layout_of, reshape
 from lanewise.graph.dims import hint, same
 from lanewise.graph.operands import Operand, merged, reread, result, source, tensors_of, viewed
 from lanewise.graph.plan import current, defer, empty, launch
 from lanewise.graph.tensor import Tensor
-from lanewise.jit import Value, clamp, maths, maximum, where
+from lanewise.jit import Value, clamp, is_nan, maths, maximum, where
 from lanewise.kernels import resample as kernels
 
 _FEW_TAPS = 4
@@ -46,7 +46,15 @@ def narrowed(x: Tensor, dtype: DType) -> Tensor:
         return x
     if dtype.is_float:
         return elementwise(lambda v: v, x, dtype=dtype)
-    return elementwise(lambda v: maths.rint(v).astype(dtype, saturate=True), x, dtype=dtype)
+
+    def whole(v: Value) -> Value:
+        if dtype.bits > v.dtype.mantissa_bits:
+            return maths.rint(v).astype(dtype, saturate=True)
+        # On x86, LLVM would saturate one lane at a time.
+        limited = where(is_nan(v), 0, clamp(maths.rint(v), dtype.lowest, dtype.largest))
+        return limited.astype(INT32 if dtype.bits < 32 else INT64).astype(dtype)
+
+    return elementwise(whole, x, dtype=dtype)
 
 
 class Samples(NamedTuple):
