@@ -38,12 +38,25 @@ def _side(length: Size) -> int:
     return _SIDES[-1]
 
 
-def _is_turned(leaf: Tensor) -> bool:
-    """Whether it has neighbours only along an axis before the last two, and enough to transpose."""
-    *outer, (_, step), _ = zip(leaf.shape, leaf.strides, strict=True)
-    is_far = isinstance(step, Dim) or abs(step) > SMALL_STRIDE
-    has_runs = any(same(stride, 1) and hint(size) > 2 for size, stride in outer)
-    return is_far and has_runs and leaf.buffer.varies and leaf.buffer is not COUNTER
+def _gathered_leaves(out: Operand) -> list[Tensor]:
+    """Those that vary, and whose neighbours along the last axis but one lie far apart."""
+    varying = (leaf for leaf in out.leaves if leaf.buffer.varies and leaf.buffer is not COUNTER)
+    return [
+        t for t in varying if isinstance(t.strides[-2], Dim) or abs(t.strides[-2]) > SMALL_STRIDE
+    ]
+
+
+def _fill_short_rows(out: Operand, group: int) -> None:
+    """For a dense target with that many elements in a row."""
+    far = _gathered_leaves(out)
+    outer = (pair for t in far for pair in zip(t.shape[:-2], t.strides, strict=False))
+    if any(same(leaf.strides[-1], 1) for leaf in far):
+        launch(kernels.elementwise, out)
+    elif group == 2 and any(same(stride, 1) and hint(size) > group for size, stride in outer):
+        for member in range(group):  # each is a transposition
+            fill(out.viewed(functools.partial(Tensor.select, axis=-1, position=member)))
+    else:
+        launch(kernels.interleaving, out, group)
 
 
 def fill(out: Operand) -> None:
@@ -58,11 +71,7 @@ def fill(out: Operand) -> None:
     (*_, group), target = out.shape, out.tensors[0]
     dense = target.rank > 1 and same(target.strides[-1], 1) and same(target.strides[-2], group)
     if dense and isinstance(group, int) and group <= SMALL_STRIDE:
-        if group == 2 and any(map(_is_turned, out.leaves)):
-            for member in range(group):
-                fill(out.viewed(functools.partial(Tensor.select, axis=-1, position=member)))
-        else:
-            launch(kernels.interleaving, out, group)
+        _fill_short_rows(out, group)
         return
     for leaf in out.leaves:
         unit = [axis for axis, stride in enumerate(leaf.strides[:-1]) if same(stride, 1)]

@@ -27,15 +27,17 @@ from lanewise.ops.recoding import time_over_plain
 _MULTIPLY_ADD = 0.5
 _LATENCY = 4  # of a multiply-add, which a tile with few sums waits for
 _SHUFFLED = 1.15  # the factor for lanes that take their channel from a shuffle of one vector
+_ODD_CHANNELS = 1.6  # and for shuffles across the quarters of a vector
 _THIN = 1.08  # and for a tile whose operands are not packed
-_UNALIGNED_LOAD, _PICKED_LOAD = 1.2, 2.2  # the second for each vector that a strided one is from
+_UNALIGNED_LOAD, _PICKED_LOAD = 1.2, 1.6  # the second for each vector that a strided one is from
 _SHUFFLE = 0.35  # or a load, beside the multiply-adds that it feeds
 _SHARED_LOADS = 1.25  # the factor for a run of pixels, which load for every few multiply-adds
 _RESULT = 2  # a vector through the epilogue
 _PRODUCT_ROW = 3  # a row's address, and its sums' way through memory
 _SHORT_LOOP = 4  # entering the innermost loop of a tile
 _COPY, _TURN = 2.5, 5  # a vector, copied or moved between planes and pixels
-_CACHED_VECTORS, _UNCACHED_TURN = 1 << 13, 9  # where both layouts outgrow the second level
+_CACHED_VECTORS, _UNCACHED_COPY = 1 << 13, 4.5  # where both copies outgrow the second level
+_MANY_VECTORS, _LARGE_TURN = 1 << 15, 9
 _PADDED_ROW = 12  # the ends of a row of a plane, which fill no vector
 # The factor for turning to planes or back, where other layers keep to pixels. A residual that is in
 # planes would have each later sum turned too.
@@ -167,6 +169,7 @@ def _side_by_side(layer: Layer) -> float | None:
     by_rows = layer.channels * math.ceil(rows / dot.depth)
     steps = by_rows if layer.channels % dot.depth else rows * layer.channels // dot.depth
     step = _MULTIPLY_ADD * (1 if is_depthwise else _SHUFFLED * max(loads, 1)) * _SHARED_LOADS
+    step *= _ODD_CHANNELS if layer.channels & (layer.channels - 1) else 1
     vector = math.prod(outer) * taps * steps * step + _RESULT
     return layer.pixels * math.ceil(layer.groups / per_vector) * vector
 
@@ -231,13 +234,16 @@ def _depthwise_planar(layer: Layer) -> float | None:
         return None
     stride, dilation = (1, *layer.strides)[-2], (1, *layer.dilations)[-2]
     lines = rows if dilation > 1 else min(rows, (3 * stride + rows) / 4)
-    plane = lines * (loads + taps) * _SHUFFLE + rows * taps * _MULTIPLY_ADD
+    # A tap that reaches a third vector takes several shuffles.
+    ends = ((layer.lanes - 1) * layer.strides[-1] + n * layer.dilations[-1] for n in range(taps))
+    shuffles = sum(1 if end < 2 * layer.lanes else 4 for end in ends)
+    plane = lines * (loads + shuffles) * _SHUFFLE + rows * taps * _MULTIPLY_ADD * _SHARED_LOADS
     vectors = layer.pixels / width * layer.groups * math.ceil(width / layer.lanes)
     return vectors * (math.prod(beyond) * plane + _RESULT)
 
 
 def _turning(vectors: float, is_detour: bool) -> float:
-    cost = vectors * (_TURN if vectors <= _CACHED_VECTORS else _UNCACHED_TURN)
+    cost = vectors * (_TURN if vectors <= _MANY_VECTORS else _LARGE_TURN)
     return cost * _DETOUR if is_detour else cost
 
 
@@ -251,7 +257,8 @@ def _layouts(layer: Layer, method: Method) -> float:
     if not (layer.from_planes if in_planes else layer.from_pixels):
         cost += _turning(inside, in_planes)
     elif bordered > inside:
-        cost += inside * (_COPY + in_planes * _PADDED_ROW * layer.lanes / max(layer.input[-1], 1))
+        copying = _COPY if inside <= _CACHED_VECTORS else _UNCACHED_COPY
+        cost += inside * (copying + in_planes * _PADDED_ROW * layer.lanes / max(layer.input[-1], 1))
     # So few maps may as well stay in planes, since the next layer can read them there.
     is_indifferent = layer.groups * layer.maps <= (SMALL_STRIDE if in_planes else 1)
     is_turned = in_planes != layer.to_planes and not is_indifferent

@@ -37,7 +37,7 @@ _LARGEST_DOUBTFUL_WEIGHTS = _LARGEST_WEIGHTS // 10
 # By the number of axes that are tiled. More points than these would round too much.
 _POINT_CHOICES = {1: (4, 6, 8), 2: (4, 6)}
 _FEWEST_GROUPS, _MOST_GROUPS = 3, 6  # register tiles in a block, which share each read of weights
-_FREE_DILATION, _LEAST_FILL = 2, 3  # above the first, an axis needs this many outputs in each phase
+_WIDE_DILATION, _LEAST_FILL = 6, 3  # such an axis needs this many outputs in each phase
 _USUAL_LENGTH = 96  # stands in for a length that changes between calls
 _PRODUCT_COST = 1.1  # the products are short, so storing their sums counts
 _TRANSFORM_COST = 14  # of one point of one channel or map
@@ -127,12 +127,12 @@ def _cost(tiling: Tiling, window: Window, maps: int) -> float:
 def _cheapest(w: Tensor, window: Window) -> Tiling | None:
     on, (groups, maps, channels, *kernel) = current().target, map(int, w.shape)
     tiled = sum(length > 1 for length in kernel)
-    sides = zip(window.output, window.dilations, kernel, strict=True)
+    sides = zip(window.output, window.dilations, strict=True)
     fits = channels >= LEAST_CHANNELS and maps >= LEAST_MAPS and max(kernel) <= _LONGEST_FILTER
     if not fits or on.caches is None or max(window.strides) > 1:
         return None
     # Dilated tiles reach so far that a length which changes between calls may well not fill them.
-    if any(taps > 1 and gap > _FREE_DILATION and n < _LEAST_FILL * gap for n, gap, taps in sides):
+    if tiled == 2 and any(gap >= _WIDE_DILATION and n < _LEAST_FILL * gap for n, gap in sides):
         return None
     tile = Tile.for_columns(on, dots.plain(on, FLOAT32, FLOAT32, FLOAT32), maps)
     sure_to_pay = tiled == 2 or not any(isinstance(n, Dim) for n in window.output)

@@ -9,7 +9,7 @@ from lanewise.graph.plan import current, empty, launch
 from lanewise.graph.tensor import Tensor, broadcast_shapes
 from lanewise.jit import Value, fma
 from lanewise.kernels.product import dots
-from lanewise.kernels.product.thin import MOST_ROWS, thin_product
+from lanewise.kernels.product.thin import thin_product
 from lanewise.ops.checks import expect, integral, numeric, same_dtype
 from lanewise.ops.contraction import (
     ZeroPoints,
@@ -20,6 +20,10 @@ from lanewise.ops.contraction import (
     with_slack,
 )
 from lanewise.ops.registry import operator
+
+# For so few rows, packing a right operand that is not constant costs more than it saves. Where
+# their number changes between calls, each takes a plan of its own.
+_THIN_ROWS, _CHANGING_THIN_ROWS = 12, 4
 
 
 def _aligned(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, int]:
@@ -69,7 +73,11 @@ def _is_thin(left: Tensor, right: Tensor, batch_rank: int) -> bool:
     rows = product(left.shape[batch_rank:-1])
     may_ask = isinstance(rows, int) or current().specialise
     in_rows = not is_constant(right) and same(right.strides[-1], 1) and not left.is_empty
-    return in_rows and may_ask and rows <= MOST_ROWS
+    return (
+        in_rows
+        and may_ask
+        and rows <= (_THIN_ROWS if isinstance(rows, int) else _CHANGING_THIN_ROWS)
+    )
 
 
 @operator("MatMul")

@@ -7,7 +7,6 @@ from lanewise.kernels.chunks import row_chunks
 from lanewise.kernels.product.slices import terms
 from lanewise.kernels.views import Fused, View
 
-MOST_ROWS = 4  # of a matrix product for which packing the right operand costs more than it saves
 _MOST_TILE_ROWS = 8  # each takes a general register
 _STRETCH = 512  # columns that one task takes
 
