@@ -320,7 +320,7 @@ def _described(node: Node) -> str:
     for key, value in node.attributes.items():
         first = value[0] if key in ("strides", "dilations", "kernel_shape") else value
         first = value if key == "kernel_shape" and len(set(value)) > 1 else first
-        if key != "pads" and (first != 1 or key == "axis"):
+        if key != "pads" and (first != 1 or key in ("axis", "antialias")):
             words.append(first if isinstance(first, str) else f"{key}={first}")
     words.append("indices" * (node.operator == "MaxPool" and node.outputs == 2))
     return " ".join([node.operator, *(word.replace(" ", "") for word in words if word)])

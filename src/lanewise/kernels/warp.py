@@ -17,6 +17,7 @@ from lanewise.jit import (
     spans,
     target,
 )
+from lanewise.jit.memory import SMALL_STRIDE
 from lanewise.kernels.chunks import row_chunks
 from lanewise.kernels.resample import Sampling, Taps, summed
 from lanewise.kernels.views import Fused, View
@@ -88,11 +89,21 @@ def warp(
             width = (
                 min(lanes, 1 << (channels - 1).bit_length()) if isinstance(channels, int) else lanes
             )
+            is_few = isinstance(channels, int) and 1 < channels <= width <= SMALL_STRIDE
+            is_staged = is_few and not is_static(out.views[0].strides[2], 1)
+            room = chunk * width if is_staged else 1
+            staged = View((chunk, width), (width, 1), scratch(out.dtype, room))
             for point in loop(stop - start):
                 lookup = sampling.lookup([point])
                 for span in spans(0, channels, width):
-                    fetch = partial(pixel, image, span)
-                    out[image, start + point, span] = summed([lookup], fetch, span, out.dtype)
+                    value = summed([lookup], partial(pixel, image, span), span, out.dtype)
+                    if is_staged:  # a few channels are dealt out to their planes in whole vectors
+                        staged[point, Span(0, width)] = value
+                    else:
+                        out[image, start + point, span] = value
+            for span in spans(0, stop - start, lanes) if is_staged else ():
+                for channel in loop(channels):
+                    out[image, span.at(start + span.start), channel] = staged[span, channel]
             continue
         for channel in loop(channels):
             for span in spans(0, stop - start, lanes):

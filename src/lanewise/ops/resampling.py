@@ -14,6 +14,7 @@ from lanewise.jit import Value, clamp, is_nan, maths, maximum, where
 from lanewise.kernels import resample as kernels
 
 _FEW_TAPS = 4
+_MOST_PICKED = 4  # vectors, among which a kernel picks positions
 _MOST_NEAR = 2  # the step between outputs' positions, up to which registers hold all of many taps
 
 
@@ -101,7 +102,7 @@ def _lower(out: Operand, x: Operand | Tensor, samples: list[Samples], order: lis
     x = x.viewed(lambda leaf: views[id(leaf)])
     if by_lanes:
         is_short = hint(x.shape[0]) <= 2 * current().target.lanes(INT32)
-        vectors = 2 if samples[0].grows or is_short else 4
+        vectors = 2 if samples[0].grows or is_short else _MOST_PICKED
         launch(kernels.resample_lines, out, *x.leaves, samplings, vectors=vectors)
     else:
         launch(kernels.resample, out, x, samplings)
@@ -154,6 +155,9 @@ def _along_pixels(x: Tensor, each: Samples) -> Tensor | None:
     if lines is None or not (target.has("avx2") and target.masks(x.dtype)):
         return None
     taps, length = each.positions.shape[0], each.positions.shape[axis + 1]
+    lanes, step = target.lanes(INT32), hint(x.shape[axis]) / hint(length)
+    if depth > 2 and (lanes - 1) * step + hint(taps) * depth > _MOST_PICKED * lanes:
+        return None  # gathers would be slower than a pixel at a time
 
     def spread(table: Tensor, function: Callable[[Value, Value], Value]) -> Tensor:
         into = empty(table.dtype, (taps, length, depth))

@@ -76,7 +76,7 @@ def suppressed(
     picks, counts = empty(INT32, (images, classes, limit + 2)), empty(INT32, (images, classes))
     kernel: Callable[..., None] = suppression.suppress_few
     workspace = [picks, counts]
-    is_shared = current().target.vector_bytes > 0 and hint(classes) > 1
+    is_shared = current().target.threaded and hint(classes) > 1
     if not (is_shared and count != 0 and at_most(count, suppression.FEW)):
         kernel, words = (
             suppression.suppress,
