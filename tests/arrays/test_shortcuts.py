@@ -60,6 +60,7 @@ def test_a_known_call_enters_no_python():
     assert python_calls(lw.reduce_max, x, [np.int8(0)], out=np.zeros(3, np.float32)) == 0
     assert python_calls(lw.arange, np.array(1), 4, out=np.zeros(3)) == 0
     assert python_calls(lw.argmax, x.astype(">f4")) == 0
+    assert python_calls(lw.argmax, x.view(np.recarray)) == 0
     assert python_calls(lw.argmax, np.ma.array(x)) > 0
 
 

@@ -90,8 +90,8 @@ class ArgumentWord(IntEnum):
 
 class PassedWord(IntEnum):
     POSITION = 0
-    OBJECT = 1  # a constant; or else null, or the dtype of a copy to pass
-    COPY = 2  # the function that makes it
+    OBJECT = 1  # a constant; or else null, or what `COPY` takes beside the value
+    COPY = 2  # the function that makes a copy to pass
     COPIES_UNREAD = 3  # whether that takes the argument as it was given
     BESIDE_OUT = 4
     SIZE = 5
@@ -106,8 +106,9 @@ class Test(IntEnum):
     ITEMS = 3  # each has the type and the value of the object's
     INT64 = 4
     ARRAY = 5  # that native code can read
-    AWKWARD_ARRAY = 6  # that it cannot
-    WRITABLE_ARRAY = 7
+    WRITABLE_ARRAY = 6
+    UNALIGNED_ARRAY = 7
+    SWAPPED_ARRAY = 8
 
 
 class Beside(IntEnum):
@@ -135,10 +136,14 @@ def _test(given: Pointer, wanted: Pointer, reject: Stop) -> None:
     for is_array in either(test >= Test.ARRAY):
         if is_array:
             array = Described.of_array(given)
-            needs = where(test == Test.WRITABLE_ARRAY, Needs.WRITEABLE, 0) | Needs.ALIGNED
-            is_plain = (array.flags & needs == needs) & is_dtype(array.dtype, known)
+            is_aligned = array.flags & Needs.ALIGNED != 0
+            found = where(is_aligned, Test.ARRAY, Test.UNALIGNED_ARRAY)
+            found = where(is_dtype(array.dtype, known), found, Test.SWAPPED_ARRAY)
+            can_write = (found == Test.ARRAY) & (array.flags & Needs.WRITEABLE != 0)
             is_alike = array.dtype[layouts.TYPE] == known[layouts.TYPE]
-            _require(is_alike & (is_plain != (test == Test.AWKWARD_ARRAY)), reject)
+            _require(
+                is_alike & where(test == Test.WRITABLE_ARRAY, can_write, found == test), reject
+            )
             continue
         with when((test != Test.NOTHING) & (given.address != known.address)):
             _require(test != Test.IDENTITY, reject)

@@ -44,8 +44,8 @@ class _Check(NamedTuple):
     kind: type
     test: Test = Test.NOTHING
     known: object = None
-    copy_as: object = None  # the dtype of a copy, if that is what is passed on
-    copies_unread: bool = False
+    copy: object = None  # if a copy is passed on, the function that makes it
+    copy_as: object = None  # and its second argument
 
 
 class _Route(NamedTuple):
@@ -136,12 +136,15 @@ def _passed(value: Any, argument: Any, is_out: bool) -> _Check | None:
         return _Check(readers, np.ndarray, Test.WRITABLE_ARRAY, dtype) if is_own else None
     if array.dtype != argument.dtype:
         # An empty list's dtype says nothing, and only a list is checked to fit in integers.
-        is_whole = argument.dtype.kind in "iub"
-        check = _Check(readers, np.ndarray, Test.ARRAY, dtype, argument.dtype, is_whole)
+        copy = np.array if argument.dtype.kind in "iub" else np.ndarray.astype
+        check = _Check(readers, np.ndarray, Test.ARRAY, dtype, copy, argument.dtype)
         return check if array.size else None
     if array.dtype.isnative and array.flags.aligned:
-        return _Check(readers, np.ndarray, Test.ARRAY, dtype)
-    return _Check(readers, np.ndarray, Test.AWKWARD_ARRAY, dtype, dtype)
+        is_subclass = isinstance(value, np.ndarray) and readers == [np.asarray]
+        return _Check([] if is_subclass else readers, np.ndarray, Test.ARRAY, dtype)
+    if array.dtype.isnative:
+        return _Check(readers, np.ndarray, Test.UNALIGNED_ARRAY, dtype, np.ndarray.copy, "C")
+    return _Check(readers, np.ndarray, Test.SWAPPED_ARRAY, dtype, np.ndarray.astype, dtype)
 
 
 def _beside_out(argument: Any, check: _Check, last: _Run) -> Beside:
@@ -167,15 +170,19 @@ def _route(
     for name, value in given.items():
         is_passed = name in arguments
         check = _passed(value, arguments[name], name == "out") if is_passed else _setting(value)
-        if check is None or (last.has_out and check.test == Test.AWKWARD_ARRAY):
+        if check is None or (last.has_out and check.test >= Test.UNALIGNED_ARRAY):
             return None
         checks[name], known = check, word(check.known) or id(None)
         words += word(type(value)), word(sys.intern(str(name))), word(_chain(*check.readers))
         words += word(check.kind), check.test, known
     for name, argument in zip(sources, last.arguments, strict=True):
         if check := checks.get(name):
-            copy = np.array if check.copies_unread else np.ndarray.astype
-            words += names.index(name), word(check.copy_as), word(copy), check.copies_unread
+            words += (
+                names.index(name),
+                word(check.copy_as),
+                word(check.copy),
+                check.copy is np.array,
+            )
             words.append(_beside_out(argument, check, last))
         else:
             assert _is_number(argument)

@@ -16,7 +16,8 @@ from lanewise.jit.foreign import evaluate, invoke, parameter
 from lanewise.jit.module import Source, current
 from lanewise.runtime import layouts
 
-# Generated code may set this bit in a builtin's count of arguments. One result then needs no list.
+# Generated code may set this bit in a builtin's count of arguments. One result then needs no list,
+# and arrays may be of any subclass.
 BARE = -(1 << 63)
 _FAST_CALL = 0x80  # METH_FASTCALL
 _NUMPY_API = {"new_array": 94, "set_base": 282}  # PyArray_NewFromDescr, PyArray_SetBaseObject

@@ -54,9 +54,14 @@ class _State(IntEnum):
     LOAN_TYPE = 4
 
 
-def _read_argument(run: Run, given: Pointer, wanted: Pointer, reject: Stop) -> None:
+def _read_argument(run: Run, given: Pointer, wanted: Pointer, is_bare: Value, reject: Stop) -> None:
     kind, needs = given[layouts.TYPE], wanted[InputWord.NEEDS]
-    for is_array in either(kind == run.settings[Setting.ARRAY_TYPE]):
+    has_layout = Variable(kind == run.settings[Setting.ARRAY_TYPE])
+    with when(~has_layout & is_bare & (needs < Needs.PYTHON_INT)):
+        has_layout.set(
+            evaluate(INT32, "PyType_IsSubtype", kind, run.settings[Setting.ARRAY_TYPE]) != 0
+        )
+    for is_array in either(has_layout.get()):
         if is_array:
             run.read_tensor(Described.of_array(given), wanted, reject)
             continue
@@ -139,7 +144,7 @@ def _try_program(
         with when(run.table[Table.INPUTS] != inputs):
             reject()
         for position, wanted in run.inputs():
-            _read_argument(run, arguments.follow(position, INT64), wanted, reject)
+            _read_argument(run, arguments.follow(position, INT64), wanted, flagged < 0, reject)
         run.run_code(reject)
         invoke("Py_IncRef", linked)  # another thread may drop it from the list meanwhile
         delegate, (made, result) = run.table.follow(Table.DELEGATE, INT64), null_pointer()

@@ -4,8 +4,22 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lanewise.dtypes import FLOAT64, DType
-from lanewise.jit import Int, Value, as_value, fma, maths, target, where
+from lanewise.jit import (
+    Int,
+    Span,
+    Value,
+    Variable,
+    as_value,
+    fma,
+    is_nan,
+    mask_bits,
+    maths,
+    target,
+    where,
+)
+from lanewise.kernels.compaction import take_lowest_bit
 from lanewise.kernels.rows.folds import LARGEST, PRODUCT, SMALLEST, SUM, Fold, best_position
+from lanewise.kernels.rows.lanes import Segment
 from lanewise.kernels.rows.traverse import Row
 
 _PIECE_STEPS = 64
@@ -42,6 +56,14 @@ def exact_product(x: Row, out: Row) -> None:
 def best_of(x: Row, counter: DType, *, largest: bool = True, last: bool = False) -> Value:
     """The position of the extreme of a row that is read in order."""
     fold, method = best_position(largest=largest, last=last), x.passes.method
+    is_one_vector = method.height == method.rank == 1 and 1 < method.longest <= method.depth
+    if is_one_vector and target().threaded and not last:
+        # A row in one vector waits for each step of a fold, so only its values are folded.
+        best, span = x.fold(LARGEST if largest else SMALLEST), Span(0, method.depth, x.length)
+        values = x.read(Segment(span))
+        wins = mask_bits(span.mask & ((values == best) | is_nan(values)))
+        # Another thread may have changed the row meanwhile.
+        return take_lowest_bit(Variable(where(wins == 0, 1, wins))).astype(counter)
     if method.is_along_long_row:
         # Finding the right piece first keeps positions out of the main loop.
         lanes, extreme = target().lanes(x.dtype), LARGEST if largest else SMALLEST
