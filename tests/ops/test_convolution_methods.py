@@ -127,10 +127,11 @@ def test_short_sums(seed, monkeypatch):
     assert "short_product" in kernels(check(x, w, attributes, zeros))
 
 
-def test_slabs_of_channels_cover_bands_of_rows_and_a_tail(rng, monkeypatch):
+@pytest.mark.parametrize("channels", [300, 256])  # with a tail, and with spare ones between pixels
+def test_slabs_of_channels_cover_bands_of_rows(channels, rng, monkeypatch):
     force(monkeypatch, Method.SIDE_BY_SIDE)
-    x, w = codes(rng, np.int8, 1, 300, 19, 21), codes(rng, np.int8, 300, 1, 5, 5)
-    check(x, w, {"group": 300, "pads": [2] * 4})
+    x, w = codes(rng, np.int8, 1, channels, 19, 21), codes(rng, np.int8, channels, 1, 5, 5)
+    check(x, w, {"group": channels, "pads": [2] * 4})
 
 
 @pytest.mark.parametrize(

@@ -171,11 +171,22 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def pad(
-    x: Tensor, pads: Sequence[tuple[Size, Size]], value: Tensor, order: Sequence[int] | None = None
+    x: Tensor,
+    pads: Sequence[tuple[Size, Size]],
+    value: Tensor,
+    order: Sequence[int] | None = None,
+    spare: int = 0,
 ) -> Tensor:
-    """`x` with a border of the scalar `value`: (before, after) for each axis, none negative."""
+    """`x` with a border of the scalar `value`: (before, after) for each axis, none negative.
+
+    That many `spare` elements lie unused after each run along the innermost axis of `order`.
+    """
     shape = [before + size + after for size, (before, after) in zip(x.shape, pads, strict=True)]
-    inner = out = empty(x.dtype, shape, order or layout_of(x))
+    if order and spare:
+        wide = [size + spare * (axis == order[-1]) for axis, size in enumerate(shape)]
+        inner = out = empty(x.dtype, wide, order).slice(order[-1], 0, shape[order[-1]])
+    else:
+        inner = out = empty(x.dtype, shape, order or layout_of(x))
     for axis in out.memory_order:
         before, after = pads[axis]
         copy(value, inner.slice(axis, 0, amount(before)))

@@ -17,6 +17,8 @@ from lanewise.ops.onnx.movement.gathers import along
 from lanewise.ops.onnx.reductions.reduce import reduce_sum
 from lanewise.ops.windows import Window
 
+_CROWDED_LINES = 8
+
 by_rows(lambda windows, taps, out, *_: Rows([0, 2], range(len(out.shape) - 1)))(depthwise)
 
 
@@ -66,6 +68,13 @@ def _offsets(w: Tensor, zeros: ZeroPoints, dot: dots.Dot) -> Tensor:
     )
 
 
+def _spare_channels(channels: int, dtype: DType) -> int:
+    """Pixels that lie a large power of two apart would crowd into a few sets of the cache."""
+    caches = current().target.caches
+    is_crowded = caches and channels * dtype.itemsize % (_CROWDED_LINES * caches.line) == 0
+    return caches.line // dtype.itemsize if caches and is_crowded else 0
+
+
 def side_by_side(
     x: Tensor, w: Tensor, window: Window, group: int, total: DType, zeros: ZeroPoints | None
 ) -> Tensor:
@@ -75,7 +84,10 @@ def side_by_side(
     if zeros is not None:
         wide, centres = dot.right, along(zeros.right.broadcast_to((maps,)), 0, w.rank)
         taps = elementwise(lambda t, z: t.astype(wide) - z.astype(wide), w, centres, dtype=wide)
-    padded = window.padded_pixels(x, zeros.left if zeros else constant(0, x.dtype))
+    border = zeros.left if zeros else constant(0, x.dtype)
+    padded = window.padded_pixels(
+        x, border, spare=_spare_channels(group * groups.channels, x.dtype)
+    )
     windows = window.view(padded).move_axis(1, -1)
     pixels = out = empty(total, (x.shape[0], *window.output, maps))
     if x.rank == 3:  # a signal is an image of one row

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lanewise.errors import quote
-from lanewise.graph.compute import copy
+from lanewise.graph.compute import copy, pad
 from lanewise.graph.dims import Dim, Size, ceil_div, larger, same, smaller, surely
 from lanewise.graph.plan import empty
 from lanewise.graph.tensor import Tensor
@@ -95,11 +95,16 @@ class Window:
         return cls(tuple(kernel), steps, gaps, tuple(borders), tuple(output))
 
     def padded(
-        self, x: Tensor, value: Tensor, order: Sequence[int] | None = None, axes: Axes = None
+        self,
+        x: Tensor,
+        value: Tensor,
+        order: Sequence[int] | None = None,
+        axes: Axes = None,
+        spare: int = 0,
     ) -> Tensor:
         """`x` with as much border of `value` as the windows reach; `x` itself if that is none.
 
-        Only these spatial `axes` get one, or by default all.
+        Only these spatial `axes` get one, or by default all. `spare` is as for `pad`.
         """
         borders: list[tuple[Size, Size]] = [(0, 0), (0, 0)]
         for axis, (before, after) in enumerate(self.pads):
@@ -112,12 +117,14 @@ class Window:
             borders.append(border if axes is None or axis in axes else (0, 0))
         if all(same(before + after, 0) for before, after in borders):
             return x
+        if spare:
+            return pad(x, borders, value, order, spare)
         return pad_for_reading(x, borders, value, order)
 
-    def padded_pixels(self, x: Tensor, value: Tensor, axes: Axes = None) -> Tensor:
+    def padded_pixels(self, x: Tensor, value: Tensor, axes: Axes = None, spare: int = 0) -> Tensor:
         """`padded`, with the channels of each pixel side by side."""
         order = channels_last(x.rank)
-        padded = self.padded(x, value, order, axes)
+        padded = self.padded(x, value, order, axes, spare)
         if same(padded.shape[1], 1) or same(padded.strides[1], 1):
             return padded
         return copy(padded, empty(x.dtype, padded.shape, order))

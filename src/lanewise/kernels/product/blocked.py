@@ -199,7 +199,8 @@ def product(
     layout = Strided(left.shape[batch_rank:-depth_rank], left.strides[batch_rank:-depth_rank])
     depth = Strided(left.shape[-depth_rank:], left.strides[-depth_rank:])
     unpacked = len(right.shape) > batch_rank + 1
-    blocks = Blocks.of(volume(layout.shape), tile, streamed or right_varies)
+    is_large_right = streamed or (right_varies and not is_one_slice(depth.shape, _FEW_STEPS))
+    blocks = Blocks.of(volume(layout.shape), tile, is_large_right)
     is_fixed = isinstance(blocks.rows, int)
     steps, panels = volume(depth.shape), tile.panels(out.shape[-1])
     blocks = blocks.shared_by_rows(steps * tile.dot.depth, out.shape[-1])
