@@ -26,7 +26,7 @@ from lanewise.ops.windows import Window, channels_last
 Convolve = Callable[[Tensor, Tensor, Window, Method], Tensor]
 
 _MOST_LIVE_SHARE = 0.8  # of the products; with more, pieces are not worth a look
-_WORTHWHILE = 0.85  # of the whole layer's cost, which is too rough to go for a smaller gain
+_WORTHWHILE = 0.92  # of the whole layer's cost, which is too rough to go for a smaller gain
 _MOST_PIECES = 32
 _MOST_TAPS = 64  # along an axis: each is looked at while planning
 _MOST_REPEATED_WEIGHTS = 1 << 19  # pieces by outputs each hold a copy of their taps
@@ -187,7 +187,8 @@ def by_live_taps(
 ) -> Tensor | None:
     """The sums, from `convolve` of smaller layers, if that is cheaper. `border` is the padding."""
     is_fixed = all(isinstance(size, int) for size in x.shape[2:])
-    if not (is_fixed or x.rank > 4 or max(window.dilations) >= _LEAST_GUARDED_DILATION):
+    may_ask = current().specialise or x.rank > 4 or max(window.dilations) >= _LEAST_GUARDED_DILATION
+    if not (is_fixed or may_ask):
         return None
     fits = current().optimise and is_constant(w) and max(layer.kernel) <= _MOST_TAPS and x.rank <= 5
     found = _cheapest_cuts(x, window, layer) if fits and layer.results else None
