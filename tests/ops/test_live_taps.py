@@ -55,6 +55,15 @@ def test_only_live_products_are_computed(rng, side, dilation, live):
     assert flops == 2 * 16 * 64 * live**2
 
 
+def test_a_large_image_does_not_take_the_pieces_of_a_small_one(rng):
+    w, steps = normal(rng, 64, 256, 5), []
+    layer = function(lambda x: conv(x, constant(w), pads=[2, 2]), specialise=True)
+    for length in (3, 300):
+        layer.call(normal(rng, 8, 256, length))
+        steps.append(len(layer.programs[0].program.steps))
+    assert steps[1] < steps[0]
+
+
 def test_an_infinite_weight_in_the_padding_still_gives_nan(rng):
     w = normal(rng, 16, 64, 3)
     w[2, 5, 0] = np.inf

@@ -167,7 +167,7 @@ def test_winograd_at_any_size(kernel, dilations, channels, maps, dtype, error, r
     w = draw(rng, (maps, channels, *kernel), dtype)
     attributes = {"group": 1, "strides": [1] * len(kernel), "dilations": dilations}
     attributes["pads"] = [k // 2 * d for k, d in zip(kernel, dilations, strict=True)] * 2
-    compiled = function(lambda x: conv(x, constant(w), **attributes))
+    compiled = function(lambda x: conv(x, constant(w), **attributes), specialise=False)
     for size in (2, 9, 38):
         x = draw(rng, (2, channels, *(size + n for n in range(len(kernel)))), dtype)
         exact = convolved(x.astype(float), w, **attributes)

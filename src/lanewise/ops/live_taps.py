@@ -28,6 +28,7 @@ Convolve = Callable[[Tensor, Tensor, Window, Method], Tensor]
 _MOST_LIVE_SHARE = 0.8  # of the products; with more, pieces are not worth a look
 _WORTHWHILE = 0.92  # of the whole layer's cost, which is too rough to go for a smaller gain
 _MOST_PIECES = 32
+_MOST_GROWTH = 4  # of an axis that is cut, from the power of two below its length when planned
 _MOST_TAPS = 64  # along an axis: each is looked at while planning
 _MOST_REPEATED_WEIGHTS = 1 << 19  # pieces by outputs each hold a copy of their taps
 # Which taps are live is guarded. Below this, only a tiny image would gain for the plans it costs.
@@ -196,6 +197,13 @@ def by_live_taps(
     if not found or (w.dtype.is_float and not verdict(all_finite, w)):
         return None
     (cuts, method), axes = found, []
+    # A guard, so that a later, larger image is not left with pieces that only a small one pays for
+    sides = zip(cuts, x.shape[2:], layer.input, strict=True)
+    if any(
+        cut is not _whole and side > _MOST_GROWTH << (usual.bit_length() - 1)
+        for cut, side, usual in sides
+    ):
+        return None
     for axis, cut in enumerate(cuts):
         pieces = cut(_by_taps(x, window, axis, lambda size: size), window.output[axis])
         if cut is _whole:
