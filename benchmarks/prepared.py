@@ -196,7 +196,7 @@ def main() -> None:
     add = parser.add_argument
     add("models", nargs="*", default=["minilm", "ocr-detect", "distilgpt2"])
     add("-t", "--threads", type=int, default=2)
-    add("--turns", type=int, default=5)
+    add("--turns", type=int, default=9)
     add("--python", default=sys.executable, help="one with Lanewise and onnxruntime")
     add("--levels", action="store_true", help="compare the levels instead")
     add("--times", action="store_true", help="only prepare; it also takes the exported decoders")

@@ -47,7 +47,6 @@ else:
     _DESCRIPTORS = 1 << 32  # an offset is a process times this, plus a descriptor
     _OFFSETS = 1 << 62
     _MOST_LOOKUPS = 256
-    _TLB_BYTES = 1 << 24  # a processor remembers this many in small pages
     _SLOW_PAGE_SECONDS, _MOST_SLOW_PAGES = 0.001, 3  # one that is at hand takes a fifth of that
     # Another process is waited for as long as a slow disk would take over the block.
     _LEAST_WAIT_SECONDS, _SLOW_BYTES_A_SECOND, _POLL_SECONDS = 1, 50e6, 0.001
@@ -84,7 +83,7 @@ else:
         def take(start: int) -> None:
             size, began = min(HUGE_PAGE, len(memory) - start), time.perf_counter()
             is_huge = (
-                size == HUGE_PAGE and len(memory) > _TLB_BYTES and len(slow) < _MOST_SLOW_PAGES
+                size == HUGE_PAGE and len(slow) < _MOST_SLOW_PAGES
             )
             advice = _MADV_COLLAPSE if is_huge else with_small_pages
             _libc("madvise", 3)(memory.ctypes.data + start, size, advice)
