@@ -82,9 +82,7 @@ else:
 
         def take(start: int) -> None:
             size, began = min(HUGE_PAGE, len(memory) - start), time.perf_counter()
-            is_huge = (
-                size == HUGE_PAGE and len(slow) < _MOST_SLOW_PAGES
-            )
+            is_huge = size == HUGE_PAGE and len(slow) < _MOST_SLOW_PAGES
             advice = _MADV_COLLAPSE if is_huge else with_small_pages
             _libc("madvise", 3)(memory.ctypes.data + start, size, advice)
             if time.perf_counter() - began > _SLOW_PAGE_SECONDS:
