@@ -56,10 +56,11 @@ def test_only_live_products_are_computed(rng, side, dilation, live):
 
 
 def test_a_large_image_does_not_take_the_pieces_of_a_small_one(rng):
-    w, steps = normal(rng, 64, 256, 5), []
-    layer = function(lambda x: conv(x, constant(w), pads=[2, 2]), specialise=True)
-    for length in (3, 300):
-        layer.call(normal(rng, 8, 256, length))
+    w, steps = normal(rng, 16, 256, 5, 1), []
+    how = {"dilations": [3, 1], "pads": [6, 0, 6, 0]}
+    layer = function(lambda x: conv(x, constant(w), **how), specialise=True)
+    for height in (8, 100):
+        layer.call(normal(rng, 1, 256, height, 40))
         steps.append(len(layer.programs[0].program.steps))
     assert steps[1] < steps[0]
 

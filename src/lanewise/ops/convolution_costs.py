@@ -16,6 +16,7 @@ from lanewise.kernels.pooling import Slide
 from lanewise.kernels.product.depthwise import MOST_CHANNELS
 from lanewise.kernels.product.dots import Dot
 from lanewise.kernels.product.planar_depthwise import MOST_TAPS, MOST_VECTORS, covered_vectors
+from lanewise.kernels.product.shifted_sum import MOST_ADDED_TAPS
 from lanewise.kernels.product.slices import FLOAT_TERMS
 from lanewise.kernels.product.sparse_rows import SLICE, panel_vectors
 from lanewise.kernels.product.thin import thin_tile
@@ -43,7 +44,7 @@ _PADDED_ROW = 12  # the ends of a row of a plane, which fill no vector
 # planes would have each later sum turned too.
 _DETOUR = 5
 _READ = 4  # a vector of weights that no other rows share
-_STEP = 1500  # a further step; its time in a run is less, but it has to be compiled too
+_LAUNCH, _STEP = 400, 1500  # a further step, and one with a kernel that has to be compiled too
 _SPARSE_SLICE = 30  # staging a slice of a row, and leaving its loop at a place not foreseen
 _WINOGRAD, _WINOGRAD_CHANNELS = 0.35, 4  # of the plain product; and its transforms, in channels
 _ADDED_TAP, _UNCACHED_TAP = 2, 5  # a vector of one tap's products, added to its sum
@@ -87,7 +88,7 @@ class Layer:
     from_pixels: bool  # or the channels of a pixel; with one channel it has both
     to_planes: bool  # whether the result is wanted in planes
     nonzero: float  # the likely share of the input, or 1 if zeros may not be skipped
-    kept: float  # the same, of the weights
+    kept: float  # the share of the weights that is not zero, or 1 likewise
     fixed_weights: bool  # whether their numbers of maps and channels are the same in all calls
     constant_weights: bool
     skips_padding: bool  # whether it may, since the weights are known to be finite floats
@@ -201,36 +202,31 @@ def _planar(layer: Layer) -> float | None:
     if taps > 1:
         return rows * _thin(layer, width, layer.maps, layer.channels * taps, load)
     picking = rows * layer.channels * math.ceil(width / layer.lanes) * (load + _COPY / 2)
-    return _pointwise(layer, math.prod(layer.output), layer.maps) + picking * (
-        not layer.is_pointwise
-    )
+    products = _pointwise(layer, math.prod(layer.output), layer.maps)
+    return products if layer.is_pointwise else products + picking
 
 
 def _tap_by_tap(layer: Layer) -> float | None:
     taps, pixels, width = math.prod(layer.kernel), math.prod(layer.input), layer.output[-1]
-    if not (_suits_planes(layer) and layer.skips_padding and taps > max(layer.strides) == 1):
+    fits = 1 < taps <= MOST_ADDED_TAPS and max(layer.strides) == 1
+    if not (fits and _suits_planes(layer) and layer.skips_padding):
         return None
     planes = layer.batch * layer.groups * layer.maps * taps
     is_cached = planes * pixels / layer.lanes <= _CACHED_VECTORS
     if layer.maps * taps > _MOST_TAP_PRODUCTS * layer.channels and not is_cached:
         return None
     vectors = planes * math.prod(layer.output[:-1]) * math.ceil(width / layer.lanes)
-    adding = vectors * (_ADDED_TAP if is_cached else _UNCACHED_TAP) + _STEP / _LATENCY
+    adding = vectors * (_ADDED_TAP if is_cached else _UNCACHED_TAP) + _LAUNCH
     return _pointwise(layer, pixels, layer.maps * taps) + adding
 
 
 def _depthwise_planar(layer: Layer) -> float | None:
     (*beyond, rows, taps), width = (1, *layer.kernel), layer.output[-1]
     loads = covered_vectors(Slide(taps, layer.strides[-1], layer.dilations[-1]), layer.lanes)
-    fits = (
-        loads <= MOST_VECTORS
-        and rows * taps <= MOST_TAPS
-        and math.prod(layer.kernel) <= FLOAT_TERMS
-    )
-    suits = (
-        _suits_planes(layer) and layer.skips_padding and layer.masks and layer.target.has("avx2")
-    )
-    if not (fits and suits and layer.channels == layer.maps == 1):
+    is_small = rows * taps <= MOST_TAPS and math.prod(layer.kernel) <= FLOAT_TERMS
+    fits = layer.channels == layer.maps == 1 and is_small and loads <= MOST_VECTORS
+    has_masks = layer.masks and layer.target.has("avx2")
+    if not (fits and has_masks and _suits_planes(layer) and layer.skips_padding):
         return None
     stride, dilation = (1, *layer.strides)[-2], (1, *layer.dilations)[-2]
     lines = rows if dilation > 1 else min(rows, (3 * stride + rows) / 4)

@@ -51,24 +51,27 @@ def planar_depthwise(x: View, weights: View, out: Fused, slides: Sequence[Slide]
             for top in loop(band * _BAND, minimum((band + 1) * _BAND, height), rows):
                 totals = [Variable(0, out.dtype, lanes) for _ in range(rows)]
                 for taps, lines in lines_of_taps(beyond, place, x.shape[2:-2]):
-                    plane, own = (
-                        x.within([image, channel, *lines]),
-                        weights.within([channel, *taps]),
-                    )
-                    _add_plane(totals, plane, own, (down.start(top), across.start(first)), slides)
-                with when(is_large):  # a strip of columns is no stream that a processor follows
-                    ahead = [image, channel, *place]
-                    for row in range(rows * down.stride):
-                        below = down.start(top + _BAND) + row
-                        for n in range(across.stride):
-                            x.at([*ahead, below, first * across.stride + n * lanes]).prefetch(2)
-                    for row in range(rows):
-                        out.views[0].at([*ahead, top + _BAND + row, first]).prefetch(2)
+                    plane = x.within([image, channel, *lines])
+                    corner = down.start(top), across.start(first)
+                    _add_plane(totals, plane, weights.within([channel, *taps]), corner, slides)
+                with when(is_large):
+                    _prefetch(x, out, [image, channel, *place, top + _BAND, first], slides)
                 count = minimum(stop - first, lanes)
                 span = Masked(first, lanes, count, Span(first, lanes, count).mask)
                 for number, total in enumerate(totals):
                     with when(number == 0 or top + number < height):
                         out[image, channel, *place, top + number, span] = total.get()
+
+
+def _prefetch(x: View, out: Fused, corner: Sequence[Int], slides: Sequence[Slide]) -> None:
+    """For the rows of outputs at `corner`: a strip is no stream that a processor follows."""
+    (*outer, top, first), (down, across) = corner, slides[-2:]
+    for row in range(_ROWS):
+        out.views[0].at([*outer, top + row, first]).prefetch(level=2)
+        for tap in range(min(down.stride, down.size)):
+            line = x.at([*outer, down.start(top + row) + tap, first * across.stride])
+            for number in range(across.stride):
+                (line + number * target().lanes(x.dtype)).prefetch(level=2)
 
 
 def _add_plane(
@@ -92,9 +95,8 @@ def _add_plane(
         with when(as_value(top + offset >= 0) & (top + offset < height)):
             parts = [plane.at([top + offset])[span] for span in spans]
             columns, reach = concat(parts + parts[:1] * (count == 3)), (lanes - 1) * across.stride
-            for column, first in enumerate(
-                range(0, across.size * across.dilation, across.dilation)
-            ):
+            for column in range(across.size):
+                first = column * across.dilation
                 inputs = columns[first : first + reach + 1 : across.stride]
                 for total, tap in takers:
                     weight = held[tap, column] if held else weights[tap, column]

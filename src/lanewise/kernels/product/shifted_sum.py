@@ -21,6 +21,7 @@ from lanewise.kernels.chunks import row_chunks
 from lanewise.kernels.pooling import Slide
 from lanewise.kernels.views import Fused, View
 
+MOST_ADDED_TAPS = 512  # their sum is not sliced
 _STRETCH = 1024  # of a row, that one task takes
 _ROWS = 4  # that share the masks of their lanes
 
@@ -35,10 +36,8 @@ def lines_of_taps(
     stops = [slide.taps_below(start, side) for slide, start, side in axes]
     for later in grid([stop - first for first, stop in zip(firsts, stops, strict=True)]):
         taps = [first + number for first, number in zip(firsts, later, strict=True)]
-        yield (
-            taps,
-            [s + tap * slide.dilation for (slide, s, _), tap in zip(axes, taps, strict=True)],
-        )
+        moves = (tap * slide.dilation for tap, slide in zip(taps, slides, strict=True))
+        yield taps, [start + move for start, move in zip(starts, moves, strict=True)]
 
 
 def shifted_sum(planes: View, out: Fused, slides: Sequence[Slide]) -> None:
@@ -60,9 +59,8 @@ def shifted_sum(planes: View, out: Fused, slides: Sequence[Slide]) -> None:
         for span in spans(start, stop, lanes):
             totals = [Variable(0, out.dtype, lanes) for _ in rows]
             for (tap,) in grid([across.size]):
-                left = clamp(
-                    as_value(across.start(span.start) + tap * across.dilation), -lanes, width
-                )
+                wanted = across.start(span.start) + tap * across.dilation
+                left = clamp(as_value(wanted), -lanes, width)
                 inside = Masked.within(left, lanes, width).mask
                 for taps, lines in lines_of_taps(down, place, sides):
                     for row, total in zip(rows, totals, strict=True):

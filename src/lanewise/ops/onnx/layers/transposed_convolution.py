@@ -18,7 +18,7 @@ from lanewise.graph.known import constant, is_constant, verdict
 from lanewise.graph.plan import empty
 from lanewise.graph.tensor import Tensor
 from lanewise.ops.checks import expect, floating
-from lanewise.ops.contraction import ZeroPoints
+from lanewise.ops.contraction import ZeroPoints, sum_dtype
 from lanewise.ops.convolution import (
     Hints,
     Ints,
@@ -36,6 +36,7 @@ from lanewise.ops.windows import Window, channels_last, check_auto_pad, per_axis
 
 _MOST_CONVOLUTIONS = 4096  # each takes time to plan; without dilation there are 2 for an axis
 
+_MOST_FED_TAPS = 64  # of an output. Their planes take that many times its memory.
 _MOST_SINGLE_PHASES = 16
 _MANY_MAPS = 8  # enough to fill a vector without those of other phases
 
@@ -135,9 +136,15 @@ def _convolved(
     layer = layer_of(x, weights(largest), window(largest, borders), group, total, zeros, hints)
     count = hint(w.size) / hint(weights(largest).size)
     method = cheapest(layer, layer, count).method
-    # A border of zeros would turn a weight that is not finite into NaN.
-    is_finite = zeros or x.is_empty or (is_constant(w) and verdict(all_finite, w))
-    if (method is Method.TAP_BY_TAP and len(every) > 1) or not is_finite:
+    # A border of zeros would turn a weight that is not finite into NaN, and a tap's plane has none.
+    if is_constant(w):
+        needs_planes = not (zeros or verdict(all_finite, w))
+    else:
+        is_short = sum_dtype(total, w.shape[0]) is total
+        needs_planes = (
+            not zeros and is_short and math.prod(r.taps for r in largest) <= _MOST_FED_TAPS
+        )
+    if not x.is_empty and (needs_planes or (method is Method.TAP_BY_TAP and len(every) > 1)):
         planes = products_of_taps(x, by_taps, total)
         return {
             runs: added_taps(_picked(runs, planes, 2), befores(runs), [r.gap for r in runs], blocks)
