@@ -66,12 +66,13 @@ def test_every_count_from_data_at_the_smallest_sizes(prepared, no_compiling):
 
 
 def test_a_class_whose_constants_fail_to_fold_is_left_out(prepared, no_compiling):
-    text = """g (int64[n] x) => (y) {
-        shape = Shape(x) ones = ConstantOfShape <value = int64[1] {1}> (shape)
-        second = Gather(ones, at) y = Add(x, second) }"""
-    path, _ = prepared(model(text, at=np.array([1])))
+    text = """g (float[n] x) => (y) {
+        shape = Shape(x) ones = ConstantOfShape <value = float[1] {1}> (shape)
+        at = CumSum(one, zero) second = Gather(ones, at) y = Add(x, second) }"""
+    path, _ = prepared(model(text, one=np.array([1]), zero=np.array(0)))
     with no_compiling():
-        assert lw.InferenceSession(path).run(None, {"x": np.arange(2)})[0].tolist() == [1, 2]
+        (y,) = lw.InferenceSession(path).run(None, {"x": np.float32([0, 1])})
+    assert y.tolist() == [1, 2]
 
 
 def test_a_size_of_1_needs_a_program_only_as_a_batch(prepared, no_compiling, rng):
