@@ -244,3 +244,12 @@ def test_many_updates_to_few_places(reduction, dtype, rng):
     places[1, 8000], updates[1, 8000] = 21, 0
     with pytest.raises(lw.InvalidInputError, match="index 21"):
         lw.scatter_elements(data, places, updates, 1, reduction=reduction)
+
+
+@pytest.mark.parametrize("width", [40, 1001])
+def test_threads_share_a_scatter_with_an_index_for_each_element(width, rng):
+    data, rows = np.zeros((9, width), np.float32), rng.integers(-9, 9, (90_000 // width, width))
+    updates = rng.normal(size=rows.shape).astype(np.float32)
+    got = lw.scatter_elements(data, rows, updates, reduction="add")
+    np.add.at(data, (rows, np.arange(width)), updates)
+    np.testing.assert_array_equal(got, data)

@@ -32,6 +32,7 @@ from lanewise.jit import (
     target,
     volume,
     when,
+    where,
 )
 from lanewise.kernels import journal
 from lanewise.kernels.compaction import append, can_compress
@@ -46,6 +47,7 @@ _BETWEEN_BARS = 8 * _BATCH  # updates, and the most places that have a `_Bar`
 _CROWDED = 64  # updates for each place, from which most are void
 _UNROLL = 4
 _AHEAD = 8  # slices that are prefetched
+_MANY_COLUMNS = 256  # so that threads which share them seldom write to one line
 _WIDE = 16  # threads gain if slices are this long,
 _LARGE = 1 << 17  # or if the output has this many elements, which one core's cache does not hold
 
@@ -110,6 +112,7 @@ class _Share:
     axes: Sequence[Axis]
     combine: Callable[[Value, Value], Value] | None
     owned: tuple[Int, Int] | None
+    columns: tuple[Int, Int] | None = None  # or those in this range of the last axis
     bar: _Bar | None = None
 
     def locate(self, at: Sequence[Int], span: Span) -> tuple[Value, Value]:
@@ -131,7 +134,7 @@ class _Share:
         width, lanes = self.updates.shape[-1], target().lanes(self.out.dtype)
         if isinstance(width, int):
             lanes = min(lanes, 1 << (width - 1).bit_length())
-        return spans(0, width, lanes)
+        return spans(*(self.columns or (0, width)), lanes)
 
     def _list(self, index: Sequence[Int], start: Int, count: Int, words: Pointer) -> Int:
         """Write a batch's offsets, and tell how many. Selected ones carry their numbers."""
@@ -197,25 +200,37 @@ class _Share:
                 count = span.width if span.count is None else span.count
                 for column in loop(span.start, span.start + (count if one_by_one else 1)):
                     offset, is_mine = self.locate(at, Span(column, 1))
-                    with when(is_mine):
-                        part = Span(column, 1) if one_by_one else span
-                        self._apply(self.out.at(at) + offset, at, part)
+                    row = self.out.at(at) + offset
+                    if one_by_one and self.owned:  # a branch would be mispredicted half the time
+                        aside = scratch(row.dtype, 1) + -column * self.out.strides[-1]
+                        row = Pointer(where(is_mine, row.address, aside.address), row.dtype)
+                    with when(one_by_one or is_mine):
+                        self._apply(row, at, Span(column, 1) if one_by_one else span)
 
 
 def _shares(
-    shape: Sequence[Int], rank: int, axes: Sequence[Axis], threads: Int
-) -> Iterator[tuple[list[Int], tuple[Int, Int] | None]]:
-    """Threads take whole positions of the first `rank` axes or, without any, a range of places."""
-    outer, work = shape[:rank], 2 * volume(shape[rank:])
+    whole: _Share, rank: int, threads: Int, *, by_slices: bool
+) -> Iterator[tuple[list[Int], _Share]]:
+    """Threads take whole positions of the first `rank` axes. Without any, they take columns if
+    each of many has its own index, or else a range of places."""
+    shape, axes = whole.updates.shape, whole.axes
+    outer, work, width = shape[:rank], 2 * volume(shape[rank:]), shape[-1]
     can_share = is_static(volume(outer), 1) and bool(axes) and target().threaded
-    size = volume([shape[-1], *(axis.length for axis in axes)])
-    pays = as_value(shape[-1] >= _WIDE) | (size >= _LARGE)
+    size = volume([width, *(axis.length for axis in axes)])
+    by_columns = can_share and not by_slices and width >= _MANY_COLUMNS
+    pays = (as_value(width >= _WIDE) | (size >= _LARGE)) & ~as_value(by_columns)
     for is_shared in either(pays & (threads > 1) if can_share else False):
-        if not is_shared:
-            yield from ((index, None) for index in parallel(outer, work))
-            continue
-        for first, last in parallel_ranges(threads, work // threads):
-            yield [0] * rank, (axes[0].length * first // threads, axes[0].length * last // threads)
+        if is_shared:
+            for first, last in parallel_ranges(threads, work // threads):
+                owned = axes[0].length * first // threads, axes[0].length * last // threads
+                yield [0] * rank, replace(whole, owned=owned)
+        elif by_columns is False:
+            yield from ((index, whole) for index in parallel(outer, work))
+        else:
+            parts = where(by_columns, threads, 1)
+            for first, last in parallel_ranges(parts, work // parts):
+                columns = width * first // parts, width * last // parts
+                yield [0] * rank, replace(whole, columns=columns)
 
 
 def _are_fixed_from(axis: int, indices: Sequence[Fused]) -> bool:
@@ -240,11 +255,11 @@ def scatter(
     """
     outer, inner = ranks[0], sum(ranks)
     by_slices = _are_fixed_from(inner, indices)
-    for index, owned in _shares(updates.shape, outer, axes, threads):
-        share = _Share(out, indices, updates, axes, combine, owned)
+    whole = _Share(out, indices, updates, axes, combine, None)
+    for index, share in _shares(whole, outer, threads, by_slices=by_slices):
         is_crowded: Value | bool = False
         is_points = ranks[1] == len(axes) == 1 and is_static(volume(updates.shape[inner:]), 1)
-        if is_points and combine in (larger, smaller) and not owned and out.dtype is not BOOL:
+        if is_points and combine in (larger, smaller) and not share.owned and out.dtype is not BOOL:
             places = View((axes[0].length,), (axes[0].stride,), out.at(index))
             is_few = axes[0].length <= _BETWEEN_BARS
             is_crowded = is_few & (updates.shape[outer] >= _CROWDED * axes[0].length)
