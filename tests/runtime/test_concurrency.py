@@ -70,7 +70,10 @@ def test_a_compile_holds_up_no_other_session(tmp_path, monkeypatch):
         text = f"g (int32[1] x) => (y) <int32 c = {{{number}}}> {{ y = Add(x, c) }}"
         return lw.InferenceSession(model(text)).run(None, {"x": np.int32([1])})[0].item()
 
-    layer(2)
+    add(714_000)
+    for earlier in threading.enumerate():  # or it might be the one that is stalled
+        if earlier.name == "lanewise compiler":
+            earlier.join()
     monkeypatch.setattr(llvm, "_unlocked", stalled)
     with ThreadPoolExecutor(1) as thread:
         slow = thread.submit(add, 714_001)
