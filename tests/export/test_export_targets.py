@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from conformance.test_tflite_models import load, varied_inputs
 from support.helpers import model, peer
+from support.sums import convolved, scattered
 from support.tflite_helpers import (
     T,
     assert_agree,
@@ -232,6 +233,29 @@ def test_integer_products_are_exact_for_every_run_of_depth(target, float_abi, tm
     source = model(f"g ({takes}) => ({gives}) {{ {' '.join(nodes)} }}", **constants)
     (call,) = run(source, target, [inputs], tmp_path, float_abi=float_abi)[1]
     assert_agree(call.outputs, expected)
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3", "aarch64", "cortex-m4", "cortex-m55", "wasm32"])
+def test_convolutions_with_few_maps_are_exact(target, tmp_path, rng):
+    """From planes tap by tap, with fed weights, depthwise, and from pixels with a folded step."""
+    text = """g (float[1, 32, 6, 19] x, float[32, 2, 3, 4] fed, float[1, 4, 5, 64] pixels)
+        => (few, wider, each, folded) {
+        few = Conv<pads = [1, 3, 1, 3]>(x, a)
+        wider = ConvTranspose<strides = [2, 3]>(x, fed)
+        each = Conv<group = 32, pads = [1, 1, 1, 1]>(x, b)
+        turned = Transpose<perm = [0, 3, 1, 2]>(pixels)  folded = Conv(turned, c) }"""
+    given = (1, 32, 6, 19), (32, 2, 3, 4), (1, 4, 5, 64)
+    shapes = *given, (1, 32, 3, 3), (32, 1, 3, 3), (2, 64, 3, 3)
+    x, fed, pixels, a, b, c = (np.float32(rng.integers(-9, 10, shape)) for shape in shapes)
+    (call,) = run(model(text, a=a, b=b, c=c), target, [[x, fed, pixels]], tmp_path)[1]
+    expected = (
+        convolved(x, a, pads=[1, 3, 1, 3]),
+        scattered(x, fed, 1, [2, 3], [1, 1], [0] * 4, [0, 0]),
+        convolved(x, b, 32, pads=[1] * 4),
+        convolved(np.moveaxis(pixels, -1, 1), c),
+    )
+    for got, wanted in zip(call.outputs, expected, strict=True):
+        np.testing.assert_array_equal(got, wanted)
 
 
 @pytest.mark.parametrize("target", ["cortex-m4", "cortex-m55"])
