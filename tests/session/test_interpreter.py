@@ -141,6 +141,14 @@ def test_outputs_that_are_handed_out_stay_right_in_any_order_of_calls(rng):
         assert all((array == 7).all() for array in held)
 
 
+def test_an_output_that_is_handed_out_may_be_reshaped():
+    given = T("float32", (100, 200))
+    interpreter = lw.Interpreter(model_content=content(graph(op("NEG", [given], given.like()))))
+    interpreter.invoke()
+    interpreter.get_tensor(1).resize(20_000, refcheck=False)
+    assert interpreter.get_output_details()[0]["shape"].tolist() == [100, 200]
+
+
 def test_any_layout_of_an_input_gives_the_same_answer(interpreter):
     x, run = np.float32([[1, -2, 3, 4]]), caller(interpreter)
     unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(1, 4)

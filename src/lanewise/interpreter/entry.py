@@ -220,6 +220,7 @@ class Entry:
             array = self.results[place]
             if array.nbytes >= _LEAST_HANDED_OUT and place not in self._handed_out:
                 self._handed_out.add(place)
+                self.results[place] = array.view()  # the caller may reshape the array itself
                 return array
         if not copying.is_worthwhile(array := self.array(index), self._threads):
             return array.copy()
