@@ -5,6 +5,7 @@ import os
 from types import SimpleNamespace
 
 import pytest
+from support.helpers import runnable_levels
 
 import lanewise as lw
 from lanewise.jit import compiler, llvm, targets
@@ -45,7 +46,7 @@ def test_arm_features_come_from_the_system_and_are_in_the_cache_key(triple, pret
     levels, keys = ["aarch64-i8mm", "aarch64-dotprod", "aarch64"], set()
     for count in range(3):
         pretend(triple, dotprod=count > 0, i8mm=count > 1)
-        assert targets.runnable_levels() == levels[2 - count :]
+        assert runnable_levels() == levels[2 - count :]
         assert ("-i8mm" in targets.host().machine[2]) == (count < 2)
         keys.add(compiler.target_key(targets.host()))
     assert len(keys) == 3
@@ -55,7 +56,7 @@ def test_a_level_limits_the_host_and_adds_nothing(pretend):
     pretend(MACOS, dotprod=True, i8mm=True, limit="aarch64-dotprod")
     assert targets.host() == targets.level("aarch64-dotprod")
     pretend(LINUX, limit="aarch64-i8mm")
-    assert targets.runnable_levels() == ["aarch64"]
+    assert runnable_levels() == ["aarch64"]
     pretend(LINUX, limit="z80")
     with pytest.raises(lw.InvalidInputError, match=r"LANEWISE_CPU.*aarch64-i8mm"):
         targets.host()
@@ -64,4 +65,4 @@ def test_a_level_limits_the_host_and_adds_nothing(pretend):
 def test_the_best_level_is_the_one_that_the_emulator_was_asked_for():
     if not (expected := os.environ.get("LANEWISE_EXPECTED_LEVEL")):
         pytest.skip("needs .ci/arm")
-    assert targets.runnable_levels()[0] == expected
+    assert runnable_levels()[0] == expected

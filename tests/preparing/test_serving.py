@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.helpers import model
+from support.helpers import model, runnable_levels
 
 import lanewise as lw
 from lanewise import cache
@@ -24,7 +24,7 @@ from lanewise.runtime import prepared
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-LEVELS = targets.runnable_levels()
+LEVELS = runnable_levels()
 WEIGHTS = np.float32(np.random.default_rng(0).integers(-999, 999, (600, 1000)))
 IDS = np.array([5, 599])
 NOBODY = 65534

@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 import lanewise as lw
+from lanewise.jit.targets import LEVELS, host
 from lanewise.runtime.planner import compiled
 from lanewise.runtime.settings import Settings
 
@@ -43,6 +44,11 @@ def evaluate(body, *arguments):
     """The one output of `body`."""
     (result,) = function(body).call(*arguments)
     return result
+
+
+def runnable_levels():
+    """Those whose code this process may run, the best first."""
+    return [name for name in reversed(LEVELS) if host().features.issuperset(LEVELS[name])]
 
 
 def shared_file(name):

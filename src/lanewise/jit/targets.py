@@ -134,11 +134,6 @@ def portable() -> Target:
     return _with_features(triple, cpu, frozenset([vectors]))
 
 
-def runnable_levels() -> list[str]:
-    """Those whose code this process may run, the best first."""
-    return [name for name in reversed(LEVELS) if host().features.issuperset(LEVELS[name])]
-
-
 @cache
 def host() -> Target:
     """This machine, or as much of it as the level in `LANEWISE_CPU` allows."""
