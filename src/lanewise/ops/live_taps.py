@@ -112,11 +112,9 @@ def _cheapest_cuts(x: Tensor, window: Window, layer: Layer) -> tuple[_Cuts, Meth
     products = math.prod(sum(int(tap.length) for tap in taps) for taps in live)
     share = products / math.prod((*layer.output, *layer.kernel))
     # In three dimensions, the pieces along one axis may take Winograd's method along the others.
-    # And only pieces spare a model's input its copy with borders.
-    is_special = sum(taps > 1 for taps in layer.kernel) >= 3 or (
-        x.is_static and not x.buffer.writers
-    )
-    if not products or (share > _MOST_LIVE_SHARE and not is_special):
+    is_volume = sum(taps > 1 for taps in layer.kernel) >= 3
+    is_models_input = x.is_static and not x.buffer.writers  # only pieces spare it a padded copy
+    if not products or (share > _MOST_LIVE_SHARE and not (is_volume or is_models_input)):
         return None
 
     def pieces(cuts: _Cuts) -> list[list[_Piece]]:

@@ -18,7 +18,7 @@ from lanewise.kernels.product.tile import Tile
 # In multiply-adds of a plain product: a term that is taken, the start and end of a column's slice,
 # and the turning of a term or a sum
 _TERM, _LIST, _TURN = 1.6, 3, 7
-_WORTHWHILE = 0.9
+_WORTHWHILE = 0.9  # of a plain product's time
 _LEAST_ROWS = 32  # fewer leave most lanes empty
 _LEAST_LANES = 8
 _MOST_DEPTH = 1 << 15  # a thread holds that many terms of a block of rows

@@ -32,6 +32,7 @@ _LEAST_COLUMNS, _LEAST_RUN = 64, 48
 _LEAST_HEAD, _LEAST_PAIRED_HEAD = 32, 48
 LEAST_PAIRED_ROWS = 7  # fewer fit one plain tile, which waits only for the weights
 _LEAST_BLOCK_ROWS = 48
+_PANEL_VECTORS = 2  # a `CodedBlock` takes no other number
 _BLOCK_SHARE = 0.65  # of the second-level cache, for a thread's coded rows
 _MOST_BLOCK_BYTES = 1 << 22
 # Real activations have about this mass over their norm, per root of their number, or more.
@@ -50,7 +51,7 @@ _DEAD = 2.0**-16  # of the usual column: training leaves such columns, and their
 # A coded product's time over a plain one's, and its pass over the rows in plain columns
 _PAIRED_TIME, _INT16_TIME, _PAIRED_INT16_TIME, _CODING_COLUMNS = 0.71, 0.53, 0.4, 10
 _CORRECTING_TERMS = 10  # that take as long as starting and ending a slice of a paired sum
-_WORTHWHILE = 0.97
+_WORTHWHILE = 0.97  # of a plain product's time
 
 
 @dataclass(frozen=True)
@@ -95,9 +96,14 @@ class Recoding:
         return {"coding": self.coding, "slicing": cuts.slicing, "workspace": mutable(workspace)}
 
 
+def _panel_width() -> int:
+    return _PANEL_VECTORS * current().target.lanes(FLOAT32)
+
+
 def _form(dot: dots.Dot, length: int) -> Form:
     on = current().target
-    rows, vectors = on.tuning.paired_tile or (min(Tile.of_width(on, dot, 2).rows, MOST_ROWS), 2)
+    plain_rows = min(Tile.of_width(on, dot, _PANEL_VECTORS).rows, MOST_ROWS)
+    rows, vectors = on.tuning.paired_tile or (plain_rows, _PANEL_VECTORS)
     return Form(Tile(dot, vectors, rows), length, pairs=on.tuning.paired_tile is not None)
 
 
@@ -146,10 +152,9 @@ def _pairing(weights: Tensor, cuts: _Cuts, levels: bool) -> tuple[paired.Pairing
 
 def _paired_time(columns: int, run: int) -> float:
     """Over a plain product's. The last panel is computed whole."""
-    on = current().target
-    if on.tuning.paired_tile is None or columns < _LEAST_COLUMNS:
+    if current().target.tuning.paired_tile is None or columns < _LEAST_COLUMNS:
         return 1
-    computed = columns + -columns % (on.tuning.paired_tile[1] * on.lanes(FLOAT32))
+    computed = columns + -columns % _panel_width()
     each = _PAIRED_TIME + _CORRECTING_TERMS / min(max(run, 1), FLOAT_TERMS)
     return (computed * each + _CODING_COLUMNS) / columns
 
@@ -222,8 +227,7 @@ def allows_int16() -> bool:
 
 def suits_groups(columns: int, groups: int) -> bool:
     """Whether groups of these `columns` can be coded as one matrix: no panel may lie in two."""
-    panel = 2 * current().target.lanes(FLOAT32)
-    return groups == 1 or (columns >= _LEAST_COLUMNS and columns % panel == 0)
+    return groups == 1 or (columns >= _LEAST_COLUMNS and columns % _panel_width() == 0)
 
 
 def time_over_plain(columns: int, groups: int = 1, run: int = FLOAT_TERMS) -> float:

@@ -17,7 +17,7 @@ from lanewise.ops.onnx.movement.gathers import along
 from lanewise.ops.onnx.reductions.reduce import reduce_sum
 from lanewise.ops.windows import Window
 
-_CROWDED_LINES = 8
+_CROWDED_LINES = 8  # pixels that are a multiple of so many cache lines apart share too few sets
 
 by_rows(lambda windows, taps, out, *_: Rows([0, 2], range(len(out.shape) - 1)))(depthwise)
 

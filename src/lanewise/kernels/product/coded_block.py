@@ -31,7 +31,7 @@ from lanewise.jit import (
     where,
 )
 from lanewise.kernels.product.coded import Coded, Coding, Columns, Form, Note, Source, with_factors
-from lanewise.kernels.product.prefetching import ResultLines
+from lanewise.kernels.product.prefetching import ResultLines, widen_streams
 from lanewise.kernels.views import Strided, View
 
 _MANY_TILES = 3  # enough to share out the prefetching, and a copy of the weights
@@ -70,14 +70,11 @@ def _copied(
     if not dot.total.is_float or (dot.right is dot.total and not scales):
         return columns
     size = (form.length + 1) * dot.lanes
-    copy = scratch(dot.total, len(by_vector) * size)
+    copy = View((len(by_vector), size), (size, 1), scratch(dot.total, len(by_vector) * size))
     with when(is_wanted):
-        factors = [scales[span] if scales else 1 for span in by_vector]
-        for start in loop(0, terms * dot.lanes, dot.lanes):
-            for vector, factor in enumerate(factors):
-                stored = (columns.start + vector * columns.apart)[Span(start, dot.lanes)]
-                copy[Span(vector * size + start, dot.lanes)] = stored * factor if scales else stored
-    return Columns(copy, as_value(size), columns.corrections)
+        factors = [scales[span] for span in by_vector] if scales else []
+        widen_streams(columns.start, columns.apart, terms * dot.lanes, copy, factors)
+    return Columns(copy.pointer, as_value(size), columns.corrections)
 
 
 @dataclass(frozen=True)

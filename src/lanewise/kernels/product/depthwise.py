@@ -36,7 +36,7 @@ from lanewise.kernels.views import Fused, View
 MOST_CHANNELS = 16  # of a group: the code has a shuffle for each
 _UNROLLED_TAPS = 7
 _LEAST_RUN = 5  # pixels that share each weight, even with few registers
-_LONE_SUMS = 4
+_LONE_SUMS = 4  # of a pixel outside the runs, between which its taps take turns
 _STRETCH = 256  # pixels of a row that one task takes
 _BAND = 16  # rows that one task takes, if it takes only a slab of the channels
 _SLAB_BYTES = 24 << 10  # of the windows of a slab's row, which stay in the first-level cache
@@ -129,9 +129,8 @@ def depthwise(windows: View, weights: View, out: Fused, groups: Groups, usual_wi
             row = [*image, down * band + line]
 
             def write(x: Int, pixels: int, some: Span, row: Sequence[Int] = row) -> None:
-                for number, total in enumerate(
-                    _run(windows, weights, [*row, x], pixels, groups, some)
-                ):
+                totals = _run(windows, weights, [*row, x], pixels, groups, some)
+                for number, total in enumerate(totals):
                     out[*row, x + number, groups.outputs(some)] = total
 
             for x in loop(start, runs_stop, run):

@@ -66,11 +66,8 @@ class Dot:
 
     def as_left(self, groups: Value) -> Value:
         """The left operand of `step`, from a group of values for each lane."""
-        return (
-            groups.astype(self.total) + self.left_shift
-            if self.left_shift
-            else groups.astype(self.total)
-        )
+        wide = groups.astype(self.total)
+        return wide + self.left_shift if self.left_shift else wide
 
     def load_right(self, at: Pointer) -> Value:
         return at[Span(0, self.lanes * self.depth)].astype(self.total)

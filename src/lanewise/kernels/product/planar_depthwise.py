@@ -28,7 +28,8 @@ from lanewise.kernels.views import Fused, View
 MOST_VECTORS = 4  # that a vector of windows may cover
 MOST_TAPS = 64  # along the last two axes, which are unrolled
 _STRETCH = 1024  # of a row, that one task takes
-_BAND, _ROWS = 32, 4  # of a task; and those that share their inputs
+_BAND, _ROWS = 32, 4  # rows of a task; and those that share their inputs
+_UNFETCHED_CACHES = 4  # planes may be this many times the cache before prefetching them pays
 
 
 def covered_vectors(across: Slide, lanes: int) -> int:
@@ -44,7 +45,7 @@ def planar_depthwise(x: View, weights: View, out: Fused, slides: Sequence[Slide]
     *beyond, down, across = slides
     rows = min(_ROWS, height) if isinstance(height, int) else _ROWS
     cost = minimum(height, _BAND) * volume(weights.shape[1:])
-    is_large = outgrows_cache(volume(x.shape) // 4)
+    is_large = outgrows_cache(volume(x.shape) // _UNFETCHED_CACHES)
     tasks = row_chunks([*outer, ceil_div(height, _BAND)], length, _STRETCH, cost)
     for (image, channel, *place, band), start, stop in tasks:
         for first in loop(start, stop, lanes):

@@ -44,6 +44,19 @@ def outgrows_cache(elements: Int, itemsize: int = FLOAT32.itemsize) -> Value | b
     return caches is not None and elements * itemsize > caches.working_set
 
 
+def widen_streams(
+    start: Pointer, stride: Int, length: Int, into: View, factors: Sequence[Value] = ()
+) -> None:
+    """Copy `length` elements of each stream to a row of `into`, times that stream's factor."""
+    streams, lanes = into.shape[0], target().lanes(into.dtype)
+    assert isinstance(streams, int)
+    for first in loop(0, length, lanes):
+        for stream in range(streams):
+            span = Span(first, lanes)
+            stored = (start + stream * stride)[span].astype(into.dtype)
+            into[stream, span] = stored * factors[stream] if factors else stored
+
+
 @dataclass(frozen=True)
 class Streamed:
     """A slice of a panel that comes from memory, with each vector in a stream of its own.
@@ -76,10 +89,7 @@ class Streamed:
         size = most_steps * self._group + dot.lanes
         copy = View((vectors, size), (size, 1), scratch(dot.total, vectors * size))
         with when(self.many):
-            for start in loop(0, self.steps * self._group, dot.lanes):
-                for v in range(vectors):
-                    span = Span(start, dot.lanes)
-                    copy[v, span] = (self.start + v * self.stride)[span].astype(dot.total)
+            widen_streams(self.start, self.stride, self.steps * self._group, copy)
         return replace(self, copy=copy)
 
     def multiply(

@@ -40,7 +40,7 @@ from lanewise.kernels.product.tile import PRODUCTS_PER_OPERATION, Tile
 from lanewise.kernels.sizes import OpenAxes, open_sizes
 from lanewise.kernels.views import Fused, Strided, View
 
-SLICE, PANEL = 128, 128  # terms and columns, which bytes number
+SLICE, PANEL = 128, 128  # terms and columns, so few that a byte can number them
 TERMS_AT_ONCE = 8  # so many may be read past the last
 
 
@@ -48,9 +48,9 @@ class Lists(NamedTuple):
     """The weights that are not zero, in pairs. A slice has its columns in the order of their
     lengths, so that the end of each one's loop is foreseen."""
 
-    heads: View  # [panel, slice, PANEL, 2]: a column, and its pairs
-    starts: View  # [panel, slice], in
-    terms: View  # and in the values, which are the kernel's right operand
+    heads: View  # [panel, slice, PANEL, 2]: a column, and its count of pairs
+    starts: View  # [panel, slice]: the first of its `terms`
+    terms: View  # each weight's place in its slice; the weights are the kernel's right operand
 
 
 def _turn(lines: Sequence[Pointer], span: Span, into: Pointer, stride: int) -> list[Value]:

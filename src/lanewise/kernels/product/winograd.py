@@ -101,15 +101,19 @@ class Tiling:
         return row, (self.block * row // lanes | 1) * lanes, self.block * self.tile.width + lanes
 
     @property
-    def fresh(self) -> tuple[int, int]:
-        """Where the transformed weights start, and the stride between their points."""
+    def fresh_start(self) -> int:
         flags = (self.block // self.tile.width + 1) * self.tile.width
-        stride = self.fresh_channels * self.tile.width + self.tile.dot.lanes
-        return self.points * sum(self.strides[1:]) + flags, stride if self.fresh_channels else 0
+        return self.points * sum(self.strides[1:]) + flags
+
+    @property
+    def fresh_stride(self) -> int:
+        """Between the points of the freshly transformed weights."""
+        elements = self.fresh_channels * self.tile.width
+        return elements + self.tile.dot.lanes if elements else 0
 
     @property
     def size(self) -> int:
-        return self.fresh[0] + self.points * self.fresh[1]
+        return self.fresh_start + self.points * self.fresh_stride
 
     def offset(self, point: Sequence[Int], part: Sequence[Int]) -> Int:
         """Of the first channel, within a tile of the workspace."""
@@ -221,16 +225,15 @@ def _weigh_slice(plain: View, channels: Int, into: Pointer, tiling: Tiling) -> N
         values = np.empty([axis.length for axis in tiling.axes], object)
         for tap in np.ndindex(values.shape):
             values[tap] = plain.at(tap)[Span(start, lanes)]
-        for turn, axis in enumerate(
-            tiling.axes, 1
-        ):  # each in turn comes first, and its points go last
+        # Each axis in turn comes first, and its points go last.
+        for turn, axis in enumerate(tiling.axes, 1):
             lines = values.reshape(len(values), -1).T
             values, rest = np.empty((len(lines), axis.points), object), values.shape[1:]
             for number, line in enumerate(lines):
                 for point, value in enumerate(axis.weigh(list(line))):
                     values[number, point] = value
                     if turn == len(tiling.axes):
-                        at = (number * axis.points + point) * tiling.fresh[1]
+                        at = (number * axis.points + point) * tiling.fresh_stride
                         into[Span(at + start, lanes)] = value
             values = values.reshape(*rest, axis.points)
 
@@ -257,7 +260,7 @@ def _multiply_points(
             for piece in slices([tiling.depth], FLOAT_TERMS):
                 add(point, piece, Streams(held.at([0, panel, point, piece.start]), held.strides[0]))
         return
-    fresh, taps = values + tiling.fresh[0], [axis.length for axis in tiling.axes]
+    fresh, taps = values + tiling.fresh_start, [axis.length for axis in tiling.axes]
     share = -(-tiling.fresh_channels * tile.vectors // tiling.points) * tile.dot.lanes
     for piece in slices([tiling.depth], tiling.fresh_channels):
         plain = weights.plain.within([panel])
@@ -268,7 +271,7 @@ def _multiply_points(
             for tap in grid(taps):  # each point fetches its share of the next slice
                 for line in range(0, share, tile.dot.lanes):
                     (plain.at(tap) + (following + line)).prefetch(level=2)
-            add(point, piece, fresh + point * tiling.fresh[1])
+            add(point, piece, fresh + point * tiling.fresh_stride)
 
 
 def _collect_tile(sums: Pointer, into: Pointer, tiling: Tiling) -> None:

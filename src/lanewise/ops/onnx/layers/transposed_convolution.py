@@ -96,6 +96,13 @@ def _picked(runs: Sequence[_Phases], x: Tensor, maps_axis: int) -> Tensor:
     )
 
 
+def _must_skip_border(w: Tensor, taps: int, total: DType) -> bool:
+    """A border of zeros would make NaN of a weight that is not finite. A tap's plane has none."""
+    if is_constant(w):
+        return not verdict(all_finite, w)
+    return sum_dtype(total, w.shape[0]) is total and taps <= _MOST_FED_TAPS
+
+
 def _convolved(
     x: Tensor,
     w: Tensor,
@@ -133,17 +140,10 @@ def _convolved(
 
     # All take the method that suits the largest, so that they share their input.
     largest = max(every, key=lambda runs: math.prod(run.taps * run.width for run in runs))
-    layer = layer_of(x, weights(largest), window(largest, borders), group, total, zeros, hints)
-    count = hint(w.size) / hint(weights(largest).size)
-    method = cheapest(layer, layer, count).method
-    # A border of zeros would turn a weight that is not finite into NaN, and a tap's plane has none.
-    if is_constant(w):
-        needs_planes = not (zeros or verdict(all_finite, w))
-    else:
-        is_short = sum_dtype(total, w.shape[0]) is total
-        needs_planes = (
-            not zeros and is_short and math.prod(r.taps for r in largest) <= _MOST_FED_TAPS
-        )
+    filters = weights(largest)
+    layer = layer_of(x, filters, window(largest, borders), group, total, zeros, hints)
+    method = cheapest(layer, layer, hint(w.size) / hint(filters.size)).method
+    needs_planes = not zeros and _must_skip_border(w, math.prod(r.taps for r in largest), total)
     if not x.is_empty and (needs_planes or (method is Method.TAP_BY_TAP and len(every) > 1)):
         planes = products_of_taps(x, by_taps, total)
         return {
