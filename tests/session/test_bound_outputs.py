@@ -263,15 +263,19 @@ def test_a_variable_is_updated_in_place_and_inner_tensors_see_it_as_it_was(rng):
 
 
 def test_a_copied_session_has_variables_of_its_own(rng):
-    runtime = lw.InferenceSession(with_a_variable())
+    graph = with_a_variable()
+    runtime, reference = lw.InferenceSession(graph), litert(graph)
     feeds = [dict(zip(["t0", "t1", "t2"], step_inputs(rng), strict=True)) for _ in range(9)]
     runtime.run(None, feeds[0])
+    reference([*feeds[0].values()])
     first, second = copy.copy(runtime), copy.deepcopy(runtime)
     for each in feeds:
         runtime.run(None, each)
     for each in feeds[::-1]:
         (got,) = run_bound(first, each, {first.get_outputs()[0].name: normal(rng, 2, 1, 16)})
-        np.testing.assert_array_equal(got, second.run(None, each)[0])
+        (wanted,) = reference([*each.values()])
+        np.testing.assert_array_equal(got, wanted)
+        np.testing.assert_array_equal(second.run(None, each)[0], wanted)
 
 
 def test_a_signature_updates_the_cache_that_it_is_given(rng):

@@ -1,7 +1,7 @@
 """Random calls of the array functions, each compared with float64 or with exact integers.
 
 Every array lies against a page that cannot be touched, so reading or writing past it is fatal.
-`python tests/array_checks.py SEED ROUNDS` runs more of them.
+`python tests/support/array_checks.py SEED ROUNDS` runs more of them.
 """
 
 import ctypes
@@ -174,6 +174,7 @@ def check_reduce_prod(rng):
         x = fenced(rng, (signs * np.exp(rng.normal(0, 0.003, shape))).astype(dtype))
         wanted = x.astype(np.float64).prod(axis, keepdims=keep)
         got = call(rng, lw.reduce_prod, x, axis, keepdims=keep)
+        # In float64 the oracle rounds as much itself, over up to 450,000 factors.
         assert_close(got, wanted, dtype, slack=1e4 * (dtype is np.float64))
         return
     chance = pick(rng, [1, 4, 20]) * signs.sum(axis).size / signs.size

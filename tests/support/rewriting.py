@@ -12,6 +12,7 @@ from lanewise.runtime.settings import Settings
 from lanewise.session.loaded import LoadedModel
 from support.helpers import peer
 from support.plans import assert_plans_agree, assert_same_answer
+from support.tflite_helpers import litert
 
 
 def loaded(content, **settings):
@@ -66,14 +67,15 @@ def check_rewrite(
 ):
     """The rule applies or, for a near miss, does not. Either way the answer is as `expected`.
 
-    By default that is onnxruntime's or, for TFLite, the one without rewrites.
+    By default that is onnxruntime's or, for TFLite, LiteRT's.
     """
     fast, plain = loaded(content), loaded(content, optimise=False)
     rules, outputs = rewritten(fast, feeds)
     assert (rule in rules) == applies, rules
-    if expected is None:
-        oracle = plain if content[4:8] == b"TFL3" else peer(content, optimise=False)
-        expected = oracle.run(None, feeds)
+    if expected is None and content[4:8] == b"TFL3":
+        expected = litert(content)([*feeds.values()])
+    elif expected is None:
+        expected = peer(content, optimise=False).run(None, feeds)
     assert_same_answer(outputs, expected, tolerance, 0, "as given")
     if thorough and applies:
         assert_plans_agree(content, feeds, lengths=lengths, tolerance=tolerance)

@@ -129,6 +129,8 @@ def tables(*graphs):
             model.operatorCodes.append(
                 record("OperatorCode", builtin_code=code, deprecated_builtin_code=short)
             )
+            if item.name == "BROADCAST_TO":
+                model.operatorCodes[-1].version = 2  # LiteRT has no earlier one
             if item.table:
                 table = item.table + "Options"
                 operators[-1].builtinOptionsType = getattr(schema("BuiltinOptions"), table)

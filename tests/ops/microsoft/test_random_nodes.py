@@ -35,15 +35,17 @@ def weights(rng, *shape, dtype=np.int8):
 
 
 def key_mask(rng, batch, queries, keys, *, with_starts=True):
-    """It may hide every key, and any positive number is a flag.
-
-    Scores near -10000 are rounded to 1e-3, which bounds how well the results can agree.
-    """
+    """It may hide every key, and any positive number is a flag."""
     ends = rng.integers(0, keys + 1, batch)
     flags = rng.choice([0, 1, 1, 1, 2, -1], (batch, queries, keys))
     ranges = np.concatenate([ends, rng.integers(0, keys, batch)])
     mask = pick(rng, None, None, ends, ranges if with_starts else ends, flags[:, 0], flags)
     return None if mask is None else np.int32(mask)
+
+
+def tolerance_under(mask):
+    """Where every key is hidden, the scores are near -10000, and so are rounded to 1e-3."""
+    return 1e-5 if mask is None else 2e-3
 
 
 def score_bias(rng, batch, heads, queries, keys):
@@ -71,7 +73,7 @@ def random_multi_head_attention(rng):
         "num_heads": heads,
         "outputs": outputs,
         "gives": TensorProto.FLOAT,
-        "tolerance": 2e-3,
+        "tolerance": tolerance_under(mask),
     }
     return "MultiHeadAttention", inputs, settings | attention_attributes(rng)
 
@@ -83,7 +85,7 @@ def random_attention(rng):
     cache = normal(rng, 2, batch, heads, past, 8) if past else None
     mask = key_mask(rng, batch, length, past + length)
     bias = None if past else score_bias(rng, batch, heads, length, length)
-    settings = {"num_heads": heads, "tolerance": 2e-3} | attention_attributes(rng)
+    settings = {"num_heads": heads, "tolerance": tolerance_under(mask)} | attention_attributes(rng)
     settings |= {"outputs": 2} if widths[2] == 16 else {"qkv_hidden_sizes": widths}
     return "Attention", (x, w, normal(rng, sum(widths)), mask, cache, bias), settings
 
@@ -101,11 +103,11 @@ def random_quantized_attention(rng):
     )
     inputs = (
         *(x, weights(rng, 6, 48, dtype=dtype), normal(rng, 48), scale / 20, step(rng, *each) / 4),
-        *(key_mask(rng, batch, length, past + length), maybe(rng, zero)),
+        *(mask := key_mask(rng, batch, length, past + length), maybe(rng, zero)),
         weights(rng, *each, dtype=dtype),
         normal(rng, 2, batch, 2, past, 8) if past else None,
     )
-    settings = {"num_heads": 2, "outputs": 2, "tolerance": 2e-3}
+    settings = {"num_heads": 2, "outputs": 2, "tolerance": tolerance_under(mask)}
     return "QAttention", inputs, settings | attention_attributes(rng)
 
 

@@ -212,16 +212,10 @@ def test_resizing(name, dtype, rng):
 
 @pytest.mark.parametrize("dtype", QUANTIZED)
 def test_bilinear_resizing_of_many_channels(dtype, rng):
-    """Each channel alone takes the other method."""
-    x, size = tensor(rng, dtype, (2, 5, 4, 21)), const([9, 3])
-
-    def resized(values):
-        given, made = x.like(values.shape), x.like((2, 9, 3, values.shape[3]))
-        node = op("RESIZE_BILINEAR", [given, size], made, "ResizeBilinear", half_pixel_centers=True)
-        return ours(content(graph(node)))([values])[0]
-
-    values = x.random(rng)
-    np.testing.assert_array_equal(resized(values)[..., ::20], resized(values[..., ::20]))
+    x = tensor(rng, dtype, (2, 5, 4, 21))
+    inputs, y = [x, const([9, 3])], x.like((2, 9, 3, 21))
+    node = op("RESIZE_BILINEAR", inputs, y, "ResizeBilinear", half_pixel_centers=True)
+    compare(rng, node, **{"peer": litert} if dtype == "int16" else {})  # TFLite Micro has none
 
 
 def operands(rng, dtype):
