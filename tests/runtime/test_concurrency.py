@@ -66,22 +66,23 @@ def test_a_compile_holds_up_no_other_session(tmp_path, monkeypatch):
             assert done.wait(60)
         return unlocked(name)
 
-    def add(number):
-        text = f"g (int32[1] x) => (y) <int32 c = {{{number}}}> {{ y = Add(x, c) }}"
-        return lw.InferenceSession(model(text)).run(None, {"x": np.int32([1])})[0].item()
+    def add(length):
+        """A kernel of a length that no other test has compiled."""
+        text = f"g (int32[{length}] x) => (y) <int32 c = {{1}}> {{ y = Add(x, c) }}"
+        return lw.InferenceSession(model(text)).run(None, {"x": np.ones(length, "i4")})[0].sum()
 
-    add(714_000)
+    add(7140)
     for earlier in threading.enumerate():  # or it might be the one that is stalled
         if earlier.name == "lanewise compiler":
             earlier.join()
     monkeypatch.setattr(llvm, "_unlocked", stalled)
     with ThreadPoolExecutor(1) as thread:
-        slow = thread.submit(add, 714_001)
+        slow = thread.submit(add, 7141)
         assert inside.wait(60)
-        quick = add(714_002)
+        quick = add(7142)
         assert not slow.done()
         done.set()
-    assert (slow.result(), quick) == (714_002, 714_003)
+    assert (slow.result(), quick) == (2 * 7141, 2 * 7142)
 
 
 def test_threads_compile_different_models_at_once(tmp_path, monkeypatch):
