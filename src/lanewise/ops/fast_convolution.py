@@ -32,7 +32,8 @@ from lanewise.ops.windows import Window
 LEAST_CHANNELS, LEAST_MAPS = 8, 12  # with fewer, the transforms take longer than they save
 _LONGEST_FILTER = 32  # along one axis: the gate's code grows with it
 _LARGEST_WEIGHTS = 5 << 20  # elements, once transformed
-# Along one axis the method saves less, and at a short length nothing, so it gets less memory.
+# Along one axis the method saves less, and at a short length nothing, so it gets less memory. So do
+# 3-D layers, whose feature maps take much of it.
 _LARGEST_DOUBTFUL_WEIGHTS = _LARGEST_WEIGHTS // 10
 # By the number of axes that are tiled. More points than these would round too much.
 _POINT_CHOICES = {1: (4, 6, 8), 2: (4, 6)}
@@ -136,7 +137,7 @@ def _cheapest(w: Tensor, window: Window) -> Tiling | None:
         return None
     tile = Tile.for_columns(on, dots.plain(on, FLOAT32, FLOAT32, FLOAT32), maps)
     sure_to_pay = tiled == 2 or not any(isinstance(n, Dim) for n in window.output)
-    most = _LARGEST_WEIGHTS if sure_to_pay else _LARGEST_DOUBTFUL_WEIGHTS
+    most = _LARGEST_WEIGHTS if sure_to_pay and len(kernel) < 3 else _LARGEST_DOUBTFUL_WEIGHTS
     direct = (
         int(w.size)
         / groups
