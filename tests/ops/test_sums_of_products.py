@@ -87,6 +87,7 @@ def test_winograd_keeps_the_rule_for_many_seeds(case):
 @pytest.mark.usefixtures("unpaired")
 def test_winograd_keeps_the_rule_with_weights_transformed_in_each_call(case, seeds, monkeypatch):
     monkeypatch.setattr(fast_convolution, "_LARGEST_WEIGHTS", 0)
+    monkeypatch.setattr(fast_convolution, "_LARGEST_DOUBTFUL_WEIGHTS", 0)
     monkeypatch.setattr(fast_convolution, "_LEAST_FRESH", 0)
     for seed in seeds:
         assert "normal" in check_winograd(*case, seed)
