@@ -178,6 +178,14 @@ def test_winograd_at_any_size(kernel, dilations, channels, maps, dtype, error, r
     assert "lanewise_winograd" in [kernel.entry for kernel in linked.program.kernels]
 
 
+@pytest.mark.parametrize(("width", "left"), [(2, 0), (30, 28)])
+def test_a_deep_convolution_with_no_outputs(width, left, rng):
+    w, x = (draw(rng, s, np.float32) for s in ((256, 256, 3, 3), (1, 256, 2, width)))
+    text = f"g (float[1, 256, 2, {width}] x) => (float[] y) {{ y = Conv(x, w) }}"
+    (y,) = lw.InferenceSession(model(text, w=w)).run(None, {"x": x})
+    assert y.shape == (1, 256, 0, left)
+
+
 def test_same_padding_with_a_kernel_shorter_than_the_stride():
     x, w = np.arange(1, 11, dtype=np.float32).reshape(1, 1, 10), np.ones((1, 1, 1), np.float32)
     attributes = {"auto_pad": "SAME_UPPER", "strides": [5]}

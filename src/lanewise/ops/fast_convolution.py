@@ -1,7 +1,7 @@
 """Decides whether Winograd's method pays for a convolution, and plans it.
 
-The choice rests on fixed sizes and the weights alone, so that an answer never depends on which
-call came first. Costs are counted in multiply-adds of the plain product.
+The choice rests on fixed or guarded sizes and the weights alone, so that an answer never depends on
+which call came first. Costs are counted in multiply-adds of the plain product.
 """
 
 import math
@@ -163,7 +163,8 @@ def _gates(w: Array, share: float) -> Array:
 
 def by_winograd(x: Tensor, w: Tensor, window: Window, groups: int) -> Tensor | None:
     """The convolution with float32 sums, unless the plain product is faster or safer."""
-    if not (w.dtype.is_float and is_constant(w) and not x.is_empty and current().optimise):
+    is_empty = x.is_empty or same(product(window.output), 0)
+    if is_empty or not (w.dtype.is_float and is_constant(w) and current().optimise):
         return None
     w = w.split_axis(0, (groups, maps := int(w.shape[0]) // groups))
     if (tiling := _cheapest(w, window)) is None:
